@@ -19,7 +19,7 @@ def module():
 
 
 def test_blocks_are_aligned_and_distinct(module):
-    sizes = [1, 63, 64, 5000, 20001, 2 * MIB - 1, 2 * MIB, 3 * MIB + 1] * 2
+    sizes = [1, 63, 64, 5000, 20001, 65535, 65536, 2 * MIB - 65, 2 * MIB - 1, 2 * MIB, 3 * MIB + 1] * 2
     blocks = [run(module, freed=size, left=size, output=size)["block"] for size in sizes]
     for number, block in enumerate(blocks):
         block[:] = number
@@ -38,6 +38,16 @@ def test_the_arena_is_reused_and_starts_on_a_huge_page(module):
 def test_a_large_output_gets_the_pages_of_the_last_one(module):
     run(module, output=25 * MIB)["block"][-1] = 42
     assert run(module, output=25 * MIB)["block"][-1] == 42
+
+
+def test_many_outputs_that_grow_a_little_are_all_reused(module):
+    blocks = [run(module, output=400_000)["block"] for _ in range(48)]
+    for number in range(len(blocks)):
+        blocks[number][-1] = 42
+    del blocks
+    # The C library would have merged the free blocks, and cut them up elsewhere for this size.
+    grown = [run(module, output=403_000)["block"] for _ in range(48)]
+    assert [block[399_999] for block in grown] == [42] * 48
 
 
 @pytest.mark.parametrize("what", ["arena", "freed", "output"])

@@ -4,23 +4,31 @@ import enum
 
 from treadle.ir import abi
 
-__all__ = ["LINE", "SPARES", "Block", "Call", "Pool", "Runtime", "Share"]
+__all__ = ["LINE", "SPARES", "Block", "Call", "Pool", "Runtime", "Share", "Shelf"]
 
 #: Words that keep two fields out of one cache line, and out of a pair that is fetched together.
 LINE = 16
 
-#: How many large blocks are kept for reuse.
-SPARES = 4
+#: The most blocks that a shelf can hold: enough for the caches of a language model's layers.
+SPARES = 64
+
+
+class Shelf(enum.IntEnum):
+    """Blocks that were freed, and are kept for reuse."""
+
+    #: Counts the blocks that became spares, so that a new one displaces the oldest.
+    TURN = 0
+    FIRST_SPARE = 1
+    WORDS = FIRST_SPARE + SPARES
 
 
 class Runtime(enum.IntEnum):
     """What all contexts share. It has no lock, which a fork could leave held."""
 
     POOL = 0
-    #: Counts the blocks that became spares, so that a new one displaces the oldest.
-    TURN = 1
-    FIRST_SPARE = 2
-    WORDS = FIRST_SPARE + SPARES
+    HEAP_SHELF = 1
+    MAPPED_SHELF = HEAP_SHELF + Shelf.WORDS
+    WORDS = MAPPED_SHELF + Shelf.WORDS
 
 
 class Call(enum.IntEnum):
@@ -43,8 +51,8 @@ class Block(enum.IntEnum):
 
     NEXT = 0
     PREVIOUS = 1
-    #: The bytes that were mapped for it, or 0 if it came from the C library's heap.
-    MAPPED = 2
+    #: With the header. They also tell whether it was mapped or came from the C library's heap.
+    BYTES = 2
 
 
 class Pool(enum.IntEnum):

@@ -1,13 +1,13 @@
 """The arena and the blocks of a context.
 
 A page fault costs more than the arithmetic that fills the page. So the arena lasts from run to
-run, large regions get huge pages, and a few large blocks are kept when they are freed.
+run, large regions get huge pages, and blocks of many pages are kept when they are freed.
 """
 
 from __future__ import annotations
 
 from treadle.codegen.support import linux
-from treadle.codegen.support.layout import SPARES, Block, Call, Runtime
+from treadle.codegen.support.layout import SPARES, Block, Call, Runtime, Shelf
 from treadle.codegen.support.words import WORD, WordBuilder, eq, lt, ne, routine
 from treadle.ir import abi
 from treadle.ir import expr as ex
@@ -32,6 +32,8 @@ _HUGE_PAGE = 2 << 20
 #: A multiple of every page size.
 _GRAIN = 64 << 10
 _LARGEST_SPARE = 64 << 20
+#: Only so many of a shelf's places are used for blocks of huge pages.
+_MAPPED_SPARES = 4
 #: More than any machine has, and little enough that sums of sizes cannot overflow.
 _TOO_LARGE = 1 << 56
 
@@ -69,15 +71,19 @@ def reserve(b: WordBuilder, context: Index, size: Index) -> None:
 def allocate(b: WordBuilder, context: Index, size: Index) -> None:
     _refuse_absurd(b, size)
     found = b.variable(ex.as_expr(0), "header")
-    with b.if_(lt(size, _HUGE_PAGE)):
-        b.assign(found, b.result("aligned_alloc", HEADER, ix.round_up(size + HEADER, HEADER)))
-        with b.if_(ne(found, 0)):
-            b.set(b.word(found), Block.MAPPED, 0)
-    with b.else_():
-        runtime = b.get(context, Call.RUNTIME)
-        b.assign(found, _large_block(b, runtime, ix.round_up(size + HEADER, _GRAIN)))
+    # Rounded up, a spare serves a tensor that grows a little in each run.
+    exact, rounded = (ex.as_expr(ix.round_up(size + HEADER, unit)) for unit in (HEADER, _GRAIN))
+    size = b.word(ex.select(lt(size, _GRAIN), exact, rounded))
+    with b.if_(lt(_GRAIN, size)):
+        b.assign(found, _take_spare(b, b.get(context, Call.RUNTIME), size))
+    with b.if_(eq(found, 0)):
+        with b.if_(lt(size, _HUGE_PAGE)):
+            b.assign(found, b.result("aligned_alloc", HEADER, size))
+        with b.else_():
+            b.assign(found, _map(b, size))
+        b.return_if(eq(found, 0))
+        b.set(b.word(found), Block.BYTES, size)
     header = b.word(found)
-    b.return_if(eq(header, 0))
 
     ring = ring_of(context)
     following = b.get(ring, Block.NEXT)
@@ -86,20 +92,18 @@ def allocate(b: WordBuilder, context: Index, size: Index) -> None:
     b.return_(header + HEADER)
 
 
-@routine("treadle_large_block")
-def _large_block(b: WordBuilder, runtime: Index, size: Index) -> None:
-    """The header of a spare that is at most twice too large, or of a new mapping, or 0."""
-    with b.loop("slot", Runtime.FIRST_SPARE + SPARES, int(Runtime.FIRST_SPARE)) as slot:
-        # A spare can be read only once it is taken: another thread might unmap it.
-        spare = b.atomic("exchange", runtime, slot, 0)
-        with b.if_(ne(spare, 0)):
-            mapped = b.get(spare, Block.MAPPED)
-            b.return_if(ex.apply("and", lt(size - 1, mapped), lt(mapped, 2 * size)), spare)
-            _keep(b, runtime, slot, spare)
-    header = _map(b, size)
-    with b.if_(ne(header, 0)):
-        b.set(header, Block.MAPPED, size)
-    b.return_(header)
+@routine("treadle_take_spare")
+def _take_spare(b: WordBuilder, runtime: Index, size: Index) -> None:
+    """The header of a spare that is less than twice too large, or 0."""
+    shelf, places = _shelf(b, runtime, size)
+    with b.loop("slot", places + int(Shelf.FIRST_SPARE), int(Shelf.FIRST_SPARE)) as slot:
+        with b.if_(ne(b.atomic("load", shelf, slot), 0)):
+            # A spare can be read only once it is taken: another thread might discard it.
+            spare = b.atomic("exchange", shelf, slot, 0)
+            with b.if_(ne(spare, 0)):
+                held = b.get(spare, Block.BYTES)
+                b.return_if(ex.apply("and", lt(size - 1, held), lt(held, 2 * size)), spare)
+                _keep(b, shelf, slot, spare)
 
 
 @routine("treadle_free")
@@ -112,15 +116,22 @@ def free(b: WordBuilder, context: Index, block: Index) -> None:
 @routine(abi.RELEASE)
 def release(b: WordBuilder, runtime: Index, block: Index) -> None:
     header = block - HEADER
-    mapped = b.get(header, Block.MAPPED)
-    with b.if_(eq(mapped, 0)):
+    size = b.get(header, Block.BYTES)
+    with b.if_(ex.apply("and", lt(_GRAIN, size), lt(size, _LARGEST_SPARE + 1))):
+        shelf, places = _shelf(b, runtime, size)
+        turn = b.atomic("add", shelf, Shelf.TURN, 1)
+        _keep(b, shelf, turn % places + int(Shelf.FIRST_SPARE), header)
+    with b.else_():
+        _discard(b, header)
+
+
+@routine("treadle_discard")
+def _discard(b: WordBuilder, header: Index) -> None:
+    size = b.get(header, Block.BYTES)
+    with b.if_(lt(size, _HUGE_PAGE)):
         b.call("free", header)
     with b.else_():
-        with b.if_(lt(_LARGEST_SPARE, mapped)):
-            linux.unmap(b, header, mapped)
-        with b.else_():
-            turn = b.atomic("add", runtime, Runtime.TURN, 1)
-            _keep(b, runtime, turn % SPARES + Runtime.FIRST_SPARE, header)
+        linux.unmap(b, header, size)
 
 
 @routine("treadle_copy")
@@ -129,8 +140,9 @@ def copy(b: WordBuilder, destination: Index, source: Index, size: Index) -> None
 
 
 def free_spares(b: WordBuilder, runtime: Index) -> None:
-    with b.loop("slot", Runtime.FIRST_SPARE + SPARES, int(Runtime.FIRST_SPARE)) as slot:
-        _keep(b, runtime, slot, 0)
+    for field in (Runtime.HEAP_SHELF, Runtime.MAPPED_SHELF):
+        with b.loop("slot", int(Shelf.WORDS), int(Shelf.FIRST_SPARE)) as slot:
+            _keep(b, runtime + field * WORD, slot, 0)
 
 
 def ring_of(context: Index) -> Index:
@@ -148,14 +160,22 @@ def _join(b: WordBuilder, first: Index, second: Index) -> None:
     b.set(second, Block.PREVIOUS, first)
 
 
-def _keep(b: WordBuilder, runtime: Index, slot: Index, header: Index) -> None:
-    displaced = b.atomic("exchange", runtime, slot, header)
+def _shelf(b: WordBuilder, runtime: Index, size: Index) -> tuple[Index, Index]:
+    """The shelf for blocks of this size, and how many it holds."""
+    is_heap = lt(size, _HUGE_PAGE)
+    field = ex.select(is_heap, ex.as_expr(int(Runtime.HEAP_SHELF)), int(Runtime.MAPPED_SHELF))
+    places = ex.select(is_heap, ex.as_expr(SPARES), _MAPPED_SPARES)
+    return runtime + b.word(field) * WORD, b.symbol(places, "places", 1)
+
+
+def _keep(b: WordBuilder, shelf: Index, slot: Index, header: Index) -> None:
+    displaced = b.atomic("exchange", shelf, slot, header)
     with b.if_(ne(displaced, 0)):
-        linux.unmap(b, displaced, b.get(displaced, Block.MAPPED))
+        _discard(b, displaced)
 
 
 def _refuse_absurd(b: WordBuilder, size: Index) -> None:
     b.return_if(ex.apply("or", lt(size, 0), lt(_TOO_LARGE, size)))
 
 
-ROUTINES = (_map, reserve, allocate, _large_block, free, release, copy)
+ROUTINES = (_map, reserve, allocate, _take_spare, _discard, free, release, copy)
