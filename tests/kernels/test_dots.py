@@ -69,6 +69,75 @@ def test_integer_products_are_exact(shape, weight_shape, options, target):
     assert any(name.endswith("_i8") for name in kernels)
 
 
+def rectified(shape):
+    """Mostly small, with a few neighbours on both sides of the sum that can saturate."""
+    rng = np.random.default_rng(0)
+    x = rng.integers(0, 100, shape)
+    return np.where(rng.random(shape) < 0.2, rng.choice([127, 128, 129, 255], shape), x)
+
+
+@pytest.mark.parametrize("target", TARGETS[:4])
+@pytest.mark.parametrize(("shape", "weight_shape", "options"), LAYERS)
+def test_products_of_rectified_bytes_are_exact(shape, weight_shape, options, target):
+    weights = integers(weight_shape, np.int8, seed=1).astype(np.int32)
+
+    def function(*inputs):
+        return tuple(product(centred(x, 0), ops.constant(weights), options) for x in inputs)
+
+    inputs = rectified(shape), np.full(shape, 255), np.full(shape, 128)
+    check(function, *(x.astype(np.uint8) for x in inputs), target=target, tolerance=0)
+
+
+@pytest.mark.parametrize("target", TARGETS[:4])
+def test_layers_of_one_shape_whose_weights_differ_in_range(target):
+    """Only the second can saturate, so they must not share a kernel."""
+
+    def function(x):
+        ranges = (np.full((40, 20), most, np.int32) for most in (64, 65))
+        return tuple(ops.matmul(centred(x, 0), ops.constant(each)) for each in ranges)
+
+    check(function, np.full((7, 40), 255, np.uint8), target=target, tolerance=0)
+
+
+@pytest.mark.parametrize(
+    ("zero", "most", "as_bytes"), [(0, 127, True), (9, 64, True), (9, 127, False)]
+)
+def test_avx2_multiplies_bytes_where_few_sums_saturate(zero, most, as_bytes):
+    weights = np.full((8, 8), most, np.int32)
+    model = model_of(
+        lambda x: ops.matmul(centred(x, zero), ops.constant(weights)), np.zeros((9, 8), np.uint8)
+    )
+    code = artifact_of(model, "x86-64-v3").manifest.code
+    assert any("tile_u8" in name for name in code) == as_bytes
+
+
+@pytest.mark.skipif("x86-64-v3" not in TARGETS, reason="this CPU has no AVX2")
+@pytest.mark.parametrize(
+    ("channels", "taps", "dtype", "zero", "extreme", "kernel"),
+    [
+        (64, (3, 3), np.uint8, 0, False, "winograd4x4_i8"),
+        (37, (3, 3), np.int8, 5, False, "winograd4x4_i8"),
+        (64, (1, 3), np.uint8, 200, False, "winograd1x4_i8"),
+        (48, (4, 2), np.uint8, 0, False, "winograd"),
+        # The largest sums that the largest patch can hold, and then the first that it cannot.
+        (113, (3, 3), np.uint8, 0, True, "winograd4x4_i8"),
+        (114, (3, 3), np.uint8, 0, True, "winograd"),
+    ],
+)
+def test_winograd_in_integers_is_exact(channels, taps, dtype, zero, extreme, kernel):
+    shape, weights = (2, channels, 23, 20), integers((40, channels, *taps), np.int8, seed=1)
+    x = integers(shape, dtype)
+    if extreme:
+        weights[0], weights[1], x[0] = -128, 127, 255
+
+    def function(x):
+        return product(centred(x, zero), ops.constant(weights.astype(np.int32)), {"pads": (1, 1)})
+
+    kernels = check(function, x, target="x86-64-v3", math="strict", tolerance=0)
+    assert any(name.startswith(kernel) for name in kernels)
+    assert ("winograd4x4_i8" in kernels) == (kernel == "winograd4x4_i8")
+
+
 @pytest.mark.parametrize(("dtype", "zero"), [(np.int8, -128), (np.int8, 5), (np.uint8, 0)])
 @pytest.mark.parametrize("layer", [0, 3])
 def test_weights_with_a_zero_point_of_their_own(dtype, zero, layer):

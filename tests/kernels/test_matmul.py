@@ -10,10 +10,10 @@ from treadle.targets import parse_target
 
 
 @pytest.mark.parametrize("accumulate", [0, 1])
-def test_the_tile_computes_what_it_says(accumulate):
-    intrinsic = tile_intrinsic(
-        Tile(5, 2, 4, 12, unrolled=4, is_exact=False, near_prefetch=16, streams=(2,))
-    )
+@pytest.mark.parametrize("is_stranded", [False, True])
+def test_the_tile_computes_what_it_says(accumulate, is_stranded):
+    loop = {"unrolled": 3, "is_exact": False, "is_stranded": is_stranded}
+    intrinsic = tile_intrinsic(Tile(5, 2, 4, 12, near_prefetch=16, streams=(2,), **loop))
     a, panel = normal(200), normal(3, 7, 12)
     rows, segments = np.array([40, 0, 7, 7, 90]), np.array([0, 50, 21])
     left = a[rows[:, None, None] + segments[:, None] + np.arange(7)]

@@ -97,6 +97,8 @@ def _machine(
     """Names no processor, as that would bring in features which the target does not list."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    # To shorten chains of integer sums, it would keep a tile's products waiting, and spill them.
+    llvm.set_option("", "-x86-machine-combiner=false")
     machine = llvm.Target.from_triple(triple).create_target_machine(
         cpu=toolchain.llvm_cpu,
         features=",".join(f"+{feature}" for feature in sorted(features)),

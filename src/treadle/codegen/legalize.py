@@ -35,6 +35,8 @@ def legalize(function: Function, target: Target, math: MathMode) -> Function:
                     return convert(legal(ex.apply(operation, *wide)), type_.dtype)
                 if OPERATIONS[operation].approximate:
                     return expand(operation, operands, target, math)
+                if operation in ("min", "max") and _fills_two_registers(type_, target):
+                    return _by_halves(operation, operands)
             case ir.Convert(type_, value):
                 return convert(value, type_.dtype)
             case ir.ReduceLanes(type_, operation, value):
@@ -61,6 +63,29 @@ def legalize(function: Function, target: Target, math: MathMode) -> Function:
     body = traverse.rewrite(function.body, legal)
     # Afterwards, because math functions round too.
     return replace(function, body=body if can_round else traverse.rewrite(body, without_rounding))
+
+
+def _fills_two_registers(type_: Type, target: Target) -> bool:
+    is_x86 = target.triple.startswith("x86_64")
+    return is_x86 and type_.dtype is DType.f32 and type_.lanes * 4 == 2 * target.vector_bytes
+
+
+def _by_halves(operation: str, operands: tuple[Expr, ...]) -> Expr:
+    """LLVM finds x86's instruction for a minimum or maximum with 0 only in a single register."""
+    lanes = tuple(range(operands[0].type.lanes))
+
+    def half(x: Expr, which: tuple[int, ...]) -> Expr:
+        is_constant = isinstance(x, ir.Const)
+        return (
+            replace(x, type=Type(DType.f32, len(which))) if is_constant else ex.shuffle(x, x, which)
+        )
+
+    middle = len(lanes) // 2
+    low, high = (
+        ex.apply(operation, *(half(x, which) for x in operands))
+        for which in (lanes[:middle], lanes[middle:])
+    )
+    return ex.shuffle(low, high, lanes)
 
 
 def _reduce(operation: str, value: Expr) -> Expr:

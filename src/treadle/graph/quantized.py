@@ -28,6 +28,8 @@ _BYTES = DType.u8, DType.i8
 _MOST_TERMS = 1 << 15
 #: How far from a whole multiple, as a share of the largest, a few f32 roundings can put a weight.
 _ROUNDING = 1e-6
+#: Winograd's largest transforms in integers multiply a sum by 24 * 24, or 9 * 2 ** 6.
+_USEFUL_SPARE_BITS = 6
 
 
 @dataclass(frozen=True)
@@ -39,11 +41,59 @@ class _Quantized:
     scale: Value | None = None
 
 
-def narrow_products(graph: Graph, left: DType, *, is_exact: bool) -> Graph:
-    """`left` is the dtype that the target multiplies. `is_exact` leaves float products alone."""
+@dataclass(frozen=True)
+class Operands:
+    """What a target multiplies by i8 weights."""
+
+    usual: DType
+    #: Whether u8 is faster, but each sum of two products that overflows 16 bits costs a repair.
+    has_paired_bytes: bool = False
+
+    def left_for(self, x: _Quantized, weights: Array) -> DType:
+        """A zero point at the bottom of the range marks rectified numbers, which are mostly small.
+
+        The second axis of `weights` is the one that is summed in pairs.
+        """
+        is_rectified = match.uniform(x.zero) == x.integers.dtype.lowest
+        is_paired = self.has_paired_bytes and (is_rectified or not _can_overflow(weights))
+        return DType.u8 if is_paired else self.usual
+
+
+@dataclass(frozen=True)
+class WeightRange:
+    """All that the kernel for a product of bytes may know of its weights' values."""
+
+    #: Whether two neighbours along the sum, times u8, can overflow 16 bits.
+    overflows_pairs: bool
+    #: How many of an i32's top bits no sum needs, up to the most that are of any use.
+    spare_bits: int
+
+
+def weight_range(node: Node) -> WeightRange | None:
+    """None unless the node is one of the products that `narrow_products` makes."""
+    if not isinstance(node.op, MatMul | Conv) or node.inputs[1].dtype is not DType.i8:
+        return None
+    if (weights := match.constant(node.inputs[1])) is None:
+        return None
+    weights = weights.T if isinstance(node.op, MatMul) else weights
+    rows = weights.reshape(len(weights), -1)
+    positive, negative = (f(rows, 0).sum(axis=1, dtype=np.int32) for f in (np.maximum, np.minimum))
+    largest = 256 * int(max(positive.max(), -negative.min()))
+    return WeightRange(_can_overflow(weights), min(31 - largest.bit_length(), _USEFUL_SPARE_BITS))
+
+
+def _can_overflow(weights: Array) -> bool:
+    """One weight by itself cannot, and nor can two of opposite signs."""
+    paired = weights.shape[1] // 2 * 2
+    sums = weights[:, :paired:2].astype(np.int16) + weights[:, 1:paired:2]
+    return bool(np.abs(sums).max(initial=0) > 128)
+
+
+def narrow_products(graph: Graph, operands: Operands, *, is_exact: bool) -> Graph:
+    """`is_exact` leaves float products alone."""
     if not _has_bytes(graph):
         return graph
-    graph = rewrite(graph, partial(_narrow, left=left, is_exact=is_exact))
+    graph = rewrite(graph, partial(_narrow, operands=operands, is_exact=is_exact))
     graph = rewrite(graph, _stay_in_float)
     return graph if is_exact else rewrite(graph, fold_affine, spare=delicate_nodes)
 
@@ -79,7 +129,7 @@ def _stay_in_float(node: Node) -> Value | None:
     return ops.minimum(ops.where(ops.less(low, whole), whole, low), high)
 
 
-def _narrow(node: Node, left: DType, is_exact: bool) -> Value | None:
+def _narrow(node: Node, operands: Operands, is_exact: bool) -> Value | None:
     (output,) = node.outputs
     if not _has_template(node) or output.dtype not in (DType.i32, DType.f32):
         return None
@@ -93,10 +143,10 @@ def _narrow(node: Node, left: DType, is_exact: bool) -> Value | None:
     if not 1 < rows.shape[1] <= _MOST_TERMS:
         return None
     if output.dtype is DType.i32:
-        return _product(node, _as(x, left), rows)
+        return _product(node, x, rows, operands)
     if is_exact or (grid := _whole_multiples(rows)) is None:
         return None
-    if (sums := _product(node, _as(x, left), grid[0])) is None:
+    if (sums := _product(node, x, grid[0], operands)) is None:
         return None
     steps = _per_column(node, grid[1].astype(np.float32))
     return ops.mul(ops.cast(sums, DType.f32), ops.mul(steps, x.scale) if x.scale else steps)
@@ -182,30 +232,31 @@ def _whole_multiples(rows: Array) -> tuple[Array, Array] | None:
     return None
 
 
-def _product(node: Node, x: _Quantized, rows: Array) -> Value | None:
+def _product(node: Node, x: _Quantized, rows: Array, operands: Operands) -> Value | None:
     """The exact sums of (integers - zero) * rows, if each row spans no more than a byte."""
     low, high = (each.astype(np.int64) for each in (rows.min(axis=1), rows.max(axis=1)))
     if (high - low).max() > 255 or max(-low.min(), high.max()) > 255:
         return None
     shifts = np.clip(0, high - 127, low + 128).astype(np.int32)
     if not shifts.any():
-        return _byte_product(node, x, rows.astype(np.int8))
+        return _byte_product(node, x, rows.astype(np.int8), operands)
     if isinstance(node.op, Conv) and node.op.groups > 1:
         return None
-    sums = _byte_product(node, x, (rows - shifts[:, None]).astype(np.int8))
-    totals = _byte_product(node, x, np.ones((1, rows.shape[1]), np.int8))
+    sums = _byte_product(node, x, (rows - shifts[:, None]).astype(np.int8), operands)
+    totals = _byte_product(node, x, np.ones((1, rows.shape[1]), np.int8), operands)
     return ops.add(sums, ops.mul(totals, _per_column(node, shifts)))
 
 
-def _byte_product(node: Node, x: _Quantized, rows: Array) -> Value:
-    op, integers, shape = node.op, x.integers, node.outputs[0].shape
-    has_zero = match.uniform(x.zero) != 0
-    if isinstance(op, Conv):
-        weights, axis = rows.reshape(len(rows), *match.static(node.inputs[1].shape[1:]) or ()), 1
-        if has_zero:
-            op, integers = _padded(op, x, shape)
-    else:
+def _byte_product(node: Node, x: _Quantized, rows: Array, operands: Operands) -> Value:
+    op, shape = node.op, node.outputs[0].shape
+    filter_shape = match.static(node.inputs[1].shape[1:]) if isinstance(op, Conv) else None
+    weights = rows.reshape(len(rows), *filter_shape) if filter_shape else rows
+    x = _as(x, operands.left_for(x, weights))
+    integers, has_zero, axis = x.integers, match.uniform(x.zero) != 0, 1
+    if not isinstance(op, Conv):
         weights, axis = rows.T, len(shape) - 1
+    elif has_zero:
+        op, integers = _padded(op, x, shape)
     shape = ops.replaced(shape, axis, len(rows))
     sums = ops.emit(op, [integers, ops.constant(weights)], DType.i32, shape)
     column_sums = _per_column(node, rows.sum(axis=1, dtype=np.int32))

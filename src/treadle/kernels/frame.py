@@ -115,12 +115,17 @@ class Frame:
         for output in self.group.outputs:
             self.b.write(self.buffer(output), *results[output])
 
+    def counterparts(self) -> list[Value]:
+        """The tensors that the epilogue loads or stores at the index of the root's element."""
+        group, kernel = self.group, self._kernel_group
+        touched = {*group.outputs, *(x for node in group.epilogue for x in node.inputs)}
+        layout = self.result.shape, group.minor[self.result]
+        return [x for x in kernel.tensors if x in touched and (x.shape, group.minor[x]) == layout]
+
     def destination(self, indices: Shape) -> Expr | None:
-        """Where the first output's element is stored, if it has the index of the root's."""
-        output, minor = self.group.outputs[0], self.group.minor
-        if (output.shape, minor[output]) != (self.result.shape, minor[self.result]):
-            return None
-        return self.buffer(output).address(*indices)
+        """Where the first output's element is stored, if it is among the `counterparts`."""
+        output = self.group.outputs[0]
+        return self.buffer(output).address(*indices) if output in self.counterparts() else None
 
     def prefetch(self, value: Value, indices: Shape) -> None:
         """Asks for an operand's element, if it lies in memory. It may be out of range."""

@@ -8,11 +8,11 @@ from functools import partial
 
 from treadle.graph.decompose import decompose, widen
 from treadle.graph.nodes import Graph, Model, Value
-from treadle.graph.quantized import narrow_products
+from treadle.graph.quantized import Operands, narrow_products
 from treadle.ir.index import Symbol
 from treadle.ir.program import Program, TensorInfo
 from treadle.kernels.choices import Tuning
-from treadle.kernels.cpu.dots import integer_dot
+from treadle.kernels.cpu.dots import integer_dot, paired_byte_dot
 from treadle.kernels.frame import Machine
 from treadle.kernels.gpu import products
 from treadle.kernels.gpu.deep import divide_deep_products
@@ -55,7 +55,8 @@ def plan(
     if target.gpu:
         graph = passes.improve("divide", partial(_divide, target=target), graph)
     elif target.takes_cpu_templates:
-        narrow = partial(narrow_products, left=integer_dot(target).left, is_exact=math == "strict")
+        operands = Operands(integer_dot(target).left, paired_byte_dot(target) is not None)
+        narrow = partial(narrow_products, operands=operands, is_exact=math == "strict")
         graph = passes.improve("quantize", narrow, graph)
         graph = passes.improve("relayout", partial(add_relayouts, target=target), graph)
     return passes.run(

@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 from treadle.graph import nodes as g
 from treadle.graph.nodes import Node, Value
+from treadle.graph.quantized import weight_range
 from treadle.ir import index as ix
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index
@@ -143,8 +144,9 @@ def _choose_for_cpu(group: Group, machine: Machine) -> Choice | None:
     if isinstance(group, Chain):
         return "depthwise_chain", chain.build
     if isinstance(node.op, g.MatMul | g.Conv) and node.inputs[1].dtype is not result.dtype:
-        is_matmul = isinstance(node.op, g.MatMul)
-        return ("matmul_i8", matmul.build) if is_matmul else ("conv_i8", conv.build)
+        if isinstance(node.op, g.MatMul):
+            return "matmul_i8", matmul.build
+        return _winograd(group, machine, "_i8") or ("conv_i8", conv.build)
     if machine.target.blas and blas.can_build(node):
         return "cblas", blas.build
     if has_template(node):
@@ -167,12 +169,15 @@ def _choose_for_cpu(group: Group, machine: Machine) -> Choice | None:
             case g.Conv(shape) if is_image and not ix.symbols_of(*node.inputs[1].shape):
                 if window.is_depthwise(node):
                     return "depthwise", window.build
-                is_allowed = "winograd" not in machine.disabled
-                if is_allowed and (patch := winograd.choose_patch(group, machine)):
-                    name = f"winograd{patch.height}x{patch.width}"
-                    return name, partial(winograd.build, patch=patch)
-                return f"conv{shape.taps[0]}x{shape.taps[1]}", conv.build
+                direct = f"conv{shape.taps[0]}x{shape.taps[1]}", conv.build
+                return _winograd(group, machine) or direct
     return None
+
+
+def _winograd(group: Group, machine: Machine, suffix: str = "") -> Choice | None:
+    if "winograd" in machine.disabled or not (patch := winograd.choose_patch(group, machine)):
+        return None
+    return f"winograd{patch}{suffix}", partial(winograd.build, patch=patch)
 
 
 def _describe(group: Group) -> str:
@@ -203,7 +208,8 @@ def _signature(group: Group) -> Hashable:
         return node.op.array.tobytes() if isinstance(node.op, g.Constant) else node.op
 
     nodes = tuple((operator(n), *map(describe, (*n.inputs, *n.outputs))) for n in group.nodes)
-    return nodes, len(group.inlined), len(group.inputs), tuple(map(describe, group.tensors))
+    counts, tensors = (len(group.inlined), len(group.inputs)), tuple(map(describe, group.tensors))
+    return nodes, counts, tensors, weight_range(group.root)
 
 
 def count_flops(group: Group) -> Index:

@@ -19,7 +19,19 @@ def module():
 
 
 def test_blocks_are_aligned_and_distinct(module):
-    sizes = [1, 63, 64, 5000, 20001, 65535, 65536, 2 * MIB - 65, 2 * MIB - 1, 2 * MIB, 3 * MIB + 1] * 2
+    sizes = [
+        1,
+        63,
+        64,
+        5000,
+        20001,
+        65535,
+        65536,
+        2 * MIB - 65,
+        2 * MIB - 1,
+        2 * MIB,
+        3 * MIB + 1,
+    ] * 2
     blocks = [run(module, freed=size, left=size, output=size)["block"] for size in sizes]
     for number, block in enumerate(blocks):
         block[:] = number

@@ -7,7 +7,7 @@ words, a product is the same for all of them.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -29,22 +29,40 @@ class Dot:
     operands: DType = DType.i32
     #: Whether the instruction gives only the products, which must then be added.
     is_unfused: bool = False
+    #: An instruction that comes first, and adds neighbouring products in 16 bits. Those sums
+    #: saturate: see `saturation`.
+    pairing: str = ""
 
     @property
     def group(self) -> int:
         """The elements in a word."""
         return 4 // self.left.size
 
+    @property
+    def cycles(self) -> float:
+        """About what one `accumulate` takes in a tile."""
+        return 1.0 if self.pairing else 0.7 if self.is_unfused else 0.5
+
     def accumulate(self, sums: Expr, left: Expr, right: Expr) -> Expr:
         """All three are vectors of words."""
         if not self.instruction:
             is_float = self.total.is_float
             return ex.fma(left, right, sums) if is_float else ex.add(sums, ex.mul(left, right))
-        factor = Type(self.operands, sums.type.lanes * 4 // self.operands.size)
-        factors = ex.reinterpret(left, factor), ex.reinterpret(right, factor)
+        factors = self._factors(left, right)
+        if self.pairing:
+            pairs = self.pair_sums(left, right)
+            factors = pairs, ir.Const(pairs.type, 1)
         if self.is_unfused:
             return ex.add(sums, ir.Intrinsic(sums.type, self.instruction, factors))
         return ir.Intrinsic(sums.type, self.instruction, (sums, *factors))
+
+    def pair_sums(self, left: Expr, right: Expr) -> Expr:
+        halves = Type(DType.i16, 2 * left.type.lanes)
+        return ir.Intrinsic(halves, self.pairing, self._factors(left, right))
+
+    def _factors(self, left: Expr, right: Expr) -> tuple[Expr, Expr]:
+        factor = Type(self.operands, left.type.lanes * 4 // self.operands.size)
+        return ex.reinterpret(left, factor), ex.reinterpret(right, factor)
 
     def narrow(self, vector: Expr) -> Expr:
         """Elements of the left operand in the dtype that the instruction reads."""
@@ -78,8 +96,12 @@ def _bytes(left: DType, instruction: str) -> Dot:
 
 
 def _pairs(instruction: str) -> Dot:
-    """Without VNNI, x86 can multiply bytes only into 16-bit sums, which saturate."""
     return Dot(DType.i16, DType.i16, DType.i32, instruction, DType.i16, is_unfused=True)
+
+
+def _paired_bytes(pairing: str, instruction: str) -> Dot:
+    """Three instructions, where 16-bit operands take four and twice the loads."""
+    return replace(_bytes(DType.u8, instruction), is_unfused=True, pairing=pairing)
 
 
 #: The feature and the vector width that each needs, with the best first.
@@ -92,6 +114,15 @@ _INTEGER_DOTS = (
     ("avx2", 32, _pairs("llvm.x86.avx2.pmadd.wd")),
     ("sse2", 16, _pairs("llvm.x86.sse2.pmadd.wd")),
 )
+_PAIRED_BYTE_DOTS = (
+    (
+        "avx512bw",
+        64,
+        _paired_bytes("llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512"),
+    ),
+    ("avx2", 32, _paired_bytes("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd")),
+    ("ssse3", 16, _paired_bytes("llvm.x86.ssse3.pmadd.ub.sw.128", "llvm.x86.sse2.pmadd.wd")),
+)
 
 
 def bf16_dot(target: Target) -> Dot | None:
@@ -99,14 +130,19 @@ def bf16_dot(target: Target) -> Dot | None:
 
 
 def integer_dot(target: Target) -> Dot:
-    """The fastest exact way to multiply 8-bit integers."""
+    """The fastest way to multiply 8-bit integers that never saturates."""
     return _first(_INTEGER_DOTS, target) or _I32
 
 
-def choose_dot(target: Target, precision: str, result: DType) -> Dot:
-    """For a product with constant weights."""
-    if result.is_integer:
-        return integer_dot(target)
+def paired_byte_dot(target: Target) -> Dot | None:
+    """A way that is faster still where its sums seldom saturate."""
+    return _first(_PAIRED_BYTE_DOTS, target) if integer_dot(target).is_unfused else None
+
+
+def choose_dot(target: Target, precision: str, left: DType) -> Dot:
+    """For a product of `left` and constant weights."""
+    if left.is_integer:
+        return (left is DType.u8 and paired_byte_dot(target)) or integer_dot(target)
     return (precision == "bf16" and bf16_dot(target)) or F32
 
 

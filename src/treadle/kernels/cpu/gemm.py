@@ -10,11 +10,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Protocol
 
 import numpy as np
 
 from treadle.graph.nodes import Value
+from treadle.graph.quantized import weight_range
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir.buffer import Buffer
@@ -24,9 +26,14 @@ from treadle.ir.nodes import Expr
 from treadle.kernels.cpu import tiling
 from treadle.kernels.cpu.dots import Dot
 from treadle.kernels.cpu.panels import copy_panel, pack_panels, panel_rows
+from treadle.kernels.cpu.saturation import LargePairs
 from treadle.kernels.cpu.tiling import Multiplier, Runs, Stream, TileShape, named
 from treadle.kernels.frame import Frame
 from treadle.schedule.vectorize import vector_for
+
+#: A tile's row of up to this many sums goes through the epilogue as one vector. Its registers
+#: then share the constants, and hide each other's latency.
+_MOST_JOINED_LANES = 24
 
 
 @dataclass(frozen=True)
@@ -102,7 +109,7 @@ class Blocking:
 
 def choose_blocking(frame: Frame, product: Product) -> Blocking:
     """Two panels, a block of rows and the waiting sums share the second-level cache."""
-    tile, left = tiling.pick_tile(frame, product.columns), product.left
+    tile, left = tiling.pick_tile(frame, product.columns, dot=product.dot), product.left
     kibibytes = min(frame.target.l2_bytes // 1024, 1024)
     cache = frame.pick("cache", kibibytes, (kibibytes // 2, kibibytes * 3 // 2)) * 256
     deepest = min(cache * 3 // 16 // (tile.vectors * frame.lanes), 1024)
@@ -186,6 +193,8 @@ class _Gemm:
         )
         self.width, self.panels = self.multiplier.width, self.multiplier.panels
         self.capacity = self.block_tiles * tile.rows
+        paired = weight_range(frame.node) if product.dot.pairing else None
+        self.needs_repairs = paired is not None and paired.overflows_pairs
         self.group_panels = self.panels
         if self.steps != 1:
             waiting = ix.maximum(blocking.sums_budget // (self.capacity * self.width), 1)
@@ -208,12 +217,16 @@ class _Gemm:
         held = self.blocking.tile.rows if self.steps == 1 else self.group_panels * self.capacity
         sums = frame.scratch("sums", [held, self.width], product.dot.total)
         packed = self._pack_constant()
+        large_pairs = None
+        if self.needs_repairs:
+            listed = rows.pointer, (row_offsets, row_count), segment_offsets, product.left.depth
+            large_pairs = LargePairs(frame, product.dot, *listed)
         next_block = []
         if self.blocking.resident_rows:
             next_block = self._next_block(rows, batch, first_row, row_count, panels * tiles)
 
         with b.loop("step", self.steps) as step, b.loop("panel", panels) as nth:
-            panel = first_panel + nth
+            panel, is_last = first_panel + nth, ex.less(self.steps - 2, step)
             segment, start, depth = self._step(step)
             k = segment * product.left.depth + start
             if packed:
@@ -232,7 +245,10 @@ class _Gemm:
                 row, height = tile_rows.span(b, first_tile + tile)
                 waiting = 0 if self.steps == 1 else nth * self.capacity + row - first_row
                 tile_sums = Buffer(sums.pointer, sums.shape, sums.strides, waiting * self.width)
-                self.multiplier.multiply(
+                with b.if_(is_last):
+                    self._prefetch_epilogue(batch, (row, height), panel * self.width)
+                multiply = partial(
+                    self.multiplier.multiply,
                     height=height,
                     panel=panel,
                     a=ex.address(rows.pointer, start),
@@ -243,9 +259,19 @@ class _Gemm:
                     weights=weights,
                     sums=tile_sums,
                     accumulate=step,
-                    ahead=[each.after(tile * self.step_size) for each in ahead],
                 )
-                with b.if_(ex.less(self.steps - 2, step)):
+                # With a single tile of rows, fetching the weights is all the work.
+                sharing = self.tiles if packed and not self.blocking.resident_rows else 2
+                if not ix.at_most(2, sharing):
+                    with b.if_(ex.less(sharing, 2)):
+                        multiply(is_only_reader=True)
+                if not ix.at_most(sharing, 1):
+                    with b.if_(ex.less(1, sharing)):
+                        multiply(ahead=[each.after(tile * self.step_size) for each in ahead])
+                with b.if_(is_last):
+                    if large_pairs:
+                        whole = matrix.address(panel, 0, 0)
+                        large_pairs.repair(whole, tile_sums, row - first_row, height)
                     self._finish(tile_sums, batch, (row, height), (panel * self.width, columns))
 
     def _next_block(
@@ -277,7 +303,7 @@ class _Gemm:
             return tiling.share_out(threads, blocks, groups)
         if self.frame.pick("threads_divide_rows", by_rows, (True, False)):
             return tiling.share_out(threads, blocks, groups)
-        if self.steps == 1 and not left.is_staged:
+        if self.steps == 1 and not left.is_staged and not self.needs_repairs:
             # Tasks cost nothing to set up, and small ones let a faster thread take more of them.
             groups = self.panels, self.panels
         group_count, block_count = tiling.share_out(threads, groups, blocks)
@@ -344,4 +370,27 @@ class _Gemm:
                 place = self.product.place(batch, whole, columns[0] + column)
                 self.frame.write(place, sums.load(row, column))
 
-            vector_for(self.b, columns[1], self.frame.lanes, write)
+            lanes = self.frame.lanes
+            if columns[1] == self.width <= _MOST_JOINED_LANES:
+                lanes = self.width
+            vector_for(self.b, columns[1], lanes, write)
+
+    def _prefetch_epilogue(self, batch: Index, rows: tuple[Index, Index], column: Index) -> None:
+        """A tile's part of a large tensor is a few scattered lines, which no processor foresees."""
+        frame, b = self.frame, self.b
+        # The first output of rows that stream is fetched a block ahead.
+        streamed = frame.group.outputs[:1] if self.blocking.resident_rows else ()
+        large = [
+            x
+            for x in frame.counterparts()
+            if x not in streamed
+            and not ix.at_most(ix.product(x.shape) * x.dtype.size, frame.target.l2_bytes // 4)
+        ]
+        if not large or not frame.pick("prefetch_epilogue", True, (False,)):
+            return
+        with b.loop("row", rows[1]) as row:
+            whole = b.symbol(rows[0] + row, "row", 0, self.product.rows - 1)
+            for x in large:
+                address = frame.buffer(x).address(*self.product.place(batch, whole, column))
+                for line in range(0, self.width, frame.target.line_bytes // x.dtype.size):
+                    b.prefetch(address, line, level=2)

@@ -94,7 +94,7 @@ def dot_for(frame: Frame) -> Dot:
     """Only constant weights are packed for other instructions than f32's."""
     if not frame.group.has_constant_weights:
         return F32
-    return choose_dot(frame.target, frame.machine.precision, frame.result.dtype)
+    return choose_dot(frame.target, frame.machine.precision, frame.node.inputs[0].dtype)
 
 
 def build(frame: Frame) -> None:

@@ -40,11 +40,14 @@ class Tile:
     streams: tuple[int, ...]
     #: Every size and offset of a tile counts this instruction's words.
     dot: Dot = F32
+    #: Whether the steps of a pass are spread evenly over the depth. A processor reads several
+    #: strands of memory at once faster than one, and faster than any prefetches of ours.
+    is_stranded: bool = False
 
     @property
     def name(self) -> str:
         size = f"{self.rows}x{self.vectors * self.lanes}of{self.panel_width}"
-        loop = f"{'by' if self.is_exact else 'upto'}{self.unrolled}"
+        loop = f"{'by' if self.is_exact else 'upto'}{self.unrolled}{'apart' * self.is_stranded}"
         prefetches = f"near{self.near_prefetch}_far{''.join(map(str, self.streams))}"
         return f"tile_{self.dot.left}_{size}_{loop}_{prefetches}"
 
@@ -93,23 +96,29 @@ def tile_intrinsic(tile: Tile) -> TensorIntrinsic:
         weights = b.variable(panel, "weights")
         ahead = [(b.variable(pointer, "ahead"), stride) for pointer, stride in streams]
 
-        def steps(first: Index, count: int) -> None:
+        def steps(first: Index, count: int, gap: Index = 1) -> None:
             for n in range(count):
-                column = [ex.load(row, first + n) for row in rows]
-                step(b, sums, column, b.let(ex.address(weights, n * tile.panel_width)))
+                column = [ex.load(row, first + n * gap) for row in rows]
+                step(b, sums, column, b.let(ex.address(weights, n * gap * tile.panel_width)))
+
+        def advance(count: Index) -> None:
             b.assign(weights, ex.address(weights, count * tile.panel_width))
 
         with b.loop("segment", segments) as segment:
             start, passes = offset(b, segment_offsets, segment), depth // tile.unrolled
+            gap, per_pass = (passes, 1) if tile.is_stranded else (1, tile.unrolled)
             with b.loop("pass", passes) as nth:
                 for (pointer, stride), count in zip(ahead, tile.streams, strict=True):
                     for n in range(count):
                         b.prefetch(pointer, stride * tile.unrolled * n // count, level=2)
                     b.assign(pointer, ex.address(pointer, stride * tile.unrolled))
-                steps(start + nth * tile.unrolled, tile.unrolled)
+                steps(start + nth * per_pass, tile.unrolled, gap)
+                advance(per_pass)
+            advance(passes * (tile.unrolled - per_pass))
             if not tile.is_exact:
                 with b.loop("k", depth, passes * tile.unrolled) as k:
                     steps(start + k, 1)
+                    advance(1)
         for row, vector in places:
             b.store(c, row * c_stride + vector * lanes, sums[row, vector])
 

@@ -32,21 +32,24 @@ class TileShape:
         return f"{self.rows}x{self.vectors}"
 
 
-def pick_tile(frame: Frame, columns: Index, name: str = "tile") -> TileShape:
+def pick_tile(frame: Frame, columns: Index, name: str = "tile", dot: Dot = F32) -> TileShape:
     """`choose_tile`, or for a tuner any other width, and a row fewer."""
     most = frame.target.vector_registers // 5
     widest = min(most, -(-columns // frame.lanes)) if isinstance(columns, int) else most
-    default = choose_tile(frame.target, columns)
-    others = [_tallest(frame.target, vectors) for vectors in range(widest, min(widest - 1, 1), -1)]
+    default = choose_tile(frame.target, columns, dot)
+    widths = range(widest, min(widest - 1, 1), -1)
+    others = [_tallest(frame.target, vectors, dot) for vectors in widths]
     return frame.pick(name, default, [*others, replace(default, rows=default.rows - 1)])
 
 
-def _tallest(target: Target, vectors: int) -> TileShape:
-    spare = target.vector_registers - vectors - (1 if target.has_fma else 2)
+def _tallest(target: Target, vectors: int, dot: Dot) -> TileShape:
+    """Beside the sums, registers hold a row of weights, a factor, and any unfinished products."""
+    working = 3 if dot.is_unfused else 1 if target.has_fma else 2
+    spare = target.vector_registers - vectors - working
     return TileShape(min(spare // vectors, MOST_ROWS), vectors)
 
 
-def choose_tile(target: Target, columns: Index) -> TileShape:
+def choose_tile(target: Target, columns: Index, dot: Dot = F32) -> TileShape:
     """The tile that fills the registers and gets through these columns in the fewest cycles."""
     lanes = target.vector_bytes // 4
     needed = -(-columns // lanes) if isinstance(columns, int) else 8
@@ -58,7 +61,7 @@ def choose_tile(target: Target, columns: Index) -> TileShape:
         return sum(max(fmas, loads, 8) + loads / 16 for fmas, loads in steps) / tile.rows
 
     widest = min(target.vector_registers // 8, max(needed, 1))
-    return min((_tallest(target, vectors) for vectors in range(widest, 0, -1)), key=cycles)
+    return min((_tallest(target, vectors, dot) for vectors in range(widest, 0, -1)), key=cycles)
 
 
 @dataclass(frozen=True)
@@ -169,18 +172,19 @@ class Multiplier:
         `panel_depth` rows of a panel.
         """
         self._frame, self._columns, self._heights = frame, columns, sorted(heights)
-        self._dot = dot
         self.width = shape.vectors * frame.lanes
         # Where another thread shares the core, every instruction of the loop's own counts.
         exact = [count for count in (4, 3) if depth_factor % count == 0]
         is_near = ix.at_most(panel_depth * self.width * 4, frame.target.l1_bytes * 5 // 4)
-        prefetches = frame.pick(
-            "prefetch", not is_near or ix.at_most(panel_tiles, 3), (True, False)
-        )
+        # A panel that is read at a line in each step is slow enough for the processor to foresee.
+        is_wide = self.width * 4 > frame.target.line_bytes
+        is_far = not is_near or ix.at_most(panel_tiles, 3)
+        prefetches = frame.pick("prefetch", is_wide and is_far, (True, False))
         near_prefetch = frame.target.line_bytes // 4 if prefetches else 0
-        self._loop = max(exact, default=4), bool(exact), near_prefetch
+        loop = max(exact, default=4), bool(exact), near_prefetch
+        self._tile = Tile(shape.rows, shape.vectors, frame.lanes, self.width, *loop, (), dot)
         self.panels = ix.ceildiv(columns, self.width)
-        self._vectors = self._last_vectors = shape.vectors
+        self._last_vectors = shape.vectors
         if isinstance(columns, int):
             self._last_vectors = (columns - 1) % self.width // frame.lanes + 1
 
@@ -208,15 +212,20 @@ class Multiplier:
         sums: Buffer,
         accumulate: Index = 0,
         ahead: Sequence[Stream] = (),
+        is_only_reader: bool = False,
     ) -> None:
-        unrolled, line = self._loop[0], self._frame.target.line_bytes
+        """`is_only_reader` says that this call alone reads the weights, which come from memory."""
+        unrolled, line = self._tile.unrolled, self._frame.target.line_bytes
         counts = tuple(
             min(math.ceil(each.usual_step * unrolled / line), unrolled) for each in ahead
         )
-        callee = self._by_height(height, self._last_vectors, counts)
-        if self._last_vectors != self._vectors and self.panels != 1:
+        tile = replace(self._tile, streams=counts)
+        if is_only_reader:
+            tile = replace(tile, near_prefetch=0, is_stranded=True)
+        callee = self._by_height(height, replace(tile, vectors=self._last_vectors))
+        if self._last_vectors != tile.vectors and self.panels != 1:
             is_whole = ex.less(panel, self.panels - 1)
-            callee = ex.select(is_whole, self._by_height(height, self._vectors, counts), callee)
+            callee = ex.select(is_whole, self._by_height(height, tile), callee)
         streams: list[ex.Operand] = [x for each in ahead for x in (each.pointer, each.step)]
         self._frame.b.call(
             callee.name if isinstance(callee, ir.FunctionAddress) else callee,
@@ -224,11 +233,11 @@ class Multiplier:
             *(sums.address(0, 0), sums.strides[0], accumulate, *streams),
         )
 
-    def _by_height(self, height: Index, vectors: int, streams: tuple[int, ...]) -> Expr:
+    def _by_height(self, height: Index, tile: Tile) -> Expr:
         frame, chosen = self._frame, None
         for rows in self._heights:
-            tile = Tile(rows, vectors, frame.lanes, self.width, *self._loop, streams, self._dot)
-            address: Expr = ir.FunctionAddress(ir.I64, frame.callee(tile_function(tile)))
+            function = tile_function(replace(tile, rows=rows))
+            address: Expr = ir.FunctionAddress(ir.I64, frame.callee(function))
             chosen = ex.select(ex.apply("eq", height, rows), address, chosen) if chosen else address
         assert chosen
         return chosen

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
+import math
+from collections import defaultdict
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 
@@ -12,7 +15,7 @@ from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir.dtypes import Array, DType
 from treadle.ir.index import Index
-from treadle.ir.nodes import Expr
+from treadle.ir.nodes import Expr, Var
 from treadle.ir.operations import identity
 from treadle.kernels.frame import Frame
 from treadle.schedule.vectorize import Lanes, accumulator, vector_loop
@@ -22,6 +25,9 @@ MOST_TAPS = 15
 #: Neighbouring outputs that are made together, where the width is known only at run time. They
 #: share loads, and hide each other's latency.
 STRIP = 4
+_LONGEST_STRIP = 8
+#: A window of up to this many taps has no loop over its rows either.
+_MOST_UNROLLED_TAPS = 9
 
 
 def is_depthwise(node: g.Node) -> bool:
@@ -41,33 +47,47 @@ def build_line(frame: Frame, image: Index, y: Index) -> None:
     assert isinstance(op, g.Conv | g.Pool)
     window, operation = op.window, op.reducer if isinstance(op, g.Pool) else "add"
     _, channels, _, width = frame.result.shape
-    strip = frame.pick("strip", _choose_strip(frame, width), (2, STRIP, 7))
+    strip = frame.pick("strip", _choose_strip(width), (2, STRIP, 7))
     weight = _weight_reader(frame) if isinstance(op, g.Conv) else None
 
     top = y * window.strides[0] - window.before[0]
     first_tap = b.symbol(ix.maximum(ix.ceildiv(-top, window.dilations[0]), 0), "first_tap")
     inside = ix.minimum(ix.ceildiv(x.shape[2] - top, window.dilations[0]), window.taps[0])
     last_tap = b.symbol(inside, "last_tap", low=None)
+    fill = identity(operation, DType.f32)
+    #: The outputs and the columns of the window that read each input of a strip's line.
+    readers: dict[int, list[tuple[int, int]]] = defaultdict(list)
+    for n, column in itertools.product(range(strip), range(window.taps[1])):
+        readers[n * window.strides[1] + column * window.dilations[1]].append((n, column))
+
+    def add_line(lanes: Lanes, totals: list[Var], start: Index, tap: Index) -> None:
+        """Each input is used up as it is loaded, which leaves the registers to the totals."""
+        line = top + tap * window.dilations[0]
+        columns = range(window.taps[1])
+        factors = [lanes.map(partial(weight, tap, column)) for column in columns if weight]
+        for step, uses in sorted(readers.items()):
+
+            def load(channel: Index, column: Index = start + step) -> Expr:
+                guard = ex.within(column, x.shape[3])
+                return frame.read_or(x, (image, channel, line, column), guard, fill)
+
+            term = lanes.map(load)
+            for n, column in uses:
+                if factors:
+                    b.assign(totals[n], ex.fma(term, factors[column], totals[n]))
+                else:
+                    b.assign(totals[n], ex.apply(operation, totals[n], term))
 
     def compute_strip(lanes: Lanes, left: Index) -> None:
         start = left * window.strides[1] - window.before[1]
         totals = [accumulator(b, operation, DType.f32, lanes.count) for _ in range(strip)]
-        with b.loop("tap", last_tap, first_tap) as tap:
-
-            @cache
-            def load(step: int) -> Expr:
-                at = top + tap * window.dilations[0], start + step
-                guard, fill = ex.within(at[1], x.shape[3]), identity(operation, DType.f32)
-                return lanes.map(lambda c: frame.read_or(x, (image, c, *at), guard, fill))
-
-            for column in range(window.taps[1]):
-                factor = lanes.map(partial(weight, tap, column)) if weight else None
-                for n, total in enumerate(totals):
-                    term = load(n * window.strides[1] + column * window.dilations[1])
-                    if factor:
-                        b.assign(total, ex.fma(term, factor, total))
-                    else:
-                        b.assign(total, ex.apply(operation, total, term))
+        if math.prod(window.taps) <= _MOST_UNROLLED_TAPS:
+            for row in range(window.taps[0]):
+                with b.if_(ex.within(top + row * window.dilations[0], x.shape[2])):
+                    add_line(lanes, totals, start, row)
+        else:
+            with b.loop("tap", last_tap, first_tap) as tap:
+                add_line(lanes, totals, start, tap)
         for n, total in enumerate(totals):
             with b.if_(ex.less(left + n, width)):
                 lanes.run(lambda c, value, n=n: frame.write((image, c, y, left + n), value), total)
@@ -76,12 +96,11 @@ def build_line(frame: Frame, image: Index, y: Index) -> None:
         vector_loop(b, channels, frame.lanes, lambda lanes: compute_strip(lanes, nth * strip))
 
 
-def _choose_strip(frame: Frame, width: Index) -> int:
+def _choose_strip(width: Index) -> int:
     """A ragged last strip is computed whole, and each strip loads a little beyond its ends."""
     if not isinstance(width, int):
         return STRIP
-    lengths = range(1, frame.target.vector_registers // 4 + 1)
-    return min(lengths, key=lambda strip: -(-width // strip) * (strip + 1))
+    return min(range(1, _LONGEST_STRIP + 1), key=lambda strip: -(-width // strip) * (strip + 1))
 
 
 def _weight_reader(frame: Frame) -> Callable[[Index, Index, Index], Expr]:

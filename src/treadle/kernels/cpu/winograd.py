@@ -3,6 +3,9 @@
 The output is cut into small patches. A task transforms the input under a block of patches,
 multiplies each point of the transform as a matrix of its own, and transforms the products back,
 all within the second-level cache.
+
+Bytes are transformed into 16-bit integers, and their results are exact. The transforms then have
+no fractions, and give a multiple of each result. That may wrap around, and is divided at the end.
 """
 
 from __future__ import annotations
@@ -14,15 +17,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from treadle.graph import nodes as g
+from treadle.graph.quantized import weight_range
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir.buffer import Buffer
 from treadle.ir.builder import Builder
 from treadle.ir.dtypes import Array, DType
 from treadle.ir.index import Index, Shape
-from treadle.ir.nodes import Expr
+from treadle.ir.nodes import Expr, Type
 from treadle.kernels.cpu import tiling, toom_cook
-from treadle.kernels.cpu.dots import choose_dot
+from treadle.kernels.cpu.dots import F32, Dot, choose_dot, integer_dot
 from treadle.kernels.cpu.panels import pack_panels
 from treadle.kernels.cpu.tiling import Multiplier, Runs, Stream, named
 from treadle.kernels.frame import Frame, Machine
@@ -60,7 +64,7 @@ def choose_patch(group: Group, machine: Machine) -> Patch | None:
     assert isinstance(op, g.Conv)
     window, lanes = op.window, machine.lanes()
     is_plain = op.groups == 1 and window.strides == window.dilations == (1, 1)
-    if machine.math == "strict" or weights is None or not is_plain or window.taps == (1, 1):
+    if weights is None or not is_plain or window.taps == (1, 1):
         return None
     images, _, *space = group.root.outputs[0].shape
     height, width = (size if isinstance(size, int) else USUAL_SIZE for size in space)
@@ -68,7 +72,17 @@ def choose_patch(group: Group, machine: Machine) -> Patch | None:
     if channels < lanes or max(window.taps) >= toom_cook.MOST_POINTS:
         return None
 
-    dot = choose_dot(machine.target, machine.precision, DType.f32)
+    # The transforms would magnify the rounding of bf16, so only direct convolution uses it.
+    direct = choose_dot(machine.target, machine.precision, group.root.inputs[0].dtype)
+    transformed, of_bytes = _dot_for(group, machine), weight_range(group.root)
+    if transformed.left is not DType.i16 if of_bytes else machine.math == "strict":
+        return None
+
+    def is_possible(patch: Patch) -> bool:
+        if of_bytes is None:
+            return True
+        both = _transforms(patch, window, is_whole=True)
+        return both is not None and _twos(both[0].scale * both[1].scale) <= of_bytes.spare_bits
 
     def cycles(patch: Patch | None) -> float:
         rows, columns = (patch.height, patch.width) if patch else (1, 1)
@@ -76,21 +90,39 @@ def choose_patch(group: Group, machine: Machine) -> Patch | None:
         patches = (
             (images if isinstance(images, int) else 1) * -(-height // rows) * -(-width // columns)
         )
-        # The transforms would magnify the rounding of bf16, so only direct convolution uses it.
-        words = channels / (1 if patch else dot.group)
-        arithmetic = points * patches * words * vectors / 2
+        dot = transformed if patch else direct
+        words = channels / dot.group
+        arithmetic = points * patches * words * vectors * dot.cycles
         memory = points * words * vectors * lanes * 4 / MEMORY_BYTES_PER_CYCLE
         transforms = points * patches * (channels / lanes + vectors) * TRANSFORM_CYCLES
         overlapped = max(arithmetic, memory) + min(arithmetic, memory) / 4
         return overlapped + (transforms if patch else 0)
 
     sizes = [range(1, toom_cook.MOST_POINTS - taps + 2 if taps > 1 else 2) for taps in window.taps]
-    ranked = sorted([None, *itertools.starmap(Patch, itertools.product(*sizes))], key=cycles)
+    patches = filter(is_possible, itertools.starmap(Patch, itertools.product(*sizes)))
+    ranked = sorted([None, *patches], key=cycles)
     return machine.choices.pick("winograd", ranked[0], [*ranked[:5], None])
 
 
 def build(frame: Frame, patch: Patch) -> None:
     _Winograd(frame, patch).build()
+
+
+def _dot_for(group: Group, machine: Machine) -> Dot:
+    return F32 if group.root.outputs[0].dtype.is_float else integer_dot(machine.target)
+
+
+def _transforms(
+    patch: Patch, window: g.Window, *, is_whole: bool
+) -> tuple[toom_cook.Transforms, toom_cook.Transforms] | None:
+    """Down and across."""
+    make = toom_cook.whole_transforms if is_whole else toom_cook.transforms
+    down, across = make(patch.height, window.taps[0]), make(patch.width, window.taps[1])
+    return (down, across) if down and across else None
+
+
+def _twos(number: int) -> int:
+    return (number & -number).bit_length() - 1
 
 
 class _Winograd:
@@ -100,25 +132,29 @@ class _Winograd:
         self.frame, self.b, self.patch, self.window = frame, frame.b, patch, op.window
         self.x, self.weights = frame.node.inputs
         self.filters, self.channels = (ix.evaluate(size, {}) for size in self.weights.shape[:2])
-        self.down = toom_cook.transforms(patch.height, op.window.taps[0])
-        self.across = toom_cook.transforms(patch.width, op.window.taps[1])
+        self.dot = _dot_for(frame.group, frame.machine)
+        #: The channels, counted in the dot's words.
+        self.depth = -(-self.channels // self.dot.group)
+        both = _transforms(patch, op.window, is_whole=self.dot is not F32)
+        assert both
+        self.down, self.across = both
         self.points = len(self.down.input), len(self.across.input)
         images, _, height, width = frame.result.shape
         self.grid = images, ix.ceildiv(height, patch.height), ix.ceildiv(width, patch.width)
 
     def build(self) -> None:
         b, frame = self.b, self.frame
-        shape = tiling.pick_tile(frame, self.filters)
+        shape = tiling.pick_tile(frame, self.filters, dot=self.dot)
         patches, points = ix.product(self.grid), self.points[0] * self.points[1]
         tiles = ix.ceildiv(patches, shape.rows)
         # Weights that fit in the cache stay there. Others are streamed, once for each block.
-        weight_bytes = 4 * points * self.channels * self.filters
+        weight_bytes = 4 * points * self.depth * self.filters
         is_streamed = weight_bytes > frame.target.l2_bytes * 5 // 8
         most = frame.pick("block_tiles", STREAMING_TILES if is_streamed else 2, (1, 4, 6, 12))
         block_tiles = ix.minimum(most, tiles)
         heights = tiling.tile_heights(patches, shape.rows)
         multiplier = Multiplier(
-            frame, shape, self.filters, heights, self.channels, self.channels, block_tiles
+            frame, shape, self.filters, heights, self.depth, self.depth, block_tiles, self.dot
         )
         width, panels = multiplier.width, ix.evaluate(multiplier.panels, {})
 
@@ -132,21 +168,21 @@ class _Winograd:
         first_patch, patch_count = tile_rows.span(b, first_tile, tile_count)
 
         capacity = block_tiles * shape.rows
-        inputs = self._planes("inputs", capacity, ix.round_up(self.channels, frame.lanes))
+        inputs = self._planes("inputs", capacity, ix.round_up(self.depth, frame.lanes))
         products = self._planes("products", capacity, width)
         row_offsets = tiling.strided_table(frame, shape.rows, inputs.strides[1])
         packed = frame.packed(
-            self.weights, [panels, points, self.channels, width], self._pack(width)
+            self.weights, [panels, points, self.depth, width], self._pack(width), self.dot.total
         )
 
         def next_point(panel: Index, point: Index) -> list[Stream]:
             """The streamed weights push the transformed inputs out of the cache too."""
-            steps, usual = tile_count * self.channels, width / tiling.usual_tiles(block_tiles)
+            steps, usual = tile_count * self.depth, width / tiling.usual_tiles(block_tiles)
             weights = packed.address(panel, point + 1, 0, 0)
             rows = inputs.address((point + 1) % points, 0, 0)
             return [
-                Stream.over(b, weights, self.channels * width, steps, usual),
-                Stream.over(b, rows, patch_count * self.channels, steps, shape.rows),
+                Stream.over(b, weights, self.depth * width, steps, usual),
+                Stream.over(b, rows, patch_count * self.depth, steps, shape.rows),
             ]
 
         with b.loop("patch", patch_count) as patch:
@@ -154,7 +190,7 @@ class _Winograd:
             vector_loop(
                 b,
                 self.channels,
-                frame.lanes,
+                frame.lanes * self.dot.group,
                 lambda v: self._transform_in(v, corner, inputs, patch),
             )
         with b.loop("panel", first_panel + panel_count, first_panel) as panel:
@@ -169,10 +205,10 @@ class _Winograd:
                         a=inputs.address(point, row - first_patch, 0),
                         row_offsets=row_offsets.pointer,
                         segment_offsets=row_offsets.pointer,
-                        depth=self.channels,
+                        depth=self.depth,
                         weights=packed.address(panel, point, 0, 0),
                         sums=replace(products[point], offset=start),
-                        ahead=[stream.after(tile * self.channels) for stream in ahead],
+                        ahead=[stream.after(tile * self.depth) for stream in ahead],
                     )
             columns = multiplier.columns_of(panel)
             with b.loop("patch", patch_count) as patch:
@@ -199,15 +235,18 @@ class _Winograd:
         line = self.frame.target.line_bytes // 4
         stride = ix.round_up(rows * columns, 2 * line) + line
         points = self.points[0] * self.points[1]
-        pointer = self.frame.scratch(name, [points, stride]).pointer
+        pointer = self.frame.scratch(name, [points, stride], self.dot.total).pointer
         return Buffer(pointer, (points, rows, columns), (stride, columns, 1))
 
     def _pack(self, width: int) -> Callable[[Array], Array]:
         both = np.kron(self.down.filter, self.across.filter).astype(np.float32)
+        dot = self.dot
 
         def pack(weights: Array) -> Array:
             panels = pack_panels(weights.transpose(2, 3, 1, 0), width)
-            return both @ panels.reshape(len(panels), both.shape[1], -1)
+            # Whole numbers of this size are exact in f32.
+            points = both @ panels.reshape(len(panels), both.shape[1], -1)
+            return dot.words(points.reshape(len(panels), len(both), -1, width))
 
         return pack
 
@@ -218,14 +257,14 @@ class _Winograd:
 
     def _transform_in(self, lanes: Lanes, corner: Shape, inputs: Buffer, patch: Index) -> None:
         b, frame, (rows, columns) = self.b, self.frame, self.points
+        dot = self.dot
         image, top, left = corner[0], *(corner[1 + a] - self.window.before[a] for a in (0, 1))
-        half_done = b.allocate(DType.f32, [rows, columns, lanes.count], "half_done")
+        half_done = b.allocate(dot.left, [rows, columns, lanes.count], "half_done")
 
         def load(y: Index, x: Index) -> Expr:
             inside = ex.both(*map(ex.within, (y, x), self.x.shape[2:]))
-            return lanes.map(
-                lambda channel: frame.read_or(self.x, (image, channel, y, x), inside, 0)
-            )
+            vector = lanes.map(lambda c: frame.read_or(self.x, (image, c, y, x), inside, 0))
+            return b.let(ex.convert(vector, dot.left))
 
         with b.loop("column", columns) as column:
             line = [load(top + row, left + column) for row in range(rows)]
@@ -234,15 +273,18 @@ class _Winograd:
         with b.loop("row", rows) as row:
             line = [b.let(half_done.load(row, n, 0, lanes=lanes.count)) for n in range(columns)]
             for column, vector in enumerate(_combine(b, self.across.input, line)):
-                b.write(inputs, [row * columns + column, patch, lanes.first], vector)
+                words = ex.reinterpret(vector, Type(dot.total, frame.lanes))
+                b.write(inputs, [row * columns + column, patch, lanes.first // dot.group], words)
 
     def _transform_out(self, lanes: Lanes, origin: Shape, products: Buffer, patch: Index) -> None:
         b, frame, (rows, columns) = self.b, self.frame, self.points
         image, first_filter, top, left = origin
         height, width = frame.result.shape[2:]
-        half_done = b.allocate(DType.f32, [self.patch.height, columns, lanes.count], "half_done")
+        shape = self.patch.height, columns, lanes.count
+        half_done = b.allocate(self.dot.total, shape, "half_done")
 
         def write(y: Index, x: Index, vector: Expr) -> None:
+            vector = _divided(vector, self.down.scale * self.across.scale)
             lanes.run(lambda n, sum_: frame.write((image, first_filter + n, y, x), sum_), vector)
 
         with b.loop("column", columns) as column:
@@ -273,9 +315,22 @@ def _combine(b: Builder, matrix: Array, vectors: Sequence[Expr]) -> list[Expr]:
             if abs(coefficient) == 1:
                 total = ex.apply("add" if coefficient == 1 else "sub", total, vector)
             else:
-                total = ex.fma(vector, coefficient, total)
+                total = _multiply_add(vector, coefficient, total)
         results.append(b.let(total))
     return results
+
+
+def _multiply_add(vector: Expr, factor: float, total: Expr) -> Expr:
+    is_float = total.type.dtype.is_float
+    return ex.fma(vector, factor, total) if is_float else ex.add(total, ex.mul(vector, factor))
+
+
+def _divided(multiple: Expr, divisor: int) -> Expr:
+    """An odd number has an inverse modulo 2 ** 32, which undoes it even after an overflow."""
+    twos = _twos(divisor)
+    if (odd := divisor >> twos) > 1:
+        multiple = ex.mul(multiple, int(np.uint32(pow(odd, -1, 1 << 32)).view(np.int32)))
+    return ex.apply("shr", multiple, twos) if twos else multiple
 
 
 def _is_scaled(term: tuple[float, Expr]) -> bool:
