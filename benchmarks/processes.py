@@ -60,19 +60,19 @@ class Latency:
         return statistics.median(seconds)
 
 
-class Peak:
-    """A kernel of nothing but fused multiply-adds."""
+class Roof:
+    """What limits a workload: a `PeakMeter` or a `BandwidthMeter`."""
 
-    def __init__(self, threads):
-        from treadle.tools.profile import PeakMeter
+    def __init__(self, meter, threads):
+        from treadle.tools import profile
 
-        self._meter = PeakMeter(threads)
+        self._meter = getattr(profile, meter)(threads)
 
     def warm_up(self):
         self.turn()
 
     def turn(self):
-        """Floating-point operations a second."""
+        """Floating-point operations, or bytes, a second."""
         return self._meter.measure()
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from benchmarks import models
 from benchmarks.accuracy import expect_accurate
 from benchmarks.engines import PEERS, TREADLE, Setup
-from benchmarks.processes import Contestant, Latency, Peak, take_turns
+from benchmarks.processes import Contestant, Latency, Roof, take_turns
 from benchmarks.report import Table, milliseconds
 from benchmarks.workloads import WORKLOADS, f32_samples, pretrained_case
 from treadle.tools.check import relative_error
@@ -30,7 +30,7 @@ def speed(options):
         "round's ratio to that round's faster peer. Below f32, the error is the root mean square "
         "distance from the f32 result, as a share of that result's, over 16 inputs: Treadle's, "
         "then OpenVINO's for bf16 and ONNX Runtime's for int8.",
-        ("Model", "Threads", TREADLE, *PEERS, "Speedup", "Target", "Of FMA peak", "Error"),
+        ("Model", "Threads", TREADLE, *PEERS, "Speedup", "Target", "Of peak", "Error"),
     )
     for workload in (WORKLOADS[name] for name in options.models):
         case = workload.prepare()
@@ -86,7 +86,9 @@ def _race(table, workload, case, threads, exporters, rounds):
     }
     what = f"{workload.name}, {_threads(threads)}"
     with ExitStack() as stack:
-        peak = {_PEAK: stack.enter_context(Contestant(Peak, threads))} if workload.gigaflop else {}
+        meter = "BandwidthMeter" if workload.gigabytes else "PeakMeter"
+        work = workload.gigabytes or workload.gigaflop
+        peak = {_PEAK: stack.enter_context(Contestant(Roof, meter, threads))} if work else {}
         entrants = start_all(stack, setups, case)
         for each in (*peak.values(), *entrants.values()):
             each.call("warm_up")
@@ -105,8 +107,9 @@ def _race(table, workload, case, threads, exporters, rounds):
     speedups = ratios(faster_peer, results[TREADLE])
     speedup, share = median(speedups), ""
     if peak:
-        rates = [workload.gigaflop * 1e9 / seconds for seconds in results[TREADLE]]
+        rates = [work * 1e9 / seconds for seconds in results[TREADLE]]
         share = f"{median(ratios(rates, results[_PEAK])):.0%}"
+        share += " (memory)" if workload.gigabytes else ""
     table.add(
         workload.name,
         threads,

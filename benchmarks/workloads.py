@@ -32,7 +32,9 @@ class Workload:
     precision: str = "f32"
     #: Treadle is not told the shapes, though the peers are.
     is_symbolic: bool = False
+    #: The work of a run, if arithmetic limits it. If memory does, what it must read.
     gigaflop: float | None = None
+    gigabytes: float | None = None
     peers: tuple[str, ...] = PEERS
 
 
@@ -164,7 +166,7 @@ _WORKLOADS = (
             "detr",
         )
     ),
-    # One token, after 127 that are in the cache.
-    _recipe("distilgpt2-cache", 1.0, is_symbolic=True),
+    # One token, after 127 that are in the cache. It reads that, and 81 million weights of matmuls.
+    _recipe("distilgpt2-cache", 1.0, is_symbolic=True, gigabytes=0.329),
 )
 WORKLOADS = {workload.name: workload for workload in _WORKLOADS}

@@ -156,6 +156,18 @@ def test_a_depthwise_convolution_takes_in_its_neighbours(channels, first, window
     assert check(block, ("n", channels, 61, 53), sizes=sizes, target=target) == ["depthwise_chain"]
 
 
+@pytest.mark.parametrize("target", runnable_targets())
+@pytest.mark.parametrize("reducer", ["max", "add"])
+@pytest.mark.parametrize("window", [{"stride": 2, "pads": (1, 1)}, {"stride": 4}])
+def test_a_pool_takes_in_its_neighbours(reducer, window, target):
+    def stem(x):
+        wide = ops.add(conv(x, 48, (7, 7), stride=2, pads=(3, 3)), weights(48, 1, 1))
+        return conv(ops.pool(wide, reducer, *window_of(wide, (3, 3), **window)), 16, (1, 1))
+
+    sizes = {"n": 1}, {"n": 2}
+    assert check(stem, ("n", 3, 141, 205), sizes=sizes, target=target) == ["pool_chain"]
+
+
 def test_a_tensor_that_is_read_elsewhere_is_not_chained_away():
     def block(x):
         wide = conv(x, 88, (1, 1))

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.support.graphs import check, normal, weights
+from tests.support.graphs import artifact_of, check, model_of, normal, weights
 from tests.support.native import Native, runnable_targets
 from treadle.graph import ops
 from treadle.kernels.cpu.tile import Tile, tile_intrinsic
@@ -45,6 +45,19 @@ def test_by_weights(rows, depth, columns, target):
         return ops.maximum(ops.add(product, residual), 0)
 
     assert check(layer, (rows, depth), (rows, columns), target=target) == ["matmul"]
+
+
+@pytest.mark.parametrize("target", runnable_targets())
+@pytest.mark.parametrize(("rows", "depth"), [(48, 16), (53, 7), (1001, 64)])
+def test_shallow_sums_need_no_tile_function(rows, depth, target):
+    def layer(x, residual):
+        product = ops.add(ops.matmul(x, weights(depth, 192)), residual)
+        return product, ops.maximum(product, 0)
+
+    shapes = (rows, depth), (rows, 192)
+    assert check(layer, *shapes, target=target) == ["matmul"]
+    code = artifact_of(model_of(layer, *shapes), target).manifest.code
+    assert not any("tile" in name for name in code)
 
 
 def test_symbolic_rows():

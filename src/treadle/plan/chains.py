@@ -1,4 +1,4 @@
-"""Joins a depthwise convolution's kernel with its neighbours, where their tensors are large."""
+"""Joins a depthwise convolution or a pool with its neighbours, where their tensors are large."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ from collections.abc import Collection, Sequence
 
 from treadle.graph import nodes as g
 from treadle.graph.nodes import Node, Value
+from treadle.graph.quantized import weight_range
 from treadle.ir import index as ix
 from treadle.ir.dtypes import DType
-from treadle.kernels.cpu import conv, window
+from treadle.kernels.cpu import chain, conv
 from treadle.kernels.group import Chain, Group
 from treadle.targets.target import Target
 
@@ -34,7 +35,7 @@ def join_chains(
     position = 0
     while position < len(steps):
         step, position = steps[position], position + 1
-        if not isinstance(step, Group) or not _is_large_depthwise(step, target):
+        if not isinstance(step, Group) or not _is_large_window(step, target):
             joined.append(step)
             continue
         stages = [step]
@@ -50,14 +51,15 @@ def join_chains(
 
 
 def _is_plain(group: Group) -> bool:
-    """A 2-D convolution of f32 with constant weights, whose epilogue leaves pixels in place."""
+    """A 2-D pool or convolution with constant weights, whose epilogue leaves pixels in place."""
     node, (result, *_) = group.root, group.root.outputs
-    if isinstance(group, Chain) or not isinstance(node.op, g.Conv) or len(result.shape) != 4:
+    if isinstance(group, Chain) or not isinstance(node.op, g.Conv | g.Pool):
         return False
     is_fixed = all(isinstance(size, int) and size for size in result.shape[1:])
     is_in_place = all(isinstance(each.op, g.Elementwise | g.Cast) for each in group.epilogue)
-    is_f32 = all(x.dtype is DType.f32 for x in node.inputs)
-    return is_fixed and is_in_place and is_f32 and group.has_constant_weights
+    has_template = result.dtype is DType.f32 or weight_range(node) is not None
+    is_constant = isinstance(node.op, g.Pool) or group.has_constant_weights
+    return len(result.shape) == 4 and is_fixed and is_in_place and has_template and is_constant
 
 
 def _is_dense(group: Group) -> bool:
@@ -71,15 +73,17 @@ def _is_dense(group: Group) -> bool:
     return conv.keeps_pixels(group.root) or is_first
 
 
-def _is_large_depthwise(group: Group, target: Target) -> bool:
-    if not _is_plain(group) or not window.is_depthwise(group.root):
+def _is_large_window(group: Group, target: Target) -> bool:
+    if not _is_plain(group) or not chain.is_window(group):
         return False
     x, (result,) = group.root.inputs[0], group.root.outputs
     is_large = ix.at_most(target.l2_bytes // 2, 4 * ix.product(x.shape[1:]))
-    return is_large and ix.at_most(_SHORTEST_LINE, result.shape[3])
+    return x.dtype is DType.f32 and is_large and ix.at_most(_SHORTEST_LINE, result.shape[3])
 
 
 def _is_small_enough(first: Group, second: Group, target: Target) -> bool:
     """Every line reads all the weights, so they must stay in the cache."""
-    weights = ix.total(ix.product(each.root.inputs[1].shape) for each in (first, second))
+    weights = ix.total(
+        ix.product(x.shape) for each in (first, second) for x in each.root.inputs[1:]
+    )
     return ix.at_most(4 * weights, target.l2_bytes // 4)

@@ -142,7 +142,8 @@ def _choose_for_ve(group: Group, machine: Machine) -> Choice | None:
 def _choose_for_cpu(group: Group, machine: Machine) -> Choice | None:
     node, (result,) = group.root, group.root.outputs
     if isinstance(group, Chain):
-        return "depthwise_chain", chain.build
+        has_pool = any(map(window.is_pool, group.stages))
+        return "pool_chain" if has_pool else "depthwise_chain", chain.build
     if isinstance(node.op, g.MatMul | g.Conv) and node.inputs[1].dtype is not result.dtype:
         if isinstance(node.op, g.MatMul):
             return "matmul_i8", matmul.build
@@ -163,9 +164,8 @@ def _choose_for_cpu(group: Group, machine: Machine) -> Choice | None:
                 return "softmax", rowwise.softmax
             case g.Normalize():
                 return "normalize", rowwise.normalize
-            case g.Pool(_, shape) if is_image and group.minor[node.inputs[0]] == 1:
-                if shape.taps[1] <= window.MOST_TAPS:
-                    return "pool", window.build
+            case g.Pool() if window.is_pool(group):
+                return "pool", window.build
             case g.Conv(shape) if is_image and not ix.symbols_of(*node.inputs[1].shape):
                 if window.is_depthwise(node):
                     return "depthwise", window.build

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -13,8 +14,9 @@ from treadle.module import KernelProfile, Module
 
 _DEFAULT_REPEAT = 10
 _PEAK_SAMPLES = 5
-#: Launches of 8 MB of f32 each. Together they read more than a cache holds.
-_STREAMS, _STREAM_SHAPE = 32, (128, 16384)
+#: Each launch reads 8 MB of f32 from four tensors at once, which is faster than from one. Together
+#: the launches read more than a cache holds.
+_LAUNCHES, _STRANDS, _STRAND_SHAPE = 32, 4, (512, 1024)
 #: For a launch of well under a millisecond, which a busy machine seldom interrupts.
 _BRIEF_STEPS, _BRIEF_SAMPLES = 512, 40
 
@@ -36,20 +38,29 @@ def measure_brief_peak(threads: int) -> float:
     return max(rate(module.profile({}, repeat=1)) for _ in range(_BRIEF_SAMPLES))
 
 
-def measure_bandwidth(threads: int) -> float:
-    """Bytes a second, at which a kernel that only adds them up reads from main memory."""
-    from onnx import parser
+class BandwidthMeter:
+    """Times kernels that only add up what they read from main memory."""
 
-    (rows, columns), streams = _STREAM_SHAPE, range(_STREAMS)
-    inputs = ", ".join(f"float[{rows}, {columns}] x{n}" for n in streams)
-    outputs = ", ".join(f"float[{rows}, 1] y{n}" for n in streams)
-    nodes = " ".join(f"y{n} = ReduceSum<axes = [1]>(x{n})" for n in streams)
-    text = f'<ir_version: 7, opset_import: ["": 11]> sums ({inputs}) => ({outputs}) {{{nodes}}}'
-    module = compile(parser.parse_model(text), threads=threads)
-    arrays = {f"x{n}": np.ones(_STREAM_SHAPE, np.float32) for n in streams}
-    seconds = sorted(launch.seconds for launch in module.profile(arrays, repeat=1))
-    # The very best may have found its part in a cache.
-    return arrays["x0"].nbytes / seconds[len(seconds) // 4]
+    def __init__(self, threads: int) -> None:
+        from onnx import parser
+
+        groups = [[f"x{n}_{strand}" for strand in range(_STRANDS)] for n in range(_LAUNCHES)]
+        self._arrays = {x: np.ones(_STRAND_SHAPE, np.float32) for each in groups for x in each}
+        inputs = ", ".join(f"float{list(_STRAND_SHAPE)} {x}" for x in self._arrays)
+        outputs = ", ".join(f"float[{_STRAND_SHAPE[0]}, 1] y{n}" for n in range(_LAUNCHES))
+        nodes = " ".join(
+            f"s{n} = Sum({', '.join(each)}) y{n} = ReduceSum<axes = [1]>(s{n})"
+            for n, each in enumerate(groups)
+        )
+        header = '<ir_version: 7, opset_import: ["": 11]>'
+        model = parser.parse_model(f"{header} sums ({inputs}) => ({outputs}) {{{nodes}}}")
+        self._module = compile(model, threads=threads)
+
+    def measure(self) -> float:
+        """Bytes a second."""
+        seconds = sorted(launch.seconds for launch in self._module.profile(self._arrays, repeat=1))
+        # The very best may have found its part in a cache.
+        return 4 * _STRANDS * math.prod(_STRAND_SHAPE) / seconds[len(seconds) // 4]
 
 
 @dataclass(frozen=True)

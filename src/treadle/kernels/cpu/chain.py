@@ -1,8 +1,8 @@
-"""A depthwise convolution fused with the convolutions before and after it.
+"""A depthwise convolution or a pool, fused with the convolutions before and after it.
 
-The tensors on both sides of a depthwise convolution are the largest of their networks, and it does
-little arithmetic for each of their bytes. So the kernel makes them a line at a time, and keeps only
-the few lines that the window still needs.
+The tensors on both sides of such a window are the largest of their networks, and it does little
+arithmetic for each of their bytes. So the kernel makes them a line at a time, and keeps only the
+few lines that the window still needs.
 """
 
 from __future__ import annotations
@@ -30,14 +30,18 @@ class _Ring(Buffer):
         return super().position((0, channel, y % self.shape[2], x))
 
 
+def is_window(group: Group) -> bool:
+    return window.is_pool(group) or window.is_depthwise(group.root)
+
+
 def build(frame: Frame) -> None:
     b, chain = frame.b, frame.group
     assert isinstance(chain, Chain)
-    (middle,) = (stage for stage in chain.stages if window.is_depthwise(stage.root))
+    (middle,) = (stage for stage in chain.stages if is_window(stage))
     before, after = (
         None if each is middle else each for each in (chain.stages[0], chain.stages[-1])
     )
-    assert isinstance(middle.root.op, g.Conv)
+    assert isinstance(middle.root.op, g.Conv | g.Pool)
     shape, x = middle.root.op.window, middle.root.inputs[0]
     stride, reach = shape.strides[0], (shape.taps[0] - 1) * shape.dilations[0] + 1
     images, _, height, _ = frame.result.shape
@@ -51,7 +55,7 @@ def build(frame: Frame) -> None:
 
     def hold(value: Value, lines: int) -> None:
         _, channels, _, width = value.shape
-        memory = frame.scratch("lines", [lines, width, channels])
+        memory = frame.scratch("lines", [lines, width, channels], value.dtype)
         strides = 0, 1, *memory.strides[:2]
         frame.hold(value, _Ring(memory.pointer, (1, channels, lines, width), strides))
 

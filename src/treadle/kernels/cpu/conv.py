@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial, reduce
 
 from treadle.graph import nodes as g
@@ -15,6 +16,7 @@ from treadle.ir.nodes import Expr
 from treadle.kernels.cpu import gemm
 from treadle.kernels.cpu.dots import Dot
 from treadle.kernels.cpu.matmul import MatrixRows, dot_for, stage
+from treadle.kernels.cpu.product import ConstantColumns, Product, RowBlock, Rows, VariableColumns
 from treadle.kernels.cpu.tiling import named
 from treadle.kernels.frame import Frame
 from treadle.schedule.vectorize import Lanes
@@ -41,7 +43,7 @@ def build_line(frame: Frame, image: Index, y: Index) -> None:
     gemm.build_rows(frame, product, image, y * width, width)
 
 
-def _product(frame: Frame) -> gemm.Product:
+def _product(frame: Frame) -> Product:
     op, (x, weights) = frame.node.op, frame.node.inputs
     assert isinstance(op, g.Conv)
     groups, window = op.groups, op.window
@@ -73,14 +75,14 @@ def _product(frame: Frame) -> gemm.Product:
         return frame.read(weights, (batch % groups * columns + column, channel, *taps))
 
     dot = dot_for(frame)
-    left: gemm.Rows = (
+    left: Rows = (
         MatrixRows(frame, dot, x, 1, channels, source) if is_pointwise else _Band(frame, dot, op)
     )
-    right: gemm.ConstantColumns | gemm.VariableColumns = gemm.VariableColumns(weight, False)
+    right: ConstantColumns | VariableColumns = VariableColumns(weight, False)
     if frame.group.has_constant_weights:
-        right = gemm.ConstantColumns(weights, groups, arrange)
+        right = ConstantColumns(weights, groups, arrange)
     batch, rows = ix.product(batch_shape), ix.product(row_shape)
-    return gemm.Product(dot, batch, rows, columns, left, right, place)
+    return Product(dot, batch, rows, columns, left, right, place)
 
 
 class _Band:
@@ -107,7 +109,7 @@ class _Band:
         per_pixel = self._pixel_words * ix.product(self._window.strides)
         return ix.maximum(ix.minimum(budget // per_pixel, 1024), 2 * self._line)
 
-    def block(self, batch: Index, first: Index, count: Index, capacity: Index) -> gemm.RowBlock:
+    def block(self, batch: Index, first: Index, count: Index, capacity: Index) -> RowBlock:
         frame, b, window, line = self._frame, self._frame.b, self._window, self._line
         top = named(b, first // line, "top")
         lines = named(b, (first + count - 1) // line - top + 1, "lines")
@@ -129,7 +131,7 @@ class _Band:
             for y in range(window.taps[0])
             for x in range(self._segment_columns)
         )
-        return gemm.RowBlock(band.pointer, offset, segment_offsets)
+        return RowBlock(band.pointer, offset, segment_offsets)
 
     @property
     def _is_planar(self) -> bool:
@@ -144,9 +146,10 @@ class _Band:
     def _copy_line(self, line: Buffer, batch: Index, y: Index) -> None:
         frame, b, (_, _, height, width) = self._frame, self._frame.b, self._x.shape
         image, first_channel = batch // self._groups, batch % self._groups * self._channels
+        before = self._window.before[1]
 
         def element(column: Index, channel: Index) -> Expr:
-            x = column - self._window.before[1]
+            x = column - before
             inside = ex.both(ex.within(y, height), ex.within(x, width))
             return frame.read_or(self._x, (image, first_channel + channel, y, x), inside, 0)
 
@@ -154,15 +157,26 @@ class _Band:
             with b.loop("x", line.shape[0]) as x:
                 stage(frame, self._dot, line.address(x, 0), self._channels, partial(element, x))
             return
-        with b.loop("vector", line.shape[0] // frame.lanes) as vector:
-            lanes = Lanes(b, frame.lanes, vector * frame.lanes)
-            planes = [
-                lanes.map(lambda column, channel=channel: element(column, channel))
-                for channel in range(ix.evaluate(self._channels, {}))
-            ]
+
+        def interleave(first: Index, read: Callable[[Index, Index], Expr]) -> None:
+            lanes, channels = Lanes(b, frame.lanes, first), range(ix.evaluate(self._channels, {}))
+            planes = [lanes.map(lambda column, c=c: read(column, c)) for c in channels]
             words = _in_words(self._dot, planes)
             for part in range(len(words)):
-                b.write(line, [lanes.first, part * frame.lanes], _interleaved(words, part))
+                b.write(line, [first, part * frame.lanes], _interleaved(words, part))
+
+        def unguarded(column: Index, channel: Index) -> Expr:
+            return frame.read(self._x, (image, first_channel + channel, y, column - before))
+
+        with b.loop("vector", line.shape[0] // frame.lanes) as vector:
+            first = vector * frame.lanes
+            starts_inside = ex.both(ex.within(y, height), ex.less(before - 1, first))
+            is_inside = ex.both(starts_inside, ex.less(first - before + frame.lanes - 1, width))
+            with b.if_(is_inside):
+                interleave(first, unguarded)
+            if is_inside:
+                with b.else_():
+                    interleave(first, element)
 
 
 def _in_words(dot: Dot, planes: list[Expr]) -> list[Expr]:

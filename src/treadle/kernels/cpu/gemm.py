@@ -1,136 +1,38 @@
 """The cache-blocked matrix product behind matmul and direct convolution.
 
 A task takes a block of rows and a group of panels. The block stays in the second-level cache
-while the panels stream past it from memory, each one prefetched during the one before. Depths
-and offsets count the words of `dots`, which for f32 are its elements.
+while the panels stream past it from memory, each one prefetched during the one before.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Protocol
 
 import numpy as np
 
-from treadle.graph.nodes import Value
 from treadle.graph.quantized import weight_range
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir.buffer import Buffer
 from treadle.ir.dtypes import Array, DType
-from treadle.ir.index import Index, Shape
+from treadle.ir.index import Index, Symbol
 from treadle.ir.nodes import Expr
-from treadle.kernels.cpu import tiling
-from treadle.kernels.cpu.dots import Dot
+from treadle.kernels.cpu import epilogue, tiling
+from treadle.kernels.cpu.blocking import Blocking, choose_blocking
+from treadle.kernels.cpu.epilogue import TileResults
 from treadle.kernels.cpu.panels import copy_panel, pack_panels, panel_rows
+from treadle.kernels.cpu.product import ConstantColumns, Product, RowBlock, VariableColumns
 from treadle.kernels.cpu.saturation import LargePairs
-from treadle.kernels.cpu.tiling import Multiplier, Runs, Stream, TileShape, named
+from treadle.kernels.cpu.tile import Factors, load_sums, store_sums
+from treadle.kernels.cpu.tiling import Multiplier, Runs, Stream, named
 from treadle.kernels.frame import Frame
-from treadle.schedule.vectorize import vector_for
 
-#: A tile's row of up to this many sums goes through the epilogue as one vector. Its registers
-#: then share the constants, and hide each other's latency.
-_MOST_JOINED_LANES = 24
-
-
-@dataclass(frozen=True)
-class RowBlock:
-    """Rows that a tile can read: row `r` of the product starts at `pointer + offset(r)`."""
-
-    pointer: Expr
-    offset: Callable[[Index], Index]
-    #: From a row's start to each of its contiguous segments.
-    segment_offsets: tuple[Index, ...] = (0,)
-    #: Where the rows after these begin, if they lie back to back.
-    following: Expr | None = None
-
-
-class Rows(Protocol):
-    """The left operand. Each row is `segments` contiguous pieces of `depth` words."""
-
-    segments: int
-    depth: Index
-    #: Whether `block` copies the rows, so that a task should make good use of them.
-    is_staged: bool
-
-    def most_rows(self, budget: int, step_depth: int) -> Index:
-        """How many rows to take at once, given the elements of cache that they may fill."""
-
-    def block(self, batch: Index, first: Index, count: Index, capacity: Index) -> RowBlock:
-        """Builds whatever makes these rows readable. `count` is at most `capacity`."""
-
-
-@dataclass(frozen=True)
-class ConstantColumns:
-    """A right operand that is packed while compiling. Batch `n` uses matrix `n % matrices`."""
-
-    value: Value
-    matrices: int
-    #: Views the constant as [matrices, ..., k, columns]. A word never spans two of the middle axes.
-    arrange: Callable[[Array], Array]
-
-
-@dataclass(frozen=True)
-class VariableColumns:
-    """A right operand that each task packs for itself."""
-
-    #: Of (batch, k, column).
-    element: Callable[[Index, Index, Index], Expr]
-    is_transposed: bool
-
-
-@dataclass(frozen=True)
-class Product:
-    dot: Dot
-    batch: Index
-    rows: Index
-    columns: Index
-    left: Rows
-    right: ConstantColumns | VariableColumns
-    #: The index in the node's result of (batch, row, column).
-    place: Callable[[Index, Index, Index], Shape]
-
-
-@dataclass(frozen=True)
-class Blocking:
-    tile: TileShape
-    #: A step of the sum covers this many segments, or this much of one.
-    step_segments: int
-    step_depth: int
-    #: Elements of cache for a block of rows, and for the sums that wait between steps.
-    rows_budget: int
-    sums_budget: int
-    #: Where the weights stay in the cache and the rows stream past them: the rows in a block.
-    resident_rows: int | None
-
-
-def choose_blocking(frame: Frame, product: Product) -> Blocking:
-    """Two panels, a block of rows and the waiting sums share the second-level cache."""
-    tile, left = tiling.pick_tile(frame, product.columns, dot=product.dot), product.left
-    kibibytes = min(frame.target.l2_bytes // 1024, 1024)
-    cache = frame.pick("cache", kibibytes, (kibibytes // 2, kibibytes * 3 // 2)) * 256
-    deepest = min(cache * 3 // 16 // (tile.vectors * frame.lanes), 1024)
-    if ix.at_most(256, left.segments * left.depth):
-        deepest = frame.pick("depth", deepest, (192, 1536))
-    depth = left.depth if isinstance(left.depth, int) else deepest
-    if left.segments * depth > deepest:
-        deepest = deepest * 2 // 3
-    segments = max(deepest // depth, 1)
-    while left.segments % segments:
-        segments -= 1
-    steps = -(-depth // deepest)
-    step_depth = min(-(-depth // (16 * steps)) * 16, depth)
-    resident_rows = None
-    is_one_step = not left.is_staged and step_depth == left.depth
-    if is_one_step and isinstance(product.right, ConstantColumns):
-        columns = ix.evaluate(product.columns, {})
-        if depth * columns <= cache * 3 // 8 and ix.at_most(depth + columns, product.rows):
-            rows = max(cache // 16 // (depth + columns), 2 * tile.rows)
-            resident_rows = frame.pick("resident_rows", rows, (4 * rows, None))
-    return Blocking(tile, segments, step_depth, cache * 2 // 5, cache * 2 // 5, resident_rows)
+#: In a sum of up to this many words, calling the tile would be a tenth of the work or more.
+_DEEPEST_INLINED = 64
+#: A product with fewer tiles than this is over too soon to be worth the longer code.
+_FEWEST_INLINED_TILES = 4
 
 
 def build(frame: Frame, product: Product) -> None:
@@ -141,12 +43,7 @@ def build(frame: Frame, product: Product) -> None:
 
 def build_rows(frame: Frame, product: Product, batch: Index, first: Index, count: Index) -> None:
     """Some rows of one matrix, on the calling thread, with weights that stay in the cache."""
-
-    def place(_: Index, row: Index, column: Index) -> Shape:
-        return product.place(batch, first + row, column)
-
-    left = _SomeRows(product.left, batch, first)
-    part = replace(product, batch=1, rows=count, left=left, place=place)
+    part = product.some_rows(batch, first, count)
     blocking = replace(choose_blocking(frame, part), resident_rows=ix.evaluate(count, {}))
     gemm = _Gemm(frame, part, blocking)
     blocks, groups = gemm.share_out(1)
@@ -154,17 +51,27 @@ def build_rows(frame: Frame, product: Product, batch: Index, first: Index, count
         gemm.build(task, blocks, groups)
 
 
-class _SomeRows:
-    def __init__(self, rows: Rows, batch: Index, first: Index) -> None:
-        self._rows, self._batch, self._first = rows, batch, first
-        self.segments, self.depth, self.is_staged = rows.segments, rows.depth, rows.is_staged
+@dataclass(frozen=True)
+class _Block:
+    """A task's rows, ready for its tiles."""
 
-    def most_rows(self, budget: int, step_depth: int) -> Index:
-        return self._rows.most_rows(budget, step_depth)
+    rows: RowBlock
+    first_row: Index
+    #: The tables that a tile takes.
+    row_offsets: Buffer
+    segment_offsets: Buffer
+    large_pairs: LargePairs | None
 
-    def block(self, batch: Index, first: Index, count: Index, capacity: Index) -> RowBlock:
-        block = self._rows.block(self._batch, self._first + first, count, capacity)
-        return replace(block, offset=lambda row: block.offset(self._first + row))
+
+@dataclass(frozen=True)
+class _Panel:
+    """The weights for one step of the sum."""
+
+    number: Index
+    step: Index
+    weights: Expr
+    #: Where those of the first step begin, if they are constant.
+    whole: Expr | None
 
 
 class _Gemm:
@@ -179,13 +86,13 @@ class _Gemm:
         if blocking.resident_rows:
             most_rows = blocking.resident_rows
         self.block_tiles = ix.minimum(ix.ceildiv(ix.maximum(most_rows, 1), tile.rows), self.tiles)
-        heights = tiling.tile_heights(product.rows, tile.rows)
+        self.heights = tiling.tile_heights(product.rows, tile.rows)
         factor = math.gcd(left.depth, blocking.step_depth) if isinstance(left.depth, int) else 1
         self.multiplier = Multiplier(
             frame,
             tile,
             product.columns,
-            heights,
+            self.heights,
             factor,
             self.step_size,
             self.block_tiles,
@@ -195,10 +102,24 @@ class _Gemm:
         self.capacity = self.block_tiles * tile.rows
         paired = weight_range(frame.node) if product.dot.pairing else None
         self.needs_repairs = paired is not None and paired.overflows_pairs
+        self.is_inlined = self._should_inline()
         self.group_panels = self.panels
         if self.steps != 1:
             waiting = ix.maximum(blocking.sums_budget // (self.capacity * self.width), 1)
             self.group_panels = ix.minimum(waiting, self.panels)
+
+    def _should_inline(self) -> bool:
+        """Whether the kernel has tiles of its own, whose sums go from registers to the epilogue."""
+        product = self.product
+        is_possible = (
+            self.steps == 1
+            and isinstance(product.rows, int)
+            and product.columns % self.width == 0
+            and ix.at_most(_FEWEST_INLINED_TILES, self.tiles)
+            and epilogue.is_short(self.frame)
+        )
+        is_shallow = self.step_size <= _DEEPEST_INLINED
+        return is_possible and self.frame.pick("inline", is_shallow, (True, False))
 
     def build(self, task: Index, blocks: Index, groups: Index) -> None:
         b, frame, product = self.b, self.frame, self.product
@@ -209,76 +130,120 @@ class _Gemm:
         first_tile, tiles = Runs.of(b, tile_rows.count, counts[1]).span(b, block)
         first_row, row_count = tile_rows.span(b, first_tile, tiles)
 
-        rows = product.left.block(batch, first_row, row_count, self.capacity)
-        row_offsets = frame.scratch("row_offsets", [self.capacity], DType.i64)
-        with b.loop("row", row_count) as row:
-            b.write(row_offsets, [row], rows.offset(first_row + row))
-        segment_offsets = tiling.offset_table(frame, rows.segment_offsets)
+        prepared = self._prepare(batch, first_row, row_count)
         held = self.blocking.tile.rows if self.steps == 1 else self.group_panels * self.capacity
         sums = frame.scratch("sums", [held, self.width], product.dot.total)
-        packed = self._pack_constant()
-        large_pairs = None
-        if self.needs_repairs:
-            listed = rows.pointer, (row_offsets, row_count), segment_offsets, product.left.depth
-            large_pairs = LargePairs(frame, product.dot, *listed)
+        packed, is_resident = self._pack_constant(), bool(self.blocking.resident_rows)
         next_block = []
-        if self.blocking.resident_rows:
-            next_block = self._next_block(rows, batch, first_row, row_count, panels * tiles)
+        if is_resident:
+            next_block = self._next_block(prepared, batch, row_count, panels * tiles)
 
         with b.loop("step", self.steps) as step, b.loop("panel", panels) as nth:
-            panel, is_last = first_panel + nth, ex.less(self.steps - 2, step)
-            segment, start, depth = self._step(step)
+            number, (segment, start, depth) = first_panel + nth, self._step(step)
             k = segment * product.left.depth + start
             if packed:
                 matrix = packed[batch % packed.shape[0]]
-                weights = b.let(matrix.address(panel, k, 0), "weights")
-                following = self._following(matrix, step, panel, first_panel, panels)
+                weights = b.let(matrix.address(number, k, 0), "weights")
+                panel = _Panel(number, step, weights, matrix.address(number, 0, 0))
+                following = self._following(matrix, step, number, first_panel, panels)
                 usual = self.width / tiling.usual_tiles(self.block_tiles)
                 ahead = [Stream.over(b, following, self.width, tiles, usual)]
             else:
-                weights = self._copy_panel(batch, panel, k, depth * self.blocking.step_segments)
-                ahead = []
-            if self.blocking.resident_rows:
+                weights = self._copy_panel(batch, number, k, depth * self.blocking.step_segments)
+                panel, ahead = _Panel(number, step, weights, None), []
+            if is_resident:
                 ahead = [stream.after(nth * tiles * depth) for stream in next_block]
-            columns = self.multiplier.columns_of(panel)
-            with b.loop("tile", tiles) as tile:
-                row, height = tile_rows.span(b, first_tile + tile)
+            columns = number * self.width, self.multiplier.columns_of(number)
+            with tile_rows.each(b, first_tile, tiles) as (tile, row, height):
+                results = TileResults(frame, product, batch, row, height, *columns)
+                with b.if_(self._is_last(step)):
+                    results.prefetch(self.width, has_first_output=is_resident)
                 waiting = 0 if self.steps == 1 else nth * self.capacity + row - first_row
-                tile_sums = Buffer(sums.pointer, sums.shape, sums.strides, waiting * self.width)
-                with b.if_(is_last):
-                    self._prefetch_epilogue(batch, (row, height), panel * self.width)
-                multiply = partial(
-                    self.multiplier.multiply,
-                    height=height,
-                    panel=panel,
-                    a=ex.address(rows.pointer, start),
-                    row_offsets=row_offsets.address(row - first_row),
-                    segment_offsets=segment_offsets.address(segment),
-                    segments=self.blocking.step_segments,
-                    depth=depth,
-                    weights=weights,
-                    sums=tile_sums,
-                    accumulate=step,
+                compute = self._inline_tile if self.is_inlined else self._call_tile
+                streams = [each.after(tile * self.step_size) for each in ahead]
+                compute(
+                    prepared, panel, results, replace(sums, offset=waiting * self.width), streams
                 )
-                # With a single tile of rows, fetching the weights is all the work.
-                sharing = self.tiles if packed and not self.blocking.resident_rows else 2
-                if not ix.at_most(2, sharing):
-                    with b.if_(ex.less(sharing, 2)):
-                        multiply(is_only_reader=True)
-                if not ix.at_most(sharing, 1):
-                    with b.if_(ex.less(1, sharing)):
-                        multiply(ahead=[each.after(tile * self.step_size) for each in ahead])
-                with b.if_(is_last):
-                    if large_pairs:
-                        whole = matrix.address(panel, 0, 0)
-                        large_pairs.repair(whole, tile_sums, row - first_row, height)
-                    self._finish(tile_sums, batch, (row, height), (panel * self.width, columns))
 
-    def _next_block(
-        self, rows: RowBlock, batch: Index, first: Index, count: Index, calls: Index
-    ) -> list[Stream]:
+    def _prepare(self, batch: Index, first_row: Index, count: Index) -> _Block:
+        frame, product = self.frame, self.product
+        rows = product.left.block(batch, first_row, count, self.capacity)
+        row_offsets = frame.scratch("row_offsets", [self.capacity], DType.i64)
+        if self.needs_repairs or not self.is_inlined or _spacing(rows) is None:
+            with self.b.loop("row", count) as row:
+                self.b.write(row_offsets, [row], rows.offset(first_row + row))
+        segment_offsets, large_pairs = tiling.offset_table(frame, rows.segment_offsets), None
+        if self.needs_repairs:
+            tables = (row_offsets, count), segment_offsets
+            large_pairs = LargePairs(frame, product.dot, rows.pointer, *tables, product.left.depth)
+        return _Block(rows, first_row, row_offsets, segment_offsets, large_pairs)
+
+    def _call_tile(
+        self, block: _Block, panel: _Panel, results: TileResults, sums: Buffer, ahead: list[Stream]
+    ) -> None:
+        b, row = self.b, results.row - block.first_row
+        segment, start, depth = self._step(panel.step)
+        multiply = partial(
+            self.multiplier.multiply,
+            height=results.height,
+            panel=panel.number,
+            a=ex.address(block.rows.pointer, start),
+            row_offsets=block.row_offsets.address(row),
+            segment_offsets=block.segment_offsets.address(segment),
+            segments=self.blocking.step_segments,
+            depth=depth,
+            weights=panel.weights,
+            sums=sums,
+            accumulate=panel.step,
+        )
+        # With a single tile of rows, fetching the weights is all the work.
+        readers = self.tiles if panel.whole and not self.blocking.resident_rows else 2
+        if not ix.at_most(2, readers):
+            with b.if_(ex.less(readers, 2)):
+                multiply(is_only_reader=True)
+        if not ix.at_most(readers, 1):
+            with b.if_(ex.less(1, readers)):
+                multiply(ahead=ahead)
+        with b.if_(self._is_last(panel.step)):
+            if block.large_pairs and panel.whole:
+                with block.large_pairs.if_any(row, results.height) as repair:
+                    repair(panel.whole, sums)
+            results.write_from_memory(sums)
+
+    def _inline_tile(
+        self, block: _Block, panel: _Panel, results: TileResults, sums: Buffer, ahead: list[Stream]
+    ) -> None:
+        b, left, row = self.b, self.product.left, results.row - block.first_row
+
+        spacing = _spacing(block.rows)
+        first = None if spacing is None else block.rows.offset(results.row)
+
+        def start_of(n: int) -> Expr:
+            if first is None or spacing is None:
+                offset = b.symbol(block.row_offsets.load(row + n), "offset", low=None)
+                return b.let(ex.address(block.rows.pointer, offset))
+            return b.let(ex.address(block.rows.pointer, first + n * spacing))
+
+        for height in sorted(self.heights):
+            is_this = ex.apply("eq", ex.as_expr(results.height), height)
+            with b.if_(is_this if len(self.heights) > 1 else None):
+                table = block.segment_offsets.pointer if left.segments > 1 else None
+                starts = [start_of(n) for n in range(height)]
+                factors = Factors(starts, table, left.segments, left.depth, panel.weights)
+                totals = self.multiplier.multiply_in_place(factors, ahead)
+                if block.large_pairs and panel.whole:
+                    with block.large_pairs.if_any(row, height) as repair:
+                        store_sums(b, totals, sums.pointer, self.width)
+                        repair(panel.whole, sums)
+                        load_sums(b, totals, sums.pointer, self.width)
+                results.write_from_registers(totals)
+
+    def _is_last(self, step: Index) -> Expr | None:
+        return ex.less(self.steps - 2, step)
+
+    def _next_block(self, block: _Block, batch: Index, count: Index, calls: Index) -> list[Stream]:
         """The input and the output of the rows that this thread will most likely take next."""
-        b, product = self.b, self.product
+        b, product, rows, first = self.b, self.product, block.rows, block.first_row
         steps, streams = calls * product.left.depth, []
         rows_step = self.blocking.tile.rows / ix.evaluate(self.panels, {})
         if rows.following:
@@ -360,37 +325,9 @@ class _Gemm:
         copy_panel(frame, buffer, depth, columns, element, right.is_transposed)
         return buffer.pointer
 
-    def _finish(
-        self, sums: Buffer, batch: Index, rows: tuple[Index, Index], columns: tuple[Index, Index]
-    ) -> None:
-        with self.b.loop("row", rows[1]) as row:
-            whole = self.b.symbol(rows[0] + row, "row", 0, self.product.rows - 1)
 
-            def write(column: Index) -> None:
-                place = self.product.place(batch, whole, columns[0] + column)
-                self.frame.write(place, sums.load(row, column))
-
-            lanes = self.frame.lanes
-            if columns[1] == self.width <= _MOST_JOINED_LANES:
-                lanes = self.width
-            vector_for(self.b, columns[1], lanes, write)
-
-    def _prefetch_epilogue(self, batch: Index, rows: tuple[Index, Index], column: Index) -> None:
-        """A tile's part of a large tensor is a few scattered lines, which no processor foresees."""
-        frame, b = self.frame, self.b
-        # The first output of rows that stream is fetched a block ahead.
-        streamed = frame.group.outputs[:1] if self.blocking.resident_rows else ()
-        large = [
-            x
-            for x in frame.counterparts()
-            if x not in streamed
-            and not ix.at_most(ix.product(x.shape) * x.dtype.size, frame.target.l2_bytes // 4)
-        ]
-        if not large or not frame.pick("prefetch_epilogue", True, (False,)):
-            return
-        with b.loop("row", rows[1]) as row:
-            whole = b.symbol(rows[0] + row, "row", 0, self.product.rows - 1)
-            for x in large:
-                address = frame.buffer(x).address(*self.product.place(batch, whole, column))
-                for line in range(0, self.width, frame.target.line_bytes // x.dtype.size):
-                    b.prefetch(address, line, level=2)
+def _spacing(rows: RowBlock) -> int | None:
+    """Where rows are evenly spaced, one register locates all those of a tile."""
+    any_row = Symbol("row")
+    stride = ix.stride_of(rows.offset(any_row), any_row)
+    return stride if isinstance(stride, int) else None

@@ -12,6 +12,7 @@ from treadle.ir.index import Index, Shape, Symbol
 from treadle.ir.nodes import Expr
 from treadle.kernels.cpu import gemm
 from treadle.kernels.cpu.dots import F32, Dot, choose_dot
+from treadle.kernels.cpu.product import ConstantColumns, Product, RowBlock, VariableColumns
 from treadle.kernels.frame import Frame
 from treadle.schedule.vectorize import Lanes, vector_loop
 
@@ -46,7 +47,7 @@ class MatrixRows:
     def most_rows(self, budget: int, step_depth: int) -> Index:
         return min(budget // step_depth, MOST_BLOCK_ROWS)
 
-    def block(self, batch: Index, first: Index, count: Index, capacity: Index) -> gemm.RowBlock:
+    def block(self, batch: Index, first: Index, count: Index, capacity: Index) -> RowBlock:
         frame, dot = self._frame, self._dot
         if self.is_staged:
             staged = frame.scratch(
@@ -60,7 +61,7 @@ class MatrixRows:
                     self._length,
                     lambda k: frame.read(self._value, self._indices(batch, first + row, k)),
                 )
-            return gemm.RowBlock(staged.pointer, lambda row: staged.position((row - first, 0)))
+            return RowBlock(staged.pointer, lambda row: staged.position((row - first, 0)))
 
         def offset(row: Index) -> Index:
             return self._locate(batch, row)[1] // dot.group
@@ -69,7 +70,7 @@ class MatrixRows:
         any_row = Symbol("row")
         is_dense = ix.stride_of(offset(any_row), any_row) == self.depth
         following = ex.address(words, offset(first + count)) if is_dense else None
-        return gemm.RowBlock(words, offset, following=following)
+        return RowBlock(words, offset, following=following)
 
     def _locate(self, batch: Index, row: Index) -> tuple[Expr, Index]:
         place = self._frame.locate(self._value, self._indices(batch, row, 0))
@@ -110,13 +111,13 @@ def build(frame: Frame) -> None:
     def element(batch: Index, k: Index, column: Index) -> Expr:
         return frame.read(right, (*ix.unravel(batch, batch_shape), k, column))
 
-    operand: gemm.ConstantColumns | gemm.VariableColumns
+    operand: ConstantColumns | VariableColumns
     if frame.group.has_constant_weights:
         matrices = ix.evaluate(ix.product(batch_shape), {})
-        operand = gemm.ConstantColumns(right, matrices, lambda w: w.reshape(-1, *w.shape[-2:]))
+        operand = ConstantColumns(right, matrices, lambda w: w.reshape(-1, *w.shape[-2:]))
     else:
-        operand = gemm.VariableColumns(element, frame.group.minor[right] == len(batch_shape))
+        operand = VariableColumns(element, frame.group.minor[right] == len(batch_shape))
     dot = dot_for(frame)
     rows = MatrixRows(frame, dot, left, -1, depth, indices)
     batch, row_count = ix.product(batch_shape), ix.product(row_shape)
-    gemm.build(frame, gemm.Product(dot, batch, row_count, columns, rows, operand, indices))
+    gemm.build(frame, Product(dot, batch, row_count, columns, rows, operand, indices))

@@ -8,9 +8,12 @@ each listed word the sums gain the difference between its exact products and wha
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 
 from treadle.ir import expr as ex
+from treadle.ir import index as ix
 from treadle.ir import nodes as ir
 from treadle.ir.buffer import Buffer
 from treadle.ir.builder import Builder
@@ -54,15 +57,22 @@ class LargePairs:
             *(self._starts.pointer, self._entries.pointer),
         )
 
-    def repair(self, panel: Expr, sums: Buffer, first_row: Index, height: Index) -> None:
-        """Corrects the finished sums of one tile. `panel` points to the first of its weights."""
-        frame, b, width = self._frame, self._frame.b, sums.strides[0]
-        assert isinstance(width, int)
+    @contextmanager
+    def if_any(self, first_row: Index, height: Index) -> Iterator[Callable[[Expr, Buffer], None]]:
+        """A branch for a tile whose rows have listed words.
+
+        Gives what corrects its finished sums, from the start of the panel.
+        """
+        frame, b = self._frame, self._frame.b
         start, end = (b.symbol(self._starts.load(first_row + n), "entry") for n in (0, height))
+
+        def repair(panel: Expr, sums: Buffer) -> None:
+            function = _repair_function(self._dot, frame.lanes, ix.evaluate(sums.strides[0], {}))
+            entries = self._entries.address(start, 0), end - start
+            b.call(frame.callee(function), *entries, panel, sums.address(0, 0), first_row)
+
         with b.if_(ex.less(start, end)):
-            callee = frame.callee(_repair_function(self._dot, frame.lanes, width))
-            entries = self._entries.address(start, 0)
-            b.call(callee, entries, end - start, panel, sums.address(0, 0), first_row)
+            yield repair
 
 
 def _is_large(word: Expr) -> Expr:

@@ -2,11 +2,13 @@
 
 A tile is a function of its own and is compiled once for a whole model. It leaves its sums in
 the first-level cache, where the caller's epilogue is a small loop. That costs a few dozen cycles
-in several thousand, and keeps each kernel's code short enough to compile in milliseconds.
+in several thousand, and keeps each kernel's code short enough to compile in milliseconds. Only
+a kernel whose sums are shallow builds the tile's loops into itself.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -52,6 +54,88 @@ class Tile:
         return f"tile_{self.dot.left}_{size}_{loop}_{prefetches}"
 
 
+@dataclass(frozen=True)
+class Factors:
+    """What a tile multiplies: where each row starts, and the table of its segments' offsets."""
+
+    rows: Sequence[Expr]
+    #: None for a single segment, which starts where the row does.
+    segment_offsets: Expr | None
+    segments: Index
+    depth: Index
+    panel: Expr
+
+
+def zero_sums(b: Builder, tile: Tile) -> list[list[Var]]:
+    """By row and vector."""
+    zero = ir.Const(Type(tile.dot.total, tile.lanes), 0)
+    return [[b.variable(zero, "sum") for _ in range(tile.vectors)] for _ in range(tile.rows)]
+
+
+def load_sums(b: Builder, sums: list[list[Var]], matrix: Expr, stride: Index) -> None:
+    for offset, total in _placed(sums, stride):
+        b.assign(total, ex.load(matrix, offset, total.type.lanes))
+
+
+def store_sums(b: Builder, sums: list[list[Var]], matrix: Expr, stride: Index) -> None:
+    for offset, total in _placed(sums, stride):
+        b.store(matrix, offset, total)
+
+
+def _placed(sums: list[list[Var]], stride: Index) -> Iterator[tuple[Index, Var]]:
+    for row, totals in enumerate(sums):
+        for n, total in enumerate(totals):
+            yield row * stride + n * total.type.lanes, total
+
+
+def add_products(
+    b: Builder,
+    tile: Tile,
+    sums: list[list[Var]],
+    factors: Factors,
+    streams: Sequence[tuple[Expr, Index]],
+) -> None:
+    """The tile's loops. A stream is a pointer, and the bytes by which it moves for each k."""
+    weights, lanes = b.variable(factors.panel, "weights"), tile.lanes
+    ahead = [(b.variable(pointer, "ahead"), stride) for pointer, stride in streams]
+
+    def step(k: Index, row: Expr) -> None:
+        loaded = [b.let(ex.load(row, v * lanes, lanes), "w") for v in range(tile.vectors)]
+        if tile.near_prefetch:
+            for line in range(0, tile.vectors * lanes, tile.near_prefetch):
+                b.prefetch(row, NEAR_PREFETCH_ROWS * tile.panel_width + line, level=1)
+        for start, totals in zip(factors.rows, sums, strict=True):
+            repeated = b.let(ex.splat(ex.load(start, k), lanes), "x")
+            for total, weight in zip(totals, loaded, strict=True):
+                b.assign(total, tile.dot.accumulate(total, repeated, weight))
+
+    def advance(count: Index) -> None:
+        b.assign(weights, ex.address(weights, count * tile.panel_width))
+
+    with b.loop("segment", factors.segments) as segment:
+        start = _offset(b, factors.segment_offsets, segment) if factors.segment_offsets else 0
+        passes = factors.depth // tile.unrolled
+        gap, per_pass = (passes, 1) if tile.is_stranded else (1, tile.unrolled)
+        with b.loop("pass", passes) as nth:
+            for (pointer, stride), count in zip(ahead, tile.streams, strict=True):
+                for n in range(count):
+                    b.prefetch(pointer, stride * tile.unrolled * n // count, level=2)
+                b.assign(pointer, ex.address(pointer, stride * tile.unrolled))
+            for n in range(tile.unrolled):
+                row = b.let(ex.address(weights, n * gap * tile.panel_width))
+                step(start + nth * per_pass + n * gap, row)
+            advance(per_pass)
+        advance(passes * (tile.unrolled - per_pass))
+        if not tile.is_exact:
+            with b.loop("k", factors.depth, passes * tile.unrolled) as k:
+                step(start + k, b.let(weights))
+                advance(1)
+
+
+def _offset(b: Builder, table: Expr, position: Index) -> Symbol:
+    return b.symbol(ex.load(table, position), "offset", low=None)
+
+
 def tile_intrinsic(tile: Tile) -> TensorIntrinsic:
     """c[i, j] (+)= sum over s and k of a[row_offsets[i] + segment_offsets[s] + k] * panel[s, k, j].
 
@@ -65,10 +149,6 @@ def tile_intrinsic(tile: Tile) -> TensorIntrinsic:
     accumulate = Symbol("accumulate")
     streams = [(Var(ir.pointer_to(DType.u8), "ahead"), Symbol("step")) for _ in tile.streams]
     lanes, adding = tile.lanes, ex.less(0, accumulate)
-    places = [(row, vector) for row in range(tile.rows) for vector in range(tile.vectors)]
-
-    def offset(b: Builder, table: Expr, position: Index) -> Symbol:
-        return b.symbol(ex.load(table, position), "offset", low=None)
 
     def meaning(b: Builder) -> Compute:
         def term(i: Shape, r: Shape) -> Expr:
@@ -76,7 +156,7 @@ def tile_intrinsic(tile: Tile) -> TensorIntrinsic:
                 elements = ex.reinterpret(words, ir.pointer_to(dtype))
                 return ex.convert(ex.load(elements, word * dot.group + r[2]), dot.total)
 
-            left = offset(b, row_offsets, i[0]) + offset(b, segment_offsets, r[0]) + r[1]
+            left = _offset(b, row_offsets, i[0]) + _offset(b, segment_offsets, r[0]) + r[1]
             right = (r[0] * depth + r[1]) * tile.panel_width + i[1]
             return ex.mul(element(a, dot.left, left), element(panel, dot.right, right))
 
@@ -88,49 +168,12 @@ def tile_intrinsic(tile: Tile) -> TensorIntrinsic:
         return Compute((tile.rows, tile.vectors * lanes), term, store, reduction)
 
     def body(b: Builder) -> None:
-        sums = {place: b.variable(ir.Const(Type(dot.total, lanes), 0), "sum") for place in places}
+        sums = zero_sums(b, tile)
         with b.if_(adding):
-            for row, vector in places:
-                b.assign(sums[row, vector], ex.load(c, row * c_stride + vector * lanes, lanes))
-        rows = [b.let(ex.address(a, offset(b, row_offsets, row))) for row in range(tile.rows)]
-        weights = b.variable(panel, "weights")
-        ahead = [(b.variable(pointer, "ahead"), stride) for pointer, stride in streams]
-
-        def steps(first: Index, count: int, gap: Index = 1) -> None:
-            for n in range(count):
-                column = [ex.load(row, first + n * gap) for row in rows]
-                step(b, sums, column, b.let(ex.address(weights, n * gap * tile.panel_width)))
-
-        def advance(count: Index) -> None:
-            b.assign(weights, ex.address(weights, count * tile.panel_width))
-
-        with b.loop("segment", segments) as segment:
-            start, passes = offset(b, segment_offsets, segment), depth // tile.unrolled
-            gap, per_pass = (passes, 1) if tile.is_stranded else (1, tile.unrolled)
-            with b.loop("pass", passes) as nth:
-                for (pointer, stride), count in zip(ahead, tile.streams, strict=True):
-                    for n in range(count):
-                        b.prefetch(pointer, stride * tile.unrolled * n // count, level=2)
-                    b.assign(pointer, ex.address(pointer, stride * tile.unrolled))
-                steps(start + nth * per_pass, tile.unrolled, gap)
-                advance(per_pass)
-            advance(passes * (tile.unrolled - per_pass))
-            if not tile.is_exact:
-                with b.loop("k", depth, passes * tile.unrolled) as k:
-                    steps(start + k, 1)
-                    advance(1)
-        for row, vector in places:
-            b.store(c, row * c_stride + vector * lanes, sums[row, vector])
-
-    def step(b: Builder, sums: dict[tuple[int, int], Var], column: list[Expr], row: Expr) -> None:
-        loaded = [b.let(ex.load(row, v * lanes, lanes), "w") for v in range(tile.vectors)]
-        if tile.near_prefetch:
-            for line in range(0, tile.vectors * lanes, tile.near_prefetch):
-                b.prefetch(row, NEAR_PREFETCH_ROWS * tile.panel_width + line, level=1)
-        for i, element in enumerate(column):
-            repeated = b.let(ex.splat(element, lanes), "x")
-            for vector, weight in enumerate(loaded):
-                b.assign(sums[i, vector], dot.accumulate(sums[i, vector], repeated, weight))
+            load_sums(b, sums, c, c_stride)
+        rows = [b.let(ex.address(a, _offset(b, row_offsets, row))) for row in range(tile.rows)]
+        add_products(b, tile, sums, Factors(rows, segment_offsets, segments, depth, panel), streams)
+        store_sums(b, sums, c, c_stride)
 
     parameters = (a, row_offsets, segment_offsets, segments, depth, panel, c, c_stride, accumulate)
     prefetched = tuple(each for stream in streams for each in stream)

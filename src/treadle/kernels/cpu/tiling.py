@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from treadle.ir import expr as ex
@@ -13,9 +14,9 @@ from treadle.ir.buffer import Buffer
 from treadle.ir.builder import Builder
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Symbol
-from treadle.ir.nodes import Expr
+from treadle.ir.nodes import Expr, Var
 from treadle.kernels.cpu.dots import F32, Dot
-from treadle.kernels.cpu.tile import Tile, tile_function
+from treadle.kernels.cpu.tile import Factors, Tile, add_products, tile_function, zero_sums
 from treadle.kernels.frame import Frame
 from treadle.targets.target import Target
 
@@ -61,6 +62,8 @@ def choose_tile(target: Target, columns: Index, dot: Dot = F32) -> TileShape:
         return sum(max(fmas, loads, 8) + loads / 16 for fmas, loads in steps) / tile.rows
 
     widest = min(target.vector_registers // 8, max(needed, 1))
+    if needed == widest + 1 <= target.vector_registers // 5:
+        widest = needed  # A single vector that is left over would make a poor panel.
     return min((_tallest(target, vectors, dot) for vectors in range(widest, 0, -1)), key=cycles)
 
 
@@ -85,6 +88,21 @@ class Runs:
         """Where some runs start, and how many things they hold."""
         start = self.start(first)
         return named(b, start, "start"), named(b, self.start(first + runs) - start, "count")
+
+    @contextmanager
+    def each(self, b: Builder, first: Index, runs: Index) -> Iterator[tuple[Index, Index, Index]]:
+        """A loop over some runs, which gives the number of each among them and its `span`."""
+        # Worked out from the number, the start would be again in every inner loop.
+        following = b.variable(ex.as_expr(self.start(first)), "following")
+        with b.loop("run", runs) as nth:
+            if self.extra == 0:
+                yield nth, *self.span(b, first + nth)
+                return
+            is_long = ex.convert(ex.apply("lt", ex.as_expr(first + nth), self.extra), DType.i64)
+            start = b.symbol(following, "start")
+            count = b.symbol(ex.add(is_long, self.length), "count", self.length, self.length + 1)
+            b.assign(following, start + count)
+            yield nth, start, count
 
 
 def named(b: Builder, index: Index, name: str) -> Index:
@@ -215,11 +233,7 @@ class Multiplier:
         is_only_reader: bool = False,
     ) -> None:
         """`is_only_reader` says that this call alone reads the weights, which come from memory."""
-        unrolled, line = self._tile.unrolled, self._frame.target.line_bytes
-        counts = tuple(
-            min(math.ceil(each.usual_step * unrolled / line), unrolled) for each in ahead
-        )
-        tile = replace(self._tile, streams=counts)
+        tile = self._fetching(ahead)
         if is_only_reader:
             tile = replace(tile, near_prefetch=0, is_stranded=True)
         callee = self._by_height(height, replace(tile, vectors=self._last_vectors))
@@ -232,6 +246,18 @@ class Multiplier:
             *(a, row_offsets, segment_offsets, segments, depth, weights),
             *(sums.address(0, 0), sums.strides[0], accumulate, *streams),
         )
+
+    def multiply_in_place(self, factors: Factors, ahead: Sequence[Stream]) -> list[list[Var]]:
+        """Builds a whole panel's tile into the kernel, and gives the sums by row and vector."""
+        b, tile = self._frame.b, replace(self._fetching(ahead), rows=len(factors.rows))
+        sums = zero_sums(b, tile)
+        add_products(b, tile, sums, factors, [(each.pointer, each.step) for each in ahead])
+        return sums
+
+    def _fetching(self, ahead: Sequence[Stream]) -> Tile:
+        unrolled, line = self._tile.unrolled, self._frame.target.line_bytes
+        counts = (min(math.ceil(each.usual_step * unrolled / line), unrolled) for each in ahead)
+        return replace(self._tile, streams=tuple(counts))
 
     def _by_height(self, height: Index, tile: Tile) -> Expr:
         frame, chosen = self._frame, None

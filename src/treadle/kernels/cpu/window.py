@@ -18,6 +18,7 @@ from treadle.ir.index import Index
 from treadle.ir.nodes import Expr, Var
 from treadle.ir.operations import identity
 from treadle.kernels.frame import Frame
+from treadle.kernels.group import Group
 from treadle.schedule.vectorize import Lanes, accumulator, vector_loop
 
 #: A row of the window is unrolled, so wider ones are left to the generic kernel.
@@ -37,6 +38,13 @@ def is_depthwise(node: g.Node) -> bool:
     return is_conv and ix.at_most(node.inputs[1].shape[-1], MOST_TAPS)
 
 
+def is_pool(group: Group) -> bool:
+    """Whether a group is a pool over channels-last images, and suits this template."""
+    op, x = group.root.op, group.root.inputs[0]
+    is_image = len(x.shape) == 4 and group.minor[x] == 1
+    return isinstance(op, g.Pool) and is_image and op.window.taps[1] <= MOST_TAPS
+
+
 def build(frame: Frame) -> None:
     images, _, height, _ = frame.result.shape
     build_line(frame, *ix.unravel(frame.split_into(images * height), (images, height)))
@@ -47,7 +55,7 @@ def build_line(frame: Frame, image: Index, y: Index) -> None:
     assert isinstance(op, g.Conv | g.Pool)
     window, operation = op.window, op.reducer if isinstance(op, g.Pool) else "add"
     _, channels, _, width = frame.result.shape
-    strip = frame.pick("strip", _choose_strip(width), (2, STRIP, 7))
+    strip = frame.pick("strip", _choose_strip(frame, width, window.strides[1]), (2, STRIP, 7))
     weight = _weight_reader(frame) if isinstance(op, g.Conv) else None
 
     top = y * window.strides[0] - window.before[0]
@@ -96,11 +104,12 @@ def build_line(frame: Frame, image: Index, y: Index) -> None:
         vector_loop(b, channels, frame.lanes, lambda lanes: compute_strip(lanes, nth * strip))
 
 
-def _choose_strip(width: Index) -> int:
+def _choose_strip(frame: Frame, width: Index, stride: int) -> int:
     """A ragged last strip is computed whole, and each strip loads a little beyond its ends."""
     if not isinstance(width, int):
         return STRIP
-    return min(range(1, _LONGEST_STRIP + 1), key=lambda strip: -(-width // strip) * (strip + 1))
+    longest = _LONGEST_STRIP if stride == 1 else frame.target.vector_registers // 4
+    return min(range(1, longest + 1), key=lambda strip: -(-width // strip) * (strip + 1))
 
 
 def _weight_reader(frame: Frame) -> Callable[[Index, Index, Index], Expr]:

@@ -18,7 +18,7 @@ from treadle.runtime import Signature
 from treadle.tools.check import runs_here
 from treadle.tools.describe import arena_for, describe
 from treadle.tools.listing import with_callees
-from treadle.tools.profile import measure_bandwidth, measure_brief_peak
+from treadle.tools.profile import BandwidthMeter, measure_brief_peak
 
 _RUNS = 10
 
@@ -93,7 +93,9 @@ def gather(
         place = "in the simulator" if is_simulated else f"on {target.name}"
         if not target.gpu and not is_simulated:
             place = f"on {module.threads} thread{'s' * (module.threads > 1)}"
-            roofs = Roofs(measure_brief_peak(module.threads), measure_bandwidth(module.threads))
+            roofs = Roofs(
+                measure_brief_peak(module.threads), BandwidthMeter(module.threads).measure()
+            )
 
     # A profile leaves out the launches that did not run.
     times: dict[object, deque[float]] = defaultdict(deque)

@@ -1,0 +1,93 @@
+"""Takes the finished sums of a product's tiles through the epilogue."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from treadle.graph import nodes as g
+from treadle.ir import expr as ex
+from treadle.ir import index as ix
+from treadle.ir.buffer import Buffer
+from treadle.ir.index import Index, Shape
+from treadle.ir.nodes import Expr
+from treadle.ir.operations import OPERATIONS
+from treadle.kernels.cpu.product import Product
+from treadle.kernels.frame import Frame
+from treadle.schedule.vectorize import Lanes, vector_for
+
+#: A tile's row of this many sums goes through the epilogue as one vector. Its registers
+#: then share the constants, and hide each other's latency.
+_JOINED_LANES = 16
+#: An epilogue of up to this many plain operations may be repeated for each register of a tile.
+_MOST_REPEATED_NODES = 24
+
+
+def is_short(frame: Frame) -> bool:
+    ops = [node.op for node in frame.group.epilogue]
+    return len(ops) <= _MOST_REPEATED_NODES and not any(
+        isinstance(op, g.Elementwise) and OPERATIONS[op.function].approximate for op in ops
+    )
+
+
+@dataclass(frozen=True)
+class TileResults:
+    """The place of one tile in the product."""
+
+    frame: Frame
+    product: Product
+    batch: Index
+    row: Index
+    height: Index
+    column: Index
+    width: Index
+
+    def prefetch(self, panel_width: int, *, has_first_output: bool) -> None:
+        """A tile's part of a large tensor is a few scattered lines, which no processor foresees."""
+        frame, b = self.frame, self.frame.b
+        large = [
+            x
+            for x in frame.counterparts()
+            if not (has_first_output and x is frame.group.outputs[0])
+            and not ix.at_most(ix.product(x.shape) * x.dtype.size, frame.target.l2_bytes // 4)
+        ]
+        if not large or not frame.pick("prefetch_epilogue", True, (False,)):
+            return
+        with b.loop("row", self.height) as row:
+            first = self._place(self._row(row), 0)
+            for x in large:
+                for line in range(0, panel_width, frame.target.line_bytes // x.dtype.size):
+                    b.prefetch(frame.buffer(x).address(*first), line, level=2)
+
+    def write_from_memory(self, sums: Buffer) -> None:
+        frame = self.frame
+        lanes = _JOINED_LANES if self.width == _JOINED_LANES else frame.lanes
+        with frame.b.loop("row", self.height) as row:
+            whole = self._row(row)
+
+            def write(column: Index) -> None:
+                frame.write(self._place(whole, column), sums.load(row, column))
+
+            vector_for(frame.b, self.width, lanes, write)
+
+    def write_from_registers(self, sums: Sequence[Sequence[Expr]]) -> None:
+        frame = self.frame
+        for row, vectors in enumerate(sums):
+            whole, pair = self._row(row), 2 * frame.lanes
+
+            def write(column: Index, total: Expr, whole: Index = whole) -> None:
+                frame.write(self._place(whole, column), total)
+
+            if len(vectors) == 2 and pair == _JOINED_LANES:
+                Lanes(frame.b, pair).run(
+                    write, ex.shuffle(vectors[0], vectors[1], tuple(range(pair)))
+                )
+                continue
+            for n, vector in enumerate(vectors):
+                Lanes(frame.b, frame.lanes, n * frame.lanes).run(write, vector)
+
+    def _row(self, row: Index) -> Index:
+        return self.frame.b.symbol(self.row + row, "row", 0, self.product.rows - 1)
+
+    def _place(self, row: Index, column: Index) -> Shape:
+        return self.product.place(self.batch, row, self.column + column)
