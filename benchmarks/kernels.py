@@ -10,7 +10,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks.processes import Contestant, Latency, Peak, in_fresh_process, take_turns
+from benchmarks.processes import Contestant, Latency, Roof, in_fresh_process, take_turns
 
 #: OpenBLAS falls back to old kernels on a processor that it does not know, so these race too.
 CORE_TYPES = {"avx512f": "SkylakeX", "avx2": "Haswell"}
@@ -74,7 +74,7 @@ def compare(size, threads, rounds):
         named = {f"OpenBLAS ({each.call('core')})": each for each in peers}
         ours = start("", 1, Product, "treadle", size, threads)
         results = take_turns(
-            {**named, "Treadle": ours, "peak": start("", 1, Peak, threads)}, rounds
+            {**named, "Treadle": ours, "peak": start("", 1, Roof, "PeakMeter", threads)}, rounds
         )
 
     flops, peaks = 2 * size**3, results.pop("peak")

@@ -3,9 +3,11 @@ import pytest
 
 from tests.support.graphs import artifact_of, check, model_of, normal, weights
 from tests.support.native import Native, runnable_targets
+from treadle.codegen.lower import lower_to_llvm
 from treadle.graph import ops
 from treadle.kernels.cpu.tile import Tile, tile_intrinsic
 from treadle.kernels.cpu.tiling import choose_tile
+from treadle.plan.program import plan
 from treadle.targets import parse_target
 
 
@@ -58,6 +60,18 @@ def test_shallow_sums_need_no_tile_function(rows, depth, target):
     assert check(layer, *shapes, target=target) == ["matmul"]
     code = artifact_of(model_of(layer, *shapes), target).manifest.code
     assert not any("tile" in name for name in code)
+
+
+@pytest.mark.parametrize("head", [8, 24, 32, 40])
+def test_splitting_into_heads_stores_whole_vectors(head):
+    def heads(x):
+        split = ops.reshape(ops.matmul(x, weights(80, 480)), (50, 480 // head, head))
+        return ops.swap_axes(split, 0, 1)
+
+    assert check(heads, (50, 80)) == ["matmul"]
+    target = parse_target("x86-64-v3")
+    functions = plan(model_of(heads, (50, 80)), target, "default").functions
+    assert not any("scatter" in lower_to_llvm(each, target, "default") for each in functions)
 
 
 def test_symbolic_rows():

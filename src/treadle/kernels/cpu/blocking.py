@@ -26,7 +26,10 @@ class Blocking:
 
 def choose_blocking(frame: Frame, product: Product) -> Blocking:
     """Two panels, a block of rows and the waiting sums share the second-level cache."""
-    tile, left = tiling.pick_tile(frame, product.columns, dot=product.dot), product.left
+    tile, left = (
+        tiling.pick_tile(frame, product.columns, dot=product.dot, may_widen=True),
+        product.left,
+    )
     kibibytes = min(frame.target.l2_bytes // 1024, 1024)
     cache = frame.pick("cache", kibibytes, (kibibytes // 2, kibibytes * 3 // 2)) * 256
     deepest = min(cache * 3 // 16 // (tile.vectors * frame.lanes), 1024)

@@ -18,7 +18,7 @@ from treadle.schedule.vectorize import Lanes, vector_for
 
 #: A tile's row of this many sums goes through the epilogue as one vector. Its registers
 #: then share the constants, and hide each other's latency.
-_JOINED_LANES = 16
+_JOINED_LANES = 16, 24
 #: An epilogue of up to this many plain operations may be repeated for each register of a tile.
 _MOST_REPEATED_NODES = 24
 
@@ -61,7 +61,7 @@ class TileResults:
 
     def write_from_memory(self, sums: Buffer) -> None:
         frame = self.frame
-        lanes = _JOINED_LANES if self.width == _JOINED_LANES else frame.lanes
+        lanes = ix.evaluate(self.width, {}) if self._is_joined() else frame.lanes
         with frame.b.loop("row", self.height) as row:
             whole = self._row(row)
 
@@ -78,13 +78,20 @@ class TileResults:
             def write(column: Index, total: Expr, whole: Index = whole) -> None:
                 frame.write(self._place(whole, column), total)
 
-            if len(vectors) == 2 and pair == _JOINED_LANES:
+            if len(vectors) == 2 and self._is_joined():
                 Lanes(frame.b, pair).run(
                     write, ex.shuffle(vectors[0], vectors[1], tuple(range(pair)))
                 )
                 continue
             for n, vector in enumerate(vectors):
                 Lanes(frame.b, frame.lanes, n * frame.lanes).run(write, vector)
+
+    def _is_joined(self) -> bool:
+        """Not if a reshape would part the lanes, as a split into heads of another size does."""
+        group, width = self.frame.group, self.width
+        reshaped = (node.outputs[0] for node in group.epilogue if isinstance(node.op, g.Reshape))
+        runs = (x.shape[group.minor[x]] for x in reshaped)
+        return width in _JOINED_LANES and all(run % width == 0 for run in runs)
 
     def _row(self, row: Index) -> Index:
         return self.frame.b.symbol(self.row + row, "row", 0, self.product.rows - 1)

@@ -22,6 +22,8 @@ from treadle.targets.target import Target
 
 #: Each row of a tile keeps its address in a general register.
 MOST_ROWS = 8
+#: Among so many columns, a narrow last panel costs nothing to speak of.
+_MANY_VECTORS = 256
 
 
 @dataclass(frozen=True)
@@ -33,11 +35,13 @@ class TileShape:
         return f"{self.rows}x{self.vectors}"
 
 
-def pick_tile(frame: Frame, columns: Index, name: str = "tile", dot: Dot = F32) -> TileShape:
+def pick_tile(
+    frame: Frame, columns: Index, name: str = "tile", dot: Dot = F32, *, may_widen: bool = False
+) -> TileShape:
     """`choose_tile`, or for a tuner any other width, and a row fewer."""
     most = frame.target.vector_registers // 5
     widest = min(most, -(-columns // frame.lanes)) if isinstance(columns, int) else most
-    default = choose_tile(frame.target, columns, dot)
+    default = choose_tile(frame.target, columns, dot, may_widen=may_widen)
     widths = range(widest, min(widest - 1, 1), -1)
     others = [_tallest(frame.target, vectors, dot) for vectors in widths]
     return frame.pick(name, default, [*others, replace(default, rows=default.rows - 1)])
@@ -50,8 +54,13 @@ def _tallest(target: Target, vectors: int, dot: Dot) -> TileShape:
     return TileShape(min(spare // vectors, MOST_ROWS), vectors)
 
 
-def choose_tile(target: Target, columns: Index, dot: Dot = F32) -> TileShape:
-    """The tile that fills the registers and gets through these columns in the fewest cycles."""
+def choose_tile(
+    target: Target, columns: Index, dot: Dot = F32, *, may_widen: bool = False
+) -> TileShape:
+    """The tile that fills the registers and gets through these columns in the fewest cycles.
+
+    With 16 registers, three vectors take fewer loads than two, but only `may_widen` allows them.
+    """
     lanes = target.vector_bytes // 4
     needed = -(-columns // lanes) if isinstance(columns, int) else 8
 
@@ -62,8 +71,8 @@ def choose_tile(target: Target, columns: Index, dot: Dot = F32) -> TileShape:
         return sum(max(fmas, loads, 8) + loads / 16 for fmas, loads in steps) / tile.rows
 
     widest = min(target.vector_registers // 8, max(needed, 1))
-    if needed == widest + 1 <= target.vector_registers // 5:
-        widest = needed  # A single vector that is left over would make a poor panel.
+    if may_widen and not dot.is_unfused and (needed % 3 == 0 or needed > _MANY_VECTORS):
+        widest = max(widest, min(3, target.vector_registers // 5))
     return min((_tallest(target, vectors, dot) for vectors in range(widest, 0, -1)), key=cycles)
 
 
@@ -192,10 +201,11 @@ class Multiplier:
         self._frame, self._columns, self._heights = frame, columns, sorted(heights)
         self.width = shape.vectors * frame.lanes
         # Where another thread shares the core, every instruction of the loop's own counts.
-        exact = [count for count in (4, 3) if depth_factor % count == 0]
+        is_small = shape.rows * shape.vectors <= 12 and ix.at_most(128, panel_depth)
+        exact = [count for count in (8 if is_small else 4, 4, 3) if depth_factor % count == 0]
         is_near = ix.at_most(panel_depth * self.width * 4, frame.target.l1_bytes * 5 // 4)
-        # A panel that is read at a line in each step is slow enough for the processor to foresee.
-        is_wide = self.width * 4 > frame.target.line_bytes
+        # A panel that is read at under two lines a step is slow enough for the processor to foresee.
+        is_wide = self.width * 4 >= 2 * frame.target.line_bytes
         is_far = not is_near or ix.at_most(panel_tiles, 3)
         prefetches = frame.pick("prefetch", is_wide and is_far, (True, False))
         near_prefetch = frame.target.line_bytes // 4 if prefetches else 0
@@ -235,7 +245,7 @@ class Multiplier:
         """`is_only_reader` says that this call alone reads the weights, which come from memory."""
         tile = self._fetching(ahead)
         if is_only_reader:
-            tile = replace(tile, near_prefetch=0, is_stranded=True)
+            tile = replace(tile, near_prefetch=0, unrolled=min(tile.unrolled, 4), is_stranded=True)
         callee = self._by_height(height, replace(tile, vectors=self._last_vectors))
         if self._last_vectors != tile.vectors and self.panels != 1:
             is_whole = ex.less(panel, self.panels - 1)
