@@ -1,5 +1,6 @@
 """Latency beside the peers, and what symbolic shapes cost."""
 
+import sys
 from contextlib import ExitStack
 from dataclasses import replace
 from statistics import median
@@ -12,6 +13,8 @@ from benchmarks.engines import PEERS, TREADLE, Setup
 from benchmarks.processes import Contestant, Latency, Roof, take_turns
 from benchmarks.report import Table, milliseconds
 from benchmarks.workloads import WORKLOADS, f32_samples, pretrained_case
+from treadle.kernels.cpu.dots import bf16_dot
+from treadle.targets import host
 from treadle.tools.check import relative_error
 
 _SYMBOLIC_MODEL = "bert-base"
@@ -33,6 +36,9 @@ def speed(options):
         ("Model", "Threads", TREADLE, *PEERS, "Speedup", "Target", "Of peak", "Error"),
     )
     for workload in (WORKLOADS[name] for name in options.models):
+        if workload.precision == "bf16" and not bf16_dot(host.target()):
+            print(f"  {workload.name} is left out: this CPU has no bf16 products", file=sys.stderr)
+            continue
         case = workload.prepare()
         exporters = dict.fromkeys(workload.peers, tuple(case.files))
         exporters[TREADLE] = (

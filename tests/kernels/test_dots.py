@@ -175,6 +175,16 @@ def test_dequantized_operands_are_multiplied_as_integers(most, layer):
         assert not any(name.endswith("_i8") for name in kernels)
 
 
+@pytest.mark.parametrize(("taps", "kernel"), [((3, 3), "depthwise"), ((39, 15), "generic_conv")])
+def test_depthwise_sums_are_in_f32_where_that_is_exact(taps, kernel):
+    weights = np.full((20, 1, *taps), 255, np.int32) - integers((20, 1, *taps), np.uint8) // 64
+
+    def function(x):
+        return product(centred(x, 0), ops.constant(weights), {"groups": 20, "pads": (1, 1)})
+
+    assert kernel in check(function, 255 - integers((1, 20, 40, 17), np.uint8) // 64)
+
+
 def test_weights_wider_than_a_byte_take_the_generic_kernel():
     weights = integers((20, 7), np.int8).astype(np.int32) * 3
     x = integers((5, 20), np.uint8)

@@ -26,6 +26,7 @@ from treadle.ir.dtypes import Array, DType
 _BYTES = DType.u8, DType.i8
 #: No sum of this many products of two bytes overflows an i32.
 _MOST_TERMS = 1 << 15
+_EXACT_IN_F32 = 1 << 24
 #: How far from a whole multiple, as a share of the largest, a few f32 roundings can put a weight.
 _ROUNDING = 1e-6
 #: Winograd's largest transforms in integers multiply a sum by 24 * 24, or 9 * 2 ** 6.
@@ -131,7 +132,7 @@ def _stay_in_float(node: Node) -> Value | None:
 
 def _narrow(node: Node, operands: Operands, is_exact: bool) -> Value | None:
     (output,) = node.outputs
-    if not _has_template(node) or output.dtype not in (DType.i32, DType.f32):
+    if not _is_product(node) or output.dtype not in (DType.i32, DType.f32):
         return None
     x, weights = _quantized(node.inputs[0]), match.constant(node.inputs[1])
     if x is None or weights is None or weights.shape != node.inputs[1].shape:
@@ -142,6 +143,8 @@ def _narrow(node: Node, operands: Operands, is_exact: bool) -> Value | None:
     rows = weights.T if isinstance(node.op, MatMul) else weights.reshape(len(weights), -1)
     if not 1 < rows.shape[1] <= _MOST_TERMS:
         return None
+    if isinstance(node.op, Conv) and 1 < node.op.groups == node.inputs[0].shape[1]:
+        return _depthwise_in_float(node, rows) if output.dtype is DType.i32 else None
     if output.dtype is DType.i32:
         return _product(node, x, rows, operands)
     if is_exact or (grid := _whole_multiples(rows)) is None:
@@ -152,13 +155,21 @@ def _narrow(node: Node, operands: Operands, is_exact: bool) -> Value | None:
     return ops.mul(ops.cast(sums, DType.f32), ops.mul(steps, x.scale) if x.scale else steps)
 
 
-def _has_template(node: Node) -> bool:
+def _is_product(node: Node) -> bool:
     if any(0 in x.shape for x in (*node.inputs, *node.outputs)):
         return False
     if isinstance(node.op, Conv):
-        is_depthwise = 1 < node.op.groups == node.inputs[0].shape[1]
-        return len(node.op.window.taps) == 2 and not is_depthwise
+        return len(node.op.window.taps) == 2
     return isinstance(node.op, MatMul) and len(node.inputs[1].shape) == 2
+
+
+def _depthwise_in_float(node: Node, rows: Array) -> Value | None:
+    """No instruction helps where each channel sums by itself, but so few bytes are exact in f32."""
+    sizes = np.abs(rows.astype(np.int64))
+    if sizes.max() > 255 or 255 * sizes.sum(axis=1).max() > _EXACT_IN_F32:
+        return None
+    operands = [ops.cast(each, DType.f32) for each in node.inputs]
+    return ops.cast(ops.emit(node.op, operands, DType.f32, node.outputs[0].shape), DType.i32)
 
 
 def _quantized(value: Value) -> _Quantized | None:

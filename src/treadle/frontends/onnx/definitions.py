@@ -32,7 +32,11 @@ _MAX_CALL_DEPTH = 32
 #: Functions that each call the next twice make a huge graph from a small file.
 _MAX_NODES = 1 << 22
 _MAX_NODES_NAMED = 3
-_ATTRIBUTE_TYPES = {int: AttributeProto.INT, float: AttributeProto.FLOAT}
+_ATTRIBUTE_TYPES = {
+    int: AttributeProto.INT,
+    float: AttributeProto.FLOAT,
+    str: AttributeProto.STRING,
+}
 
 
 @dataclass(frozen=True)
@@ -160,11 +164,13 @@ def _define(domain: str, kind: str, opset: int) -> Definition | str:
 def _from_signature(operator: Operator) -> Definition:
     """For an operator that the onnx package has no schema of: its annotations say the same."""
     parameters = inspect.signature(operator.function, eval_str=True).parameters.values()
-    inputs = [each for each in parameters if each.kind is not each.KEYWORD_ONLY]
+    inputs = [each for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+    is_variadic = any(each.kind is each.VAR_POSITIONAL for each in parameters)
+    most = _MAX_NODES if is_variadic else len(inputs)
     attributes = [p for p in parameters if p.kind is p.KEYWORD_ONLY and p.name != "outputs"]
     return Definition(
         operator,
-        range(sum(each.default is each.empty for each in inputs), len(inputs) + 1),
+        range(sum(each.default is each.empty for each in inputs), most + 1),
         frozenset(i for i, each in enumerate(inputs) if typing.get_args(each.annotation)),
         {p.name: _ATTRIBUTE_TYPES.get(p.annotation, AttributeProto.INTS) for p in attributes},
         frozenset(each.name for each in attributes if each.default is each.empty),

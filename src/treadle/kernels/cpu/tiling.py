@@ -204,7 +204,7 @@ class Multiplier:
         is_small = shape.rows * shape.vectors <= 12 and ix.at_most(128, panel_depth)
         exact = [count for count in (8 if is_small else 4, 4, 3) if depth_factor % count == 0]
         is_near = ix.at_most(panel_depth * self.width * 4, frame.target.l1_bytes * 5 // 4)
-        # A panel that is read at under two lines a step is slow enough for the processor to foresee.
+        # A panel that is read at under two lines a step needs no help to be fetched in time.
         is_wide = self.width * 4 >= 2 * frame.target.line_bytes
         is_far = not is_near or ix.at_most(panel_tiles, 3)
         prefetches = frame.pick("prefetch", is_wide and is_far, (True, False))

@@ -196,8 +196,7 @@ class _Winograd:
         with b.loop("panel", first_panel + panel_count, first_panel) as panel:
             with b.loop("point", points) as point:
                 ahead = next_point(panel, point) if is_streamed else []
-                with b.loop("tile", tile_count) as tile:
-                    row, height = tile_rows.span(b, first_tile + tile)
+                with tile_rows.each(b, first_tile, tile_count) as (tile, row, height):
                     start = products.position((point, row - first_patch, 0))
                     multiplier.multiply(
                         height=height,
