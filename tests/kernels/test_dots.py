@@ -14,6 +14,7 @@ from tests.frontends.onnx.texts import parse
 from tests.kernels.test_conv import window_of
 from tests.support import c_programs
 from tests.support.graphs import artifact_of, assert_close, check, model_of, normal
+from tests.support.native import runnable_targets
 from treadle.graph import ops
 from treadle.graph.evaluator import evaluate
 from treadle.ir.dtypes import DType
@@ -70,14 +71,14 @@ def test_integer_products_are_exact(shape, weight_shape, options, target):
     assert any(name.endswith("_i8") for name in kernels)
 
 
-def rectified(shape):
+def rectified(shape, share):
     """Mostly small, with a few neighbours on both sides of the sum that can saturate."""
     rng = np.random.default_rng(0)
     x = rng.integers(0, 100, shape)
-    return np.where(rng.random(shape) < 0.2, rng.choice([127, 128, 129, 255], shape), x)
+    return np.where(rng.random(shape) < share, rng.choice([127, 128, 129, 255], shape), x)
 
 
-@pytest.mark.parametrize("target", TARGETS[:4])
+@pytest.mark.parametrize("target", runnable_targets())
 @pytest.mark.parametrize(("shape", "weight_shape", "options"), LAYERS)
 def test_products_of_rectified_bytes_are_exact(shape, weight_shape, options, target):
     weights = integers(weight_shape, np.int8, seed=1).astype(np.int32)
@@ -85,11 +86,12 @@ def test_products_of_rectified_bytes_are_exact(shape, weight_shape, options, tar
     def function(*inputs):
         return tuple(product(centred(x, 0), ops.constant(weights), options) for x in inputs)
 
-    inputs = rectified(shape), np.full(shape, 255), np.full(shape, 128)
+    # The first has few enough large pairs to repair, and the second has too many.
+    inputs = rectified(shape, 0.05), rectified(shape, 0.6), np.full(shape, 255), np.full(shape, 128)
     check(function, *(x.astype(np.uint8) for x in inputs), target=target, tolerance=0)
 
 
-@pytest.mark.parametrize("target", TARGETS[:4])
+@pytest.mark.parametrize("target", runnable_targets())
 def test_layers_of_one_shape_whose_weights_differ_in_range(target):
     """Only the second can saturate, so they must not share a kernel."""
 

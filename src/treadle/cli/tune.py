@@ -60,5 +60,7 @@ def command(
         ]
         say_table(("Choices", "Kernel"), rows, "<<")
     gain = f"{outcome.speedup:.3f}x the default's speed" if outcome.picks else "the defaults stand"
+    if not outcome.picks and not outcome.trials and trials != 0:
+        gain = "nothing was measured, as the time ran out or no choice was left to try"
     tally = f"{count(outcome.trials, 'trial')}, {count(outcome.faults, 'fault')}"
     say(f"{tally}: {gain}. Wrote {output}")

@@ -53,9 +53,10 @@ class Operands:
     def left_for(self, x: _Quantized, weights: Array) -> DType:
         """A zero point at the bottom of the range marks rectified numbers, which are mostly small.
 
-        The second axis of `weights` is the one that is summed in pairs.
+        An image's few channels have one too, but are not small. The second axis of `weights` is
+        the one that is summed in pairs.
         """
-        is_rectified = match.uniform(x.zero) == x.integers.dtype.lowest
+        is_rectified = match.uniform(x.zero) == x.integers.dtype.lowest and weights.shape[1] > 4
         is_paired = self.has_paired_bytes and (is_rectified or not _can_overflow(weights))
         return DType.u8 if is_paired else self.usual
 

@@ -17,6 +17,8 @@ from treadle.ir.dtypes import Array, DType
 from treadle.ir.nodes import Expr, Type
 from treadle.targets.target import Target
 
+EVEN_BYTES = 0x00FF00FF
+
 
 @dataclass(frozen=True)
 class Dot:
@@ -32,6 +34,8 @@ class Dot:
     #: An instruction that comes first, and adds neighbouring products in 16 bits. Those sums
     #: saturate: see `saturation`.
     pairing: str = ""
+    #: Whether that gets one byte of each pair at a time, which is exact and twice the work.
+    is_careful: bool = False
 
     @property
     def group(self) -> int:
@@ -48,6 +52,10 @@ class Dot:
         if not self.instruction:
             is_float = self.total.is_float
             return ex.fma(left, right, sums) if is_float else ex.add(sums, ex.mul(left, right))
+        if self.is_careful:
+            quick = replace(self, is_careful=False)
+            even, odd = (ex.apply("and", left, mask) for mask in (EVEN_BYTES, ~EVEN_BYTES))
+            return quick.accumulate(quick.accumulate(sums, even, right), odd, right)
         factors = self._factors(left, right)
         if self.pairing:
             pairs = self.pair_sums(left, right)

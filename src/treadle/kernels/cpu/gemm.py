@@ -7,6 +7,8 @@ while the panels stream past it from memory, each one prefetched during the one 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -18,7 +20,7 @@ from treadle.ir import index as ix
 from treadle.ir.buffer import Buffer
 from treadle.ir.dtypes import Array, DType
 from treadle.ir.index import Index, Symbol
-from treadle.ir.nodes import Expr
+from treadle.ir.nodes import Expr, Var
 from treadle.kernels.cpu import epilogue, tiling
 from treadle.kernels.cpu.blocking import Blocking, choose_blocking
 from treadle.kernels.cpu.epilogue import TileResults
@@ -178,17 +180,16 @@ class _Gemm:
             large_pairs = LargePairs(frame, product.dot, rows.pointer, *tables, product.left.depth)
         return _Block(rows, first_row, row_offsets, segment_offsets, large_pairs)
 
-    def _call_tile(
-        self, block: _Block, panel: _Panel, results: TileResults, sums: Buffer, ahead: list[Stream]
-    ) -> None:
-        b, row = self.b, results.row - block.first_row
+    def _tile_call(
+        self, block: _Block, panel: _Panel, results: TileResults, sums: Buffer
+    ) -> Callable[..., None]:
         segment, start, depth = self._step(panel.step)
-        multiply = partial(
+        return partial(
             self.multiplier.multiply,
             height=results.height,
             panel=panel.number,
             a=ex.address(block.rows.pointer, start),
-            row_offsets=block.row_offsets.address(row),
+            row_offsets=block.row_offsets.address(results.row - block.first_row),
             segment_offsets=block.segment_offsets.address(segment),
             segments=self.blocking.step_segments,
             depth=depth,
@@ -196,14 +197,21 @@ class _Gemm:
             sums=sums,
             accumulate=panel.step,
         )
+
+    def _call_tile(
+        self, block: _Block, panel: _Panel, results: TileResults, sums: Buffer, ahead: list[Stream]
+    ) -> None:
+        b, row = self.b, results.row - block.first_row
+        multiply = self._tile_call(block, panel, results, sums)
         # With a single tile of rows, fetching the weights is all the work.
         readers = self.tiles if panel.whole and not self.blocking.resident_rows else 2
-        if not ix.at_most(2, readers):
-            with b.if_(ex.less(readers, 2)):
-                multiply(is_only_reader=True)
-        if not ix.at_most(readers, 1):
-            with b.if_(ex.less(1, readers)):
-                multiply(ahead=ahead)
+        with self._unless_careful(block, lambda: multiply(is_careful=True)):
+            if not ix.at_most(2, readers):
+                with b.if_(ex.less(readers, 2)):
+                    multiply(is_only_reader=True)
+            if not ix.at_most(readers, 1):
+                with b.if_(ex.less(1, readers)):
+                    multiply(ahead=ahead)
         with b.if_(self._is_last(panel.step)):
             if block.large_pairs and panel.whole:
                 with block.large_pairs.if_any(row, results.height) as repair:
@@ -224,19 +232,36 @@ class _Gemm:
                 return b.let(ex.address(block.rows.pointer, offset))
             return b.let(ex.address(block.rows.pointer, first + n * spacing))
 
+        def multiply_carefully(totals: list[list[Var]]) -> None:
+            self._tile_call(block, panel, results, sums)(is_careful=True)
+            load_sums(b, totals, sums.pointer, self.width)
+
         for height in sorted(self.heights):
             is_this = ex.apply("eq", ex.as_expr(results.height), height)
             with b.if_(is_this if len(self.heights) > 1 else None):
                 table = block.segment_offsets.pointer if left.segments > 1 else None
                 starts = [start_of(n) for n in range(height)]
                 factors = Factors(starts, table, left.segments, left.depth, panel.weights)
-                totals = self.multiplier.multiply_in_place(factors, ahead)
+                totals = self.multiplier.zero_sums(height)
+                with self._unless_careful(block, partial(multiply_carefully, totals)):
+                    self.multiplier.add_in_place(totals, factors, ahead)
                 if block.large_pairs and panel.whole:
                     with block.large_pairs.if_any(row, height) as repair:
                         store_sums(b, totals, sums.pointer, self.width)
                         repair(panel.whole, sums)
                         load_sums(b, totals, sums.pointer, self.width)
                 results.write_from_registers(totals)
+
+    @contextmanager
+    def _unless_careful(self, block: _Block, careful: Callable[[], None]) -> Iterator[None]:
+        """A branch for the usual tile, if some blocks may need `careful` in its place."""
+        if block.large_pairs is None:
+            yield
+            return
+        with self.b.if_(block.large_pairs.are_many):
+            careful()
+        with self.b.else_():
+            yield
 
     def _is_last(self, step: Index) -> Expr | None:
         return ex.less(self.steps - 2, step)

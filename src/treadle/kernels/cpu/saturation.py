@@ -4,12 +4,14 @@
 sum is beyond 128 and two activations whose sum is beyond 256. Few rectified activations are so
 large, so a task lists the words that hold such a pair. The tile then runs at full speed, and for
 each listed word the sums gain the difference between its exact products and what the tile added.
+Where a block of rows has too many such words, it takes a careful tile, which needs no repair.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
 
 from treadle.ir import expr as ex
@@ -20,16 +22,17 @@ from treadle.ir.builder import Builder
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Symbol
 from treadle.ir.nodes import Expr, Function, Type, Var
-from treadle.kernels.cpu.dots import Dot
+from treadle.kernels.cpu.dots import EVEN_BYTES, Dot
 from treadle.kernels.frame import Frame
 from treadle.schedule.vectorize import Lanes, vector_loop
 
 _WORDS, _TABLE = ir.pointer_to(DType.i32), ir.pointer_to(DType.i64)
 #: The fields of an entry in the list: its row, its place along the sum, and the word itself.
 _ROW, _K, _WORD, _FIELDS = range(4)
-_EVEN_BYTES = 0x00FF00FF
 #: Activations that add up to no more than this, times any i8 weights, fit in 16 bits.
 _SAFE_SUM = 256
+#: Repairing more than one word in this many would cost more than the careful tile does.
+_WORDS_PER_REPAIR = 8
 
 
 class LargePairs:
@@ -48,14 +51,16 @@ class LargePairs:
         (row_offsets, count), (segment_count,) = rows, segments.shape
         (capacity,), self._frame, self._dot = row_offsets.shape, frame, dot
         self._starts = frame.scratch("starts", [capacity + 1], DType.i64)
-        # Only the part that is written ever takes memory.
-        most = capacity * segment_count * depth
+        most = capacity * segment_count * depth // _WORDS_PER_REPAIR + depth
         self._entries = frame.scratch("entries", [most + 1, _FIELDS], DType.i32)
-        frame.b.call(
+        is_listed = frame.b.call_for(
+            ir.I64,
             frame.callee(_list_function(dot, frame.lanes)),
             *(a, row_offsets.pointer, count, segments.pointer, segment_count, depth),
             *(self._starts.pointer, self._entries.pointer),
         )
+        #: Then none is listed.
+        self.are_many = frame.b.let(ex.apply("eq", is_listed, 0), "are_many")
 
     @contextmanager
     def if_any(self, first_row: Index, height: Index) -> Iterator[Callable[[Expr, Buffer], None]]:
@@ -77,14 +82,17 @@ class LargePairs:
 
 def _is_large(word: Expr) -> Expr:
     """Whether either pair of bytes adds up to more than `_SAFE_SUM`."""
-    even, odd = (ex.apply("and", x, _EVEN_BYTES) for x in (word, ex.apply("shr", word, 8)))
+    even, odd = (ex.apply("and", x, EVEN_BYTES) for x in (word, ex.apply("shr", word, 8)))
     carried = ex.add(ex.add(even, odd), (511 - _SAFE_SUM) * 0x10001)
     return ex.apply("ne", ex.apply("and", carried, 512 * 0x10001), 0)
 
 
 @cache
 def _list_function(dot: Dot, lanes: int) -> Function:
-    """Fills `entries`, and `starts` with each row's first entry and the end of the last."""
+    """Fills `entries`, and `starts` with each row's first entry and the end of the last.
+
+    Gives 1, or else 0 with every row's entries empty if there would be too many.
+    """
     a, entries = Var(_WORDS, "a"), Var(_WORDS, "entries")
     row_offsets, segment_offsets, starts = (
         Var(_TABLE, name) for name in ("row_offsets", "segment_offsets", "starts")
@@ -92,6 +100,7 @@ def _list_function(dot: Dot, lanes: int) -> Function:
     rows, segments, depth = Symbol("rows"), Symbol("segments"), Symbol("depth")
     b = Builder("large pairs")
     count = b.variable(ex.as_expr(0), "count")
+    most = rows * segments * depth // _WORDS_PER_REPAIR
     with b.loop("row", rows) as row:
         b.store(starts, row, count)
         with b.loop("segment", segments) as segment:
@@ -113,15 +122,21 @@ def _list_function(dot: Dot, lanes: int) -> Function:
                     b.store(entries, entry + field, ex.convert(ex.as_expr(index), DType.i32))
                 b.store(entries, entry + _WORD, word)
                 b.assign(count, ex.add(count, ex.convert(_is_large(word), DType.i64)))
+            with b.if_(ex.apply("lt", ex.as_expr(most), count)):
+                with b.loop("row", rows + 1) as cleared:
+                    b.store(starts, cleared, 0)
+                b.return_(0)
     b.store(starts, rows, count)
+    b.return_(1)
     parameters = a, row_offsets, rows, segment_offsets, segments, depth, starts, entries
-    return Function(f"list_large_pairs_{lanes}", parameters, b.finish())
+    return Function(f"list_large_pairs_{lanes}", parameters, b.finish(), ir.I64)
 
 
 @cache
 def _repair_function(dot: Dot, lanes: int, width: int) -> Function:
     entries, panel, sums = (Var(_WORDS, name) for name in ("entries", "panel", "sums"))
     count, first_row = Symbol("count"), Symbol("first_row")
+    careful = replace(dot, is_careful=True)
     b = Builder("large pairs")
     with b.loop("entry", count) as entry:
         row, k = (
@@ -129,12 +144,10 @@ def _repair_function(dot: Dot, lanes: int, width: int) -> Function:
             for field in (_ROW, _K)
         )
         word = b.let(ex.splat(ex.load(entries, entry * _FIELDS + _WORD), lanes))
-        # With one byte of each pair at a time, nothing saturates.
-        even, odd = (b.let(ex.apply("and", word, mask)) for mask in (_EVEN_BYTES, ~_EVEN_BYTES))
         for column in range(0, width, lanes):
             weights = b.let(ex.load(panel, k * width + column, lanes))
             place = (row - first_row) * width + column
-            total = dot.accumulate(ex.load(sums, place, lanes), even, weights)
+            total = careful.accumulate(ex.load(sums, place, lanes), word, weights)
             added = dot.accumulate(ir.Const(word.type, 0), word, weights)
-            b.store(sums, place, ex.sub(dot.accumulate(total, odd, weights), added))
+            b.store(sums, place, ex.sub(total, added))
     return Function(f"repair_pairs_{width}", (entries, count, panel, sums, first_row), b.finish())

@@ -51,7 +51,8 @@ class Tile:
         size = f"{self.rows}x{self.vectors * self.lanes}of{self.panel_width}"
         loop = f"{'by' if self.is_exact else 'upto'}{self.unrolled}{'apart' * self.is_stranded}"
         prefetches = f"near{self.near_prefetch}_far{''.join(map(str, self.streams))}"
-        return f"tile_{self.dot.left}_{size}_{loop}_{prefetches}"
+        kind = f"{self.dot.left}{'careful' * self.dot.is_careful}"
+        return f"tile_{kind}_{size}_{loop}_{prefetches}"
 
 
 @dataclass(frozen=True)

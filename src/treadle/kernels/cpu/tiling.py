@@ -241,9 +241,13 @@ class Multiplier:
         accumulate: Index = 0,
         ahead: Sequence[Stream] = (),
         is_only_reader: bool = False,
+        is_careful: bool = False,
     ) -> None:
         """`is_only_reader` says that this call alone reads the weights, which come from memory."""
         tile = self._fetching(ahead)
+        if is_careful:
+            dot = replace(tile.dot, is_careful=True)
+            tile = replace(tile, unrolled=1, is_exact=True, near_prefetch=0, dot=dot)
         if is_only_reader:
             tile = replace(tile, near_prefetch=0, unrolled=min(tile.unrolled, 4), is_stranded=True)
         callee = self._by_height(height, replace(tile, vectors=self._last_vectors))
@@ -257,12 +261,15 @@ class Multiplier:
             *(sums.address(0, 0), sums.strides[0], accumulate, *streams),
         )
 
-    def multiply_in_place(self, factors: Factors, ahead: Sequence[Stream]) -> list[list[Var]]:
-        """Builds a whole panel's tile into the kernel, and gives the sums by row and vector."""
-        b, tile = self._frame.b, replace(self._fetching(ahead), rows=len(factors.rows))
-        sums = zero_sums(b, tile)
-        add_products(b, tile, sums, factors, [(each.pointer, each.step) for each in ahead])
-        return sums
+    def zero_sums(self, height: int) -> list[list[Var]]:
+        return zero_sums(self._frame.b, replace(self._tile, rows=height))
+
+    def add_in_place(
+        self, sums: list[list[Var]], factors: Factors, ahead: Sequence[Stream]
+    ) -> None:
+        """Builds the loops of a whole panel's tile into the kernel."""
+        streams = [(each.pointer, each.step) for each in ahead]
+        add_products(self._frame.b, self._fetching(ahead), sums, factors, streams)
 
     def _fetching(self, ahead: Sequence[Stream]) -> Tile:
         unrolled, line = self._tile.unrolled, self._frame.target.line_bytes

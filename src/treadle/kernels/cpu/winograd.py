@@ -75,7 +75,9 @@ def choose_patch(group: Group, machine: Machine) -> Patch | None:
     # The transforms would magnify the rounding of bf16, so only direct convolution uses it.
     direct = choose_dot(machine.target, machine.precision, group.root.inputs[0].dtype)
     transformed, of_bytes = _dot_for(group, machine), weight_range(group.root)
-    if transformed.left is not DType.i16 if of_bytes else machine.math == "strict":
+    # Where bytes have an instruction of their own, 16-bit operands would lose what Winograd gains.
+    is_suitable = transformed.left is DType.i16 if of_bytes else machine.math != "strict"
+    if not is_suitable:
         return None
 
     def is_possible(patch: Patch) -> bool:
