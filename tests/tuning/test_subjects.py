@@ -32,6 +32,7 @@ def test_the_commands(tmp_path):
         return subprocess.run(command, cwd=tmp_path, check=True, capture_output=True, text=True)
 
     onnx.save(linear(), tmp_path / "model.onnx")
+    assert "nothing was measured" in run("tune", "model.onnx", "--time-limit", "0.001").stdout
     assert "1 trial, 0 faults" in run("tune", "model.onnx", "--trials", "1").stdout
     run("compile", "model.onnx", "--tuning-records", "records.json")
     x = normal(9, 30)
