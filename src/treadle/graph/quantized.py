@@ -71,11 +71,14 @@ class WeightRange:
     spare_bits: int
 
 
+def is_byte_product(node: Node) -> bool:
+    """Whether `narrow_products` made the node. No other product mixes dtypes."""
+    return isinstance(node.op, MatMul | Conv) and node.inputs[1].dtype is not node.outputs[0].dtype
+
+
 def weight_range(node: Node) -> WeightRange | None:
-    """None unless the node is one of the products that `narrow_products` makes."""
-    if not isinstance(node.op, MatMul | Conv) or node.inputs[1].dtype is not DType.i8:
-        return None
-    if (weights := match.constant(node.inputs[1])) is None:
+    """None unless it `is_byte_product`. This reads every weight."""
+    if not is_byte_product(node) or (weights := match.constant(node.inputs[1])) is None:
         return None
     weights = weights.T if isinstance(node.op, MatMul) else weights
     rows = weights.reshape(len(weights), -1)

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 
 from treadle.graph import nodes as g
 from treadle.graph.nodes import Node, Value
-from treadle.graph.quantized import weight_range
+from treadle.graph.quantized import is_byte_product
 from treadle.ir import index as ix
 from treadle.ir.dtypes import DType
 from treadle.kernels.cpu import chain, conv
@@ -57,7 +57,7 @@ def _is_plain(group: Group) -> bool:
         return False
     is_fixed = all(isinstance(size, int) and size for size in result.shape[1:])
     is_in_place = all(isinstance(each.op, g.Elementwise | g.Cast) for each in group.epilogue)
-    has_template = result.dtype is DType.f32 or weight_range(node) is not None
+    has_template = result.dtype is DType.f32 or is_byte_product(node)
     is_constant = isinstance(node.op, g.Pool) or group.has_constant_weights
     return len(result.shape) == 4 and is_fixed and is_in_place and has_template and is_constant
 

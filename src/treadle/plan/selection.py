@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from treadle.graph import nodes as g
 from treadle.graph.nodes import Node, Value
-from treadle.graph.quantized import weight_range
+from treadle.graph.quantized import is_byte_product, weight_range
 from treadle.ir import index as ix
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index
@@ -144,7 +144,7 @@ def _choose_for_cpu(group: Group, machine: Machine) -> Choice | None:
     if isinstance(group, Chain):
         has_pool = any(map(window.is_pool, group.stages))
         return "pool_chain" if has_pool else "depthwise_chain", chain.build
-    if isinstance(node.op, g.MatMul | g.Conv) and node.inputs[1].dtype is not result.dtype:
+    if is_byte_product(node):
         if isinstance(node.op, g.MatMul):
             return "matmul_i8", matmul.build
         return _winograd(group, machine, "_i8") or ("conv_i8", conv.build)

@@ -20,6 +20,11 @@ from treadle.targets.target import Target
 EVEN_BYTES = 0x00FF00FF
 
 
+def multiply_add(left: Expr, right: ex.Operand, total: Expr) -> Expr:
+    is_float = total.type.dtype.is_float
+    return ex.fma(left, right, total) if is_float else ex.add(total, ex.mul(left, right))
+
+
 @dataclass(frozen=True)
 class Dot:
     left: DType
@@ -50,8 +55,7 @@ class Dot:
     def accumulate(self, sums: Expr, left: Expr, right: Expr) -> Expr:
         """All three are vectors of words."""
         if not self.instruction:
-            is_float = self.total.is_float
-            return ex.fma(left, right, sums) if is_float else ex.add(sums, ex.mul(left, right))
+            return multiply_add(left, right, sums)
         if self.is_careful:
             quick = replace(self, is_careful=False)
             even, odd = (ex.apply("and", left, mask) for mask in (EVEN_BYTES, ~EVEN_BYTES))

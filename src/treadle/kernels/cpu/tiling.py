@@ -101,7 +101,7 @@ class Runs:
     @contextmanager
     def each(self, b: Builder, first: Index, runs: Index) -> Iterator[tuple[Index, Index, Index]]:
         """A loop over some runs, which gives the number of each among them and its `span`."""
-        # Worked out from the number, the start would be again in every inner loop.
+        # Worked out from the number, LLVM would compute the start again in each inner loop.
         following = b.variable(ex.as_expr(self.start(first)), "following")
         with b.loop("run", runs) as nth:
             if self.extra == 0:

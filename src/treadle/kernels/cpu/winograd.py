@@ -26,7 +26,7 @@ from treadle.ir.dtypes import Array, DType
 from treadle.ir.index import Index, Shape
 from treadle.ir.nodes import Expr, Type
 from treadle.kernels.cpu import tiling, toom_cook
-from treadle.kernels.cpu.dots import F32, Dot, choose_dot, integer_dot
+from treadle.kernels.cpu.dots import F32, Dot, choose_dot, integer_dot, multiply_add
 from treadle.kernels.cpu.panels import pack_panels
 from treadle.kernels.cpu.tiling import Multiplier, Runs, Stream, named
 from treadle.kernels.frame import Frame, Machine
@@ -316,14 +316,9 @@ def _combine(b: Builder, matrix: Array, vectors: Sequence[Expr]) -> list[Expr]:
             if abs(coefficient) == 1:
                 total = ex.apply("add" if coefficient == 1 else "sub", total, vector)
             else:
-                total = _multiply_add(vector, coefficient, total)
+                total = multiply_add(vector, coefficient, total)
         results.append(b.let(total))
     return results
-
-
-def _multiply_add(vector: Expr, factor: float, total: Expr) -> Expr:
-    is_float = total.type.dtype.is_float
-    return ex.fma(vector, factor, total) if is_float else ex.add(total, ex.mul(vector, factor))
 
 
 def _divided(multiple: Expr, divisor: int) -> Expr:
