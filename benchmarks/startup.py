@@ -50,7 +50,7 @@ def load(options):
         "Loading and memory",
         "Treadle with a saved artifact / ONNX Runtime with the ONNX file, in fresh processes with "
         f"the files in the page cache. Threads: {threads}. Medians of {rounds} rounds. Memory is "
-        "the peak resident set over two runs, mapped weights included.",
+        "the peak resident set over two runs. Treadle's load reads and checks every weight.",
         ("Model", *(heading for heading, _ in _LOAD_COLUMNS.values())),
     )
     for name in options.pretrained:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import pickle
+import re
 import threading
 import time
 import warnings
@@ -37,6 +38,12 @@ if TYPE_CHECKING:
     from treadle.sim import VectorEngine
 
 __all__ = ["KernelProfile", "Module", "Timing", "load", "resolve_threads"]
+
+#: The endings of objects, libraries and code, which other tools would take at their word.
+_OTHER_FORMAT = re.compile(
+    r"\.(o|obj|a|lib|so(\.\d+)*|dll|dylib|tar|ll|bc|s|asm|c|cc|cpp|h|cu|ptx|cubin|hsaco)$",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -202,7 +209,13 @@ class Module:
 
     def save(self, path: StrPath) -> None:
         """Writes an artifact for `treadle.load`."""
-        self._artifact.save(_path(path))
+        if found := _OTHER_FORMAT.search(os.fsdecode(_path(path))):
+            other = "" if self.functions else " For a C library, use export_library."
+            raise InputError(
+                f"cannot save as {os.fspath(path)!r}: save writes a Treadle artifact, not a "
+                f"{found[0]} file. End the name in .trd.{other}"
+            )
+        self._artifact.save(path)
 
     def export_library(self, path: StrPath, cross_compiler: str | None = None) -> Export:
         """Writes `libmodel.so` or `libmodel.a`, and beside it a C header and an example.
@@ -218,7 +231,7 @@ class Module:
         return export
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        # From protocol 5 on, the artifact's mapped bytes are sent without a copy of them here.
+        # From protocol 5 on, the artifact's bytes are sent without a copy of them here.
         contents = self._artifact.contents()
         data = pickle.PickleBuffer(contents) if int(protocol) >= 5 else bytes(contents)
         return _unpickle, (data, self._asked_threads, self._device)

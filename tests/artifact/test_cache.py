@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.programs import write_without_code
-from treadle.artifact import cache, reader
+from treadle.artifact import cache
 from treadle.errors import ArtifactError, InputError
 from treadle.targets import parse_target
 
@@ -44,19 +44,21 @@ def test_the_key_depends_on_all_that_makes_the_artifact(monkeypatch):
     assert key != cache.key("model", options, v2)
 
 
-def test_a_damaged_entry_is_rebuilt(folder):
-    cache.get_or_build(A, write_without_code)
-    os.truncate(folder / f"{A}.trd", 5000)
-    cache.get_or_build(A, write_without_code)
+@pytest.mark.parametrize(
+    "damage",
+    [lambda file: file.truncate(5000), lambda file: os.pwrite(file.fileno(), b"\x55", 4096 + 100)],
+    ids=["truncated", "flipped"],
+)
+def test_a_damaged_entry_is_rebuilt(folder, damage):
+    in_use = cache.get_or_build(A, write_without_code)
+    entry, builds = folder / f"{A}.trd", []
+    good = entry.read_bytes()
+    with open(entry, "r+b") as file:
+        damage(file)
+    rebuilt = cache.get_or_build(A, lambda file: builds.append(write_without_code(file)))
+    assert len(builds) == 1
+    assert entry.read_bytes() == rebuilt.contents() == in_use.contents() == good
     cache.get_or_build(A, never)
-
-
-def test_an_entry_with_any_weight_damaged_is_rebuilt(folder, monkeypatch):
-    monkeypatch.setattr(reader, "_MOST_CHECKED_BYTES", 0)
-    good = cache.get_or_build(A, write_without_code).weights.tobytes()
-    with open(folder / f"{A}.trd", "r+b") as file:
-        os.pwrite(file.fileno(), b"\x55", 4096 + 100)
-    assert cache.get_or_build(A, write_without_code).weights.tobytes() == good
 
 
 def test_a_failed_build_leaves_nothing(folder):

@@ -161,17 +161,21 @@ def test_damage_outside_the_weights_is_refused_or_harmless(path):
         assert np.array_equal(artifact.weights, original.weights)
 
 
-@pytest.mark.parametrize("floats", [100, 1 << 20])
-def test_damaged_indices_are_refused_in_an_artifact_of_any_size(tmp_path, floats):
-    indices, numbers = np.arange(32), np.ones(floats, np.float32)
-    weights = (Weight(0, lambda: indices), Weight(256, lambda: numbers))
-    program = replace(lookup(), weights=weights, weight_bytes=256 + numbers.nbytes)
-    write(path := tmp_path / "model.trd", program, parse_target("cpu"), "fast", tuple, tuple)
-    assert Artifact.open(path).weights[8] == 1
-    with path.open("r+b") as file:
-        os.pwrite(file.fileno(), b"\x40", 4096 + 13)
-    with pytest.raises(ArtifactError, match="do not match their checksum"):
-        Artifact.open(path)
+@pytest.mark.parametrize("size", [400, (9 << 20) + 64])
+def test_a_flipped_bit_anywhere_in_the_weights_is_refused(path, size):
+    data = np.random.default_rng(0).random(size // 4, np.float32)
+    write_without_code(path, replace(lookup(), weights=(Weight(0, data.copy),), weight_bytes=size))
+    edges = range((2 << 20) - 4096, size, 2 << 20)
+    with path.open("r+b", buffering=0) as file:
+        for position in (0, size // 2, size - 1, *edges, *(edge - 1 for edge in edges)):
+            good = data.view(np.uint8)[position]
+            os.pwrite(file.fileno(), bytes([good ^ 1]), 4096 + position)
+            with pytest.raises(ArtifactError, match="do not match their checksum"):
+                Artifact.open(path)
+            with pytest.raises(ArtifactError, match="do not match their checksum"):
+                Artifact.from_bytes(path.read_bytes(), "a pickle")
+            os.pwrite(file.fileno(), bytes([good]), 4096 + position)
+    assert Artifact.open(path).weights.tobytes() == data.tobytes()
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,14 @@ def dense(x):
         return ops.matmul(x, weights(8, 16))
 
 
-def test_right_kernels_pass_and_are_traced(capfd, perf_map):
+def test_no_perf_map_is_written_unless_it_is_asked_for(perf_map, monkeypatch):
+    monkeypatch.delenv("TREADLE_PERF_MAP", raising=False)
+    Module(artifact_of(model_of(dense, X), DEBUG)).run({"x0": X})
+    assert not perf_map.exists()
+
+
+def test_right_kernels_pass_and_are_traced(capfd, perf_map, monkeypatch):
+    monkeypatch.setenv("TREADLE_PERF_MAP", "1")
     model, inputs, expected = networks.both()
     artifact = artifact_of(model, DEBUG)
     for name, found in Module(artifact, threads=3).run(inputs).items():
@@ -100,8 +107,8 @@ def test_gdb_stops_in_a_kernel(tmp_path):
 
     module.save(tmp_path / "model.trd")
     program = (
-        "import os, sys, numpy, treadle; module = treadle.load(sys.argv[1], threads=1);"
-        "os.unlink(f'/tmp/perf-{os.getpid()}.map'); module.run({'x0': numpy.ones((4, 8), 'f')})"
+        "import sys, numpy, treadle; module = treadle.load(sys.argv[1], threads=1);"
+        "module.run({'x0': numpy.ones((4, 8), 'f')})"
     )
     frames = backtrace("matmul_0", [sys.executable, "-c", program, tmp_path / "model.trd"])
     assert frames[0] == "matmul_0"

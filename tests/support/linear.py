@@ -12,7 +12,7 @@ BIAS = np.linspace(0, 1, 40, dtype=np.float32)
 
 
 def linear(weights=WEIGHTS):
-    """The weights are large enough to be mapped, and the bias small enough to be parsed."""
+    """The weights are large enough to be read in place, and the bias small enough to be parsed."""
     graph = helper.make_graph(
         [
             helper.make_node("Constant", [], ["b"], value=numpy_helper.from_array(BIAS, "b")),

@@ -22,7 +22,7 @@ from typing import BinaryIO
 import llvmlite
 import platformdirs
 
-from treadle.artifact.files import DRAFT_PATTERN, atomic_file
+from treadle.artifact.files import DRAFT_PATTERN, atomic_file, make_folder
 from treadle.artifact.reader import Artifact
 from treadle.errors import ArtifactError, InputError
 from treadle.targets import Target
@@ -81,13 +81,13 @@ def get_or_build(key: str, build: Callable[[BinaryIO], None], rebuild: bool = Fa
     path, limit = folder() / f"{key}.trd", limit_bytes()
     if not rebuild:
         with suppress(OSError, ArtifactError), open(path, "rb") as cached:
-            artifact = Artifact(cached, _NAME, thorough=True)
+            artifact = Artifact(cached, _NAME)
             with suppress(OSError):
                 os.utime(path)  # marks it as recently used
             return artifact
     try:
         # Entries are code that this user will run, so nobody else may add any.
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        make_folder(path.parent, 0o700)
         with atomic_file(path) as file:
             artifact = _build_in(file, build)
     except OSError:

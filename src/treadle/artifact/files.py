@@ -1,21 +1,63 @@
-"""Writes a file so that it appears whole or not at all."""
+"""Writes a file so that it appears whole or not at all, even if the power fails."""
 
 from __future__ import annotations
 
+import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
 from treadle.errors import ArtifactError
 
-__all__ = ["DRAFT_PATTERN", "StrPath", "atomic_file", "saving", "writable"]
+__all__ = [
+    "DRAFT_PATTERN",
+    "StrPath",
+    "atomic_file",
+    "make_folder",
+    "publish",
+    "saving",
+    "writable",
+]
 
 StrPath: TypeAlias = "str | os.PathLike[str]"
 
 #: Matches the name of a file that is being written.
 DRAFT_PATTERN = r"\.treadle-[0-9a-f]{16}\.tmp"
+
+
+def publish(places: Mapping[Path, Path]) -> None:
+    """Gives finished drafts their names, in order. Every save goes through here.
+
+    All are on the disk before the first is renamed, and each name is before the next is given.
+    """
+    for draft in places:
+        _sync(draft)
+    for draft, place in places.items():
+        os.replace(draft, place)
+        with suppress(PermissionError):  # a folder that may be written, and not read
+            _sync(place.parent)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # the file system has no such thing
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def make_folder(path: Path, mode: int = 0o777) -> None:
+    """With any missing parents. A synced file is lost all the same if its folder is."""
+    missing = [folder for folder in (path, *path.parents) if not folder.exists()]
+    path.mkdir(mode, parents=True, exist_ok=True)
+    for folder in missing:
+        with suppress(PermissionError):
+            _sync(folder.parent)
 
 
 @contextmanager
@@ -25,7 +67,7 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
     try:
         with open(draft, "x+b") as file:
             yield file
-        os.replace(draft, path)
+        publish({draft: path})
     except BaseException:
         with suppress(OSError):
             draft.unlink()

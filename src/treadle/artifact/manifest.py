@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle.artifact.formula import Formula
-from treadle.artifact.guards import Guard
 from treadle.ir.dtypes import DType
 from treadle.ir.program import ArenaMap, FunctionInfo, Parameter, Tenant, TensorInfo
 from treadle.targets import Gpu, MathMode, Target
@@ -68,7 +67,6 @@ class Manifest:
     #: For the Vector Engine: the members that hold the LLVM IR of `code`, for the simulator.
     llvm_ir: tuple[str, ...] = ()
     functions: tuple[FunctionInfo[Formula], ...] = ()
-    guards: tuple[Guard, ...] = ()
     #: For reports alone.
     operators: tuple[tuple[str, int], ...] = ()
     arena: ArenaMap[Formula] | None = None
@@ -96,7 +94,6 @@ class Manifest:
             host_triple=data.get("host_triple"),
             llvm_ir=tuple(data.get("llvm_ir", ())),
             functions=tuple(map(_function, data.get("functions", ()))),
-            guards=tuple(map(tuple, data.get("guards", ()))),
             operators=tuple(map(tuple, data.get("operators", ()))),
             arena=_arena(data["arena"]) if data.get("arena") else None,
         )

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import io
 import json
-import mmap
 import os
 import stat
 import struct
@@ -13,13 +13,13 @@ from typing import BinaryIO
 
 import numpy as np
 
-from treadle.artifact import guards
 from treadle.artifact.files import StrPath, saving
 from treadle.artifact.manifest import FORMAT, FORMAT_VERSION, MANIFEST, WEIGHTS, Kernel, Manifest
 from treadle.errors import ArtifactError
 from treadle.ir import abi
 from treadle.ir.device import DeviceKernel
 from treadle.ir.dtypes import Array
+from treadle.snapshots import Snapshot
 
 __all__ = ["Artifact"]
 
@@ -27,8 +27,6 @@ __all__ = ["Artifact"]
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _SIGNATURE = b"PK\x03\x04"
 _COPY_BYTES = 8 << 20
-#: Weights up to this size take about a millisecond to check, so every load checks them all.
-_MOST_CHECKED_BYTES = 2 << 20
 #: What `zipfile` and `json` raise for bytes that are not as they should be.
 _MALFORMED = (
     zipfile.BadZipFile,
@@ -44,30 +42,21 @@ _MALFORMED = (
 
 
 class Artifact:
-    """An open artifact. It maps its file, and so outlasts the file's removal or replacement."""
+    """A checked copy of an artifact, which does not depend on what becomes of its file."""
 
-    def __init__(self, file: BinaryIO, name: str, thorough: bool = False) -> None:
-        """`file` may be closed afterwards. `name` is what messages call the artifact.
-
-        Large weights are all compared with their checksum only if `thorough`.
-        """
+    def __init__(self, source: BinaryIO | Snapshot, name: str) -> None:
+        """A file may be closed afterwards. `name` is what messages call the artifact."""
         self.name = name
-        file.seek(0)
-        if file.read(len(_SIGNATURE)) != _SIGNATURE:
-            raise self._foreign()
-        self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        with suppress(OSError, AttributeError):  # where the system has no huge pages
-            self._map.madvise(mmap.MADV_HUGEPAGE)
+        self._snapshot = source if isinstance(source, Snapshot) else self._read_file(source)
         try:
-            with zipfile.ZipFile(file) as archive:
+            with zipfile.ZipFile(_Reader(self._snapshot.data)) as archive:
                 self.manifest = self._read_manifest(archive)
                 #: The model's object files, and the native runtime's.
                 self.code = tuple(_read(archive, name) for name in self.manifest.code)
                 self.support = tuple(_read(archive, name) for name in self.manifest.support)
                 self.kernels = tuple(_read_kernel(archive, each) for each in self.manifest.kernels)
                 self.llvm_ir = tuple(_read(archive, x).decode() for x in self.manifest.llvm_ir)
-                #: Bytes that are read from the file only when they are used.
-                self.weights = self._map_weights(archive.getinfo(WEIGHTS), thorough)
+                self.weights = self._checked_weights(archive.getinfo(WEIGHTS))
         except _MALFORMED as error:
             raise ArtifactError(
                 f"{name} is truncated or damaged ({error}). Copy or compile it again."
@@ -86,27 +75,33 @@ class Artifact:
 
     @staticmethod
     def from_bytes(contents: bytes | memoryview, name: str) -> Artifact:
-        """Its file is in memory, and goes when the artifact does."""
         try:
-            with open(os.memfd_create("treadle-artifact"), "w+b") as file:
-                file.write(contents)
-                file.flush()
-                return Artifact(file, name)
+            return Artifact(Snapshot.of_bytes(contents), name)
         except OSError as error:
             raise ArtifactError(f"cannot hold {name}: {error.strerror}.") from error
 
     def contents(self) -> memoryview:
         """The bytes of the file."""
-        return memoryview(self._map)
+        return self._snapshot.data[:]
 
     def save(self, path: StrPath) -> None:
         with saving(path) as file, self.contents() as contents:
             for start in range(0, len(contents), _COPY_BYTES):
                 file.write(contents[start : start + _COPY_BYTES])
 
-    def _read_manifest(self, archive: zipfile.ZipFile) -> Manifest:
-        if MANIFEST not in archive.namelist() and WEIGHTS not in archive.namelist():
+    def _read_file(self, file: BinaryIO) -> Snapshot:
+        """A file of another kind may be huge, so it is refused before it is read."""
+        file.seek(0)
+        head = file.read(_LOCAL_HEADER.size + len(WEIGHTS))
+        if not head.startswith(_SIGNATURE):
             raise self._foreign()
+        if not head.endswith(WEIGHTS.encode()):
+            with suppress(*_MALFORMED), zipfile.ZipFile(file) as archive:
+                if {MANIFEST, WEIGHTS}.isdisjoint(archive.namelist()):
+                    raise self._foreign()
+        return Snapshot.of_file(file, has_checksums=True)
+
+    def _read_manifest(self, archive: zipfile.ZipFile) -> Manifest:
         data = json.loads(_read(archive, MANIFEST))
         if not isinstance(data, dict) or data.get("format") != FORMAT:
             raise self._foreign()
@@ -120,25 +115,44 @@ class Artifact:
                 )
         return Manifest.from_data(data)
 
-    def _map_weights(self, member: zipfile.ZipInfo, thorough: bool) -> Array:
-        signature, *lengths = _LOCAL_HEADER.unpack_from(self._map, member.header_offset)
+    def _checked_weights(self, member: zipfile.ZipInfo) -> Array:
+        data = self._snapshot.data
+        signature, *lengths = _LOCAL_HEADER.unpack_from(data, member.header_offset)
         start = member.header_offset + _LOCAL_HEADER.size + sum(lengths)
         size = self.manifest.weight_bytes
         if signature != _SIGNATURE or start % abi.ALIGNMENT or member.compress_size != size:
             raise ValueError("its weights have been moved or compressed")
-        # They may not be checksummed here, so at least make sure that they end where they should.
-        if self._map[start + size : start + size + len(_SIGNATURE)] != _SIGNATURE:
-            raise ValueError("its weights have the wrong length")
-        weights = np.frombuffer(self._map, np.uint8, size, start)
-        is_whole = thorough or size <= _MOST_CHECKED_BYTES
-        guards.verify(weights, [(0, size, member.CRC)] if is_whole else self.manifest.guards)
-        return weights
+        if self._snapshot.crc32(start, start + size) != member.CRC:
+            raise ValueError("its weights do not match their checksum")
+        return np.frombuffer(data, np.uint8, size, start)
 
     def _foreign(self) -> ArtifactError:
         return ArtifactError(
             f"{self.name} is not a Treadle artifact. "
             "Make one from a model with `treadle compile` or `Module.save`."
         )
+
+
+class _Reader(io.RawIOBase):
+    """Memory as a file. `io.BytesIO` would copy it."""
+
+    def __init__(self, data: memoryview) -> None:
+        self._data, self._position = data, 0
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, len(self._data))[whence]
+        if position < 0:
+            raise OSError("a member starts before the file does")
+        self._position = position
+        return position
+
+    def read(self, size: int = -1) -> bytes:
+        part = self._data[self._position :][: size if size >= 0 else None]
+        self._position += len(part)
+        return bytes(part)
 
 
 def _read_kernel(archive: zipfile.ZipFile, kernel: Kernel) -> DeviceKernel:

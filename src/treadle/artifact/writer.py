@@ -10,7 +10,6 @@ from typing import IO, BinaryIO, TypeAlias
 
 from treadle.artifact import formula
 from treadle.artifact.files import StrPath, saving
-from treadle.artifact.guards import Guard, guards_for
 from treadle.artifact.manifest import MANIFEST, WEIGHTS, Kernel, Manifest, Site
 from treadle.errors import InternalError
 from treadle.ir import abi
@@ -25,7 +24,6 @@ __all__ = ["ObjectCode", "write"]
 ObjectCode: TypeAlias = Callable[[], Sequence[tuple[str, bytes]]]
 
 _PAGE = 4096
-_HUGE_PAGE = 2 << 20
 _LOCAL_HEADER_BYTES = 30
 _ZIP64_FIELD_BYTES = 20
 #: The extra field that Android's zipalign pads with: a tag, a length and the alignment.
@@ -52,7 +50,7 @@ def write(
             return write(file, program, target, math, objects, support, kernels, llvm_ir)
     with zipfile.ZipFile(destination, "w") as archive:
         with archive.open(_aligned_first_member(WEIGHTS), "w", force_zip64=True) as stream:
-            guards = _write_weights(_HugePageStream(stream, _PAGE), program)
+            _write_weights(stream, program)
         manifest = Manifest(
             abi_version=abi.VERSION,
             entry=abi.ENTRY if program.is_whole and not program.exports else "",
@@ -71,7 +69,6 @@ def write(
                 archive, "code/{}.ll", llvm_ir() if target.is_vector_engine else ()
             ),
             functions=tuple(map(_stored, program.exports)),
-            guards=tuple(guards),
             operators=program.operators,
             arena=_arena(program.arena) if program.arena else None,
         )
@@ -112,12 +109,10 @@ def _stored(function: FunctionInfo[Index]) -> FunctionInfo[formula.Formula]:
     return FunctionInfo(function.name, function.entry, parameters, function.results, requirements)
 
 
-def _write_weights(stream: _HugePageStream, program: Program) -> list[Guard]:
-    position, guards = 0, []
+def _write_weights(stream: IO[bytes], program: Program) -> None:
+    position = 0
     for weight in program.weights:
-        data = weight.make()
-        guards += guards_for(weight.offset, data)
-        data = data.reshape(-1).view("uint8")
+        data = weight.make().reshape(-1).view("uint8")
         if not position <= weight.offset <= program.weight_bytes - data.size:
             raise InternalError(f"the weight at {weight.offset} overruns its neighbour or the end")
         stream.write(bytes(weight.offset - position))
@@ -125,33 +120,6 @@ def _write_weights(stream: _HugePageStream, program: Program) -> list[Guard]:
         position = weight.offset + data.size
         del data  # before the next one is made
     stream.write(bytes(program.weight_bytes - position))
-    stream.flush()
-    return guards
-
-
-class _HugePageStream:
-    """Writes whole huge pages of the file, which Linux can then cache and map as huge pages."""
-
-    def __init__(self, stream: IO[bytes], position: int) -> None:
-        self._stream, self._position = stream, position
-        self._pending = bytearray()
-
-    def write(self, data: bytes | memoryview) -> None:
-        rest = memoryview(data)
-        while rest:
-            room = _HUGE_PAGE - self._position % _HUGE_PAGE
-            piece, rest = rest[:room], rest[room:]
-            self._position += len(piece)
-            if len(piece) == _HUGE_PAGE:
-                self._stream.write(piece)
-            else:
-                self._pending += piece
-                if len(piece) == room:
-                    self.flush()
-
-    def flush(self) -> None:
-        self._stream.write(self._pending)
-        self._pending.clear()
 
 
 def _write_members(

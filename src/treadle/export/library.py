@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import shlex
 import tempfile
@@ -10,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
 from treadle.artifact import Artifact
-from treadle.artifact.files import StrPath, writable
+from treadle.artifact.files import StrPath, publish, writable
 from treadle.codegen.support import support_functions
 from treadle.codegen.workers import Workers
 from treadle.errors import ArtifactError, InputError, TargetError
@@ -79,8 +78,7 @@ def export_library(artifact: Artifact, path: StrPath, cross_compiler: str | None
                     write_archive(file, members)
             drafts[1].write_text(header.header(name, manifest))
             drafts[2].write_text(header.example(name, files[1].name, manifest))
-            for draft, place in zip(drafts, places, strict=True):
-                os.replace(draft, place)
+            publish(dict(zip(drafts, places, strict=True)))
     except OSError as error:
         raise ArtifactError(
             f"cannot write {path}: {error.strerror or error}. "

@@ -33,7 +33,7 @@ _COPY_BYTES = 8 << 20
 
 @dataclass(frozen=True)
 class Member:
-    """An object file, in parts, so that mapped weights are never copied into memory."""
+    """An object file, in parts, so that the weights are never copied."""
 
     parts: tuple[bytes | memoryview, ...]
     defines: tuple[str, ...]

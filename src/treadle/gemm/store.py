@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from treadle.artifact.cache import compiler_fingerprint
-from treadle.artifact.files import atomic_file
+from treadle.artifact.files import atomic_file, make_folder, publish
 from treadle.errors import ArtifactError
 from treadle.gemm.index import FILE_NAME, FORMAT, read_index
 
@@ -58,8 +58,7 @@ class Store:
         with suppress(ArtifactError):
             earlier = set(read_index(self._folder).files)
         names = sorted(os.listdir(self.staging), key=lambda name: name == FILE_NAME)
-        for name in names:
-            os.replace(self.staging / name, self._folder / name)
+        publish({self.staging / name: self._folder / name for name in names})
         for name in earlier.difference(names):
             (self._folder / name).unlink(missing_ok=True)
         self.staging.rmdir()
@@ -70,7 +69,7 @@ def open_store(folder: Path) -> Iterator[Store]:
     try:
         if (folder / FILE_NAME).exists() and not (folder / WORK_FOLDER).exists():
             _refuse_foreign_index(folder)
-        (folder / WORK_FOLDER).mkdir(parents=True, exist_ok=True)
+        make_folder(folder / WORK_FOLDER)
         lock = os.open(folder / WORK_FOLDER, os.O_RDONLY)
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

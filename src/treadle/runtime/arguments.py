@@ -15,6 +15,7 @@ from treadle.artifact.formula import Formula
 from treadle.errors import InputError
 from treadle.ir.dtypes import Array
 from treadle.ir.program import FunctionInfo, Parameter
+from treadle.runtime.dlpack import from_dlpack, is_dlpack
 
 __all__ = ["Arguments", "overlap", "overlaps_itself"]
 
@@ -71,12 +72,8 @@ class Arguments:
         name, dtype = parameter.name, parameter.dtype.numpy
         if isinstance(value, np.ndarray):
             array = value
-        elif hasattr(value, "__dlpack__"):
-            try:
-                array = np.from_dlpack(value)
-            except (BufferError, RuntimeError, TypeError, ValueError) as error:
-                cause = f"{name} cannot be shared through DLPack ({error})."
-                raise self._error(f"{cause} Give a plain tensor on the CPU.") from error
+        elif is_dlpack(value):
+            array = from_dlpack(value, f"cannot call {self.function.name}: {name}")
         else:
             cause = f"{name} is a {type(value).__name__}."
             raise self._error(f"{cause} Give a NumPy array or a DLPack tensor.")

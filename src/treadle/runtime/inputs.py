@@ -10,8 +10,9 @@ import numpy as np
 from treadle.errors import Error, InputError
 from treadle.ir.dtypes import Array
 from treadle.ir.program import TensorInfo
+from treadle.runtime.dlpack import from_dlpack, is_dlpack
 
-__all__ = ["Signature", "from_dlpack"]
+__all__ = ["Signature"]
 
 
 class Signature:
@@ -84,22 +85,11 @@ class Signature:
         return f"The model takes {', '.join(described) or 'no inputs'}."
 
 
-def from_dlpack(tensor: Any, what: str) -> Array:
-    """An array that shows another library's tensor."""
-    try:
-        return np.from_dlpack(tensor)
-    except (BufferError, RuntimeError, TypeError, ValueError) as error:
-        raise InputError(
-            f"{what} cannot be shared through DLPack ({error}). "
-            "Give a plain tensor on the CPU, or a NumPy array."
-        ) from error
-
-
 def _as_array(info: TensorInfo, value: Any) -> Array:
     """Converts what only differs in form. Changing the dtype is left to the caller."""
     wanted = info.dtype.numpy
     # What also has `__array__` may give more that way, such as bfloat16.
-    if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
+    if not isinstance(value, np.ndarray) and is_dlpack(value):
         try:
             value = from_dlpack(value, f"input {info.name!r}")
         except InputError:

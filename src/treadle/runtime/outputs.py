@@ -12,7 +12,7 @@ from treadle.errors import InputError
 from treadle.ir.dtypes import Array
 from treadle.ir.program import TensorInfo
 from treadle.runtime.arguments import overlap, overlaps_itself
-from treadle.runtime.inputs import from_dlpack
+from treadle.runtime.dlpack import from_dlpack, is_dlpack
 
 __all__ = ["Destinations"]
 
@@ -52,7 +52,7 @@ def _writable(info: TensorInfo, value: Any) -> Array:
     what, dtype = f"out[{info.name!r}]", info.dtype.numpy
     if isinstance(value, np.ndarray):
         array = value
-    elif hasattr(value, "__dlpack__"):
+    elif is_dlpack(value):
         array = from_dlpack(value, what)
     else:
         raise InputError(

@@ -29,7 +29,8 @@ class VisibleLibrary:
             builder.export_symbol(name)
         self._jit = llvm.create_lljit_compiler()
         self._library = builder.link(self._jit, "treadle")
-        _tell_perf([f"{self.address(name):x} {size:x} {name}\n" for name, size in sizes.items()])
+        if os.environ.get("TREADLE_PERF_MAP") == "1":
+            _tell_perf([f"{self.address(name):x} {n:x} {name}\n" for name, n in sizes.items()])
 
     def address(self, name: str) -> int:
         return int(self._library[name])

@@ -1,10 +1,9 @@
-"""ONNX files and their external data. Weights are read-only views of memory maps, never copies."""
+"""ONNX files and their external data. Each is read once, and weights are views of its bytes."""
 
 from __future__ import annotations
 
 import hashlib
 import math
-import mmap
 import os
 import posixpath
 import stat
@@ -18,6 +17,7 @@ import numpy as np
 
 from treadle.errors import ModelError
 from treadle.frontends.onnx import impostors, wire
+from treadle.snapshots import Snapshot
 
 # Importing onnx takes longer than loading a cached model, so that waits until there is a parse.
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ class OnnxFile:
     @staticmethod
     def open(path: Path, name: str) -> OnnxFile:
         try:
-            return OnnxFile(_map(path), name, path.absolute())
+            return OnnxFile(_read(path), name, path.absolute())
         except FileNotFoundError:
             cause = "there is no such file"
             remedy = 'Give the path of an ONNX file, "hf://ORG/REPO/FILE" or "zoo:NAME".'
@@ -165,10 +165,10 @@ class OnnxFile:
 
     def _external_file(self, location: str) -> memoryview:
         if location not in self._external_files:
-            self._external_files[location] = self._map_external(location)
+            self._external_files[location] = self._read_external(location)
         return self._external_files[location]
 
-    def _map_external(self, location: str) -> memoryview:
+    def _read_external(self, location: str) -> memoryview:
         if self._path is None:
             raise self._error(
                 f"its weights are in the external data file {location!r}, and it has no folder",
@@ -178,7 +178,7 @@ class OnnxFile:
         if not _belongs_to(self._path, path):
             raise self._outside(location)
         try:
-            data = _map(path)
+            data = _read(path)
         except FileNotFoundError:
             raise self._error(
                 f"its external data file {location!r} is missing",
@@ -212,15 +212,11 @@ class OnnxFile:
         return ModelError(f"cannot read {self.name}: {cause}\n  {remedy}")
 
 
-def _map(path: Path) -> memoryview:
+def _read(path: Path) -> memoryview:
     with path.open("rb") as file:
-        status = os.fstat(file.fileno())
-        # Neither a pipe nor an empty file can be mapped.
-        if stat.S_ISFIFO(status.st_mode):
+        if stat.S_ISFIFO(os.fstat(file.fileno()).st_mode):
             return memoryview(file.read())
-        if status.st_size == 0:
-            return memoryview(b"")
-        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        return Snapshot.of_file(file).data
 
 
 def _belongs_to(model: Path, data: Path) -> bool:

@@ -1,0 +1,128 @@
+"""Reads a whole file into the process's own memory.
+
+A memory map would show later writes to the file, and kill the process if the file were cut short.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import mmap
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import BinaryIO, TypeAlias
+
+from zlib_ng import zlib_ng
+
+__all__ = ["Snapshot"]
+
+#: A thread takes one at a time, so that no two wait for the same page fault.
+_HUGE_PAGE = 2 << 20
+#: Small enough to be still in the second-level cache when its checksum is taken.
+_PIECE = 256 << 10
+#: Memory is the limit beyond this.
+_MOST_THREADS = 8
+
+#: Fills a buffer with the bytes from an offset on.
+_Fill: TypeAlias = Callable[[memoryview, int], None]
+
+
+class Snapshot:
+    """Bytes that nothing can change. They start on a page, and a huge one if they fill any."""
+
+    def __init__(self, size: int, fill: _Fill) -> None:
+        memory = _pages(size)
+        starts = range(0, size, _HUGE_PAGE)
+        #: Of each huge page.
+        self._checksums = [0] * len(starts)
+
+        def read(start: int) -> None:
+            checksum = 0
+            for offset in range(start, min(start + _HUGE_PAGE, size), _PIECE):
+                piece = memory[offset : offset + _PIECE]
+                fill(piece, offset)
+                checksum = zlib_ng.crc32(piece, checksum)
+            self._checksums[start // _HUGE_PAGE] = checksum
+
+        _for_each(read, starts)
+        self.data = memory.toreadonly()
+
+    @staticmethod
+    def of_file(file: BinaryIO, has_checksums: bool = False) -> Snapshot:
+        """Raises `OSError` also if the file changes while it is read.
+
+        One that `has_checksums` may be touched meanwhile, as a cache's entry is by each user.
+        """
+        before = os.fstat(file.fileno())
+        changed = OSError(errno.EBUSY, "it changed while it was being read")
+
+        def fill(buffer: memoryview, offset: int) -> None:
+            while buffer:
+                if not (count := os.preadv(file.fileno(), [buffer], offset)):
+                    raise changed
+                buffer, offset = buffer[count:], offset + count
+
+        snapshot, after = Snapshot(before.st_size, fill), os.fstat(file.fileno())
+        is_touched = before.st_mtime_ns != after.st_mtime_ns and not has_checksums
+        if is_touched or before.st_size != after.st_size:
+            raise changed
+        return snapshot
+
+    @staticmethod
+    def of_bytes(data: bytes | memoryview) -> Snapshot:
+        source = memoryview(data)
+
+        def fill(buffer: memoryview, offset: int) -> None:
+            buffer[:] = source[offset : offset + len(buffer)]
+
+        return Snapshot(len(source), fill)
+
+    def crc32(self, start: int, stop: int) -> int:
+        """Of `data[start:stop]`. Only the pages at its two ends are read again."""
+        checksum = 0
+        for page in range(start - start % _HUGE_PAGE, stop, _HUGE_PAGE):
+            part = self.data[max(page, start) : min(page + _HUGE_PAGE, stop)]
+            if len(part) == _HUGE_PAGE:
+                known = self._checksums[page // _HUGE_PAGE]
+                checksum = zlib_ng.crc32_combine(checksum, known, _HUGE_PAGE)
+            else:
+                checksum = zlib_ng.crc32(part, checksum)
+        return checksum
+
+
+def _pages(size: int) -> memoryview:
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    if size < _HUGE_PAGE:
+        return memoryview(mmap.mmap(-1, max(size, 1), flags))[:size]
+    pages = mmap.mmap(-1, size + _HUGE_PAGE, flags)
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(pages)) % _HUGE_PAGE
+    with suppress(OSError):  # where the system has no huge pages
+        pages.madvise(mmap.MADV_HUGEPAGE, start, size)
+    return memoryview(pages)[start : start + size]
+
+
+def _for_each(work: Callable[[int], None], items: range) -> None:
+    """Not an executor, which refuses work once the main thread has ended."""
+    waiting = iter(items)
+    errors: list[BaseException] = []
+
+    def serve() -> None:
+        try:
+            while not errors and (item := next(waiting, None)) is not None:
+                work(item)
+        except BaseException as error:
+            errors.append(error)
+
+    helpers = []
+    with suppress(RuntimeError):  # the system has no more threads to give
+        for _ in range(min(len(os.sched_getaffinity(0)), _MOST_THREADS, len(items) // 2) - 1):
+            helper = threading.Thread(target=serve, name="treadle-read")
+            helper.start()
+            helpers.append(helper)
+    serve()
+    for helper in helpers:
+        helper.join()
+    if errors:
+        raise errors[0]
