@@ -6,6 +6,7 @@ import itertools
 import numpy as np
 import pytest
 
+from tests.support.floats import assert_identical, division_operands
 from tests.support.loops import elementwise
 from tests.support.native import Native, runnable_targets
 from treadle.ir import expr as ex
@@ -80,6 +81,19 @@ def test_exact_operations(dtype, target, lanes):
     assert_same(selected, np.where(operations.apply("lt", a, b), a, b), "select")
     for name, found in zip(names, outputs, strict=True):
         assert_same(found, operations.apply(name, *(a, b)[: OPERATIONS[name].arity]), name)
+
+
+@pytest.mark.parametrize(("target", "lanes"), [SHAPES[0], ("cpu", 1), SHAPES[-1]])
+@pytest.mark.parametrize("dtype", [DType.f32, DType.f64], ids=str)
+def test_remainders_of_floats_are_exact(dtype, target, lanes):
+    meanings = {"rem": np.fmod, "mod": np.mod, "floordiv": np.floor_divide}
+    computations = [functools.partial(ex.apply, name) for name in meanings]
+    inputs, outputs = run(
+        computations, division_operands(dtype.numpy, 20000), target, lanes, "fast"
+    )
+    for (name, meaning), found in zip(meanings.items(), outputs, strict=True):
+        with np.errstate(all="ignore"):
+            assert_identical(found, meaning(*inputs), name)
 
 
 @pytest.mark.parametrize(("target", "lanes"), SHAPES)

@@ -1,8 +1,11 @@
 """The math functions of the kernel language, at the values where formulas go wrong."""
 
+import operator
+
 import numpy as np
 import pytest
 
+from tests.support.floats import assert_identical, division_operands
 from tests.support.schedules import elementwise
 from treadle import ScheduleError, te, tir
 
@@ -35,7 +38,17 @@ def test_functions_of_the_c_library(dtype, error):
 
     wanted = mixture(np, x.astype("float64"))
     np.testing.assert_allclose(elementwise(lambda x: mixture(tir, x), x), wanted, rtol=error)
-    equal(elementwise(te.fmod, -x, x[::-1].copy()), np.fmod(-x, x[::-1]))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize(
+    ("function", "meaning"),
+    [(operator.mod, np.mod), (te.fmod, np.fmod), (te.floordiv, np.floor_divide)],
+)
+def test_remainders_are_exact(function, meaning, dtype):
+    x, y = division_operands(dtype)
+    with np.errstate(all="ignore"):
+        assert_identical(elementwise(function, x, y), meaning(x, y))
 
 
 def test_a_function_of_the_c_library_checks_its_operands():

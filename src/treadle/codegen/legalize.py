@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from treadle.codegen import halves
 from treadle.codegen.halves import HALVES
-from treadle.codegen.math import expand
+from treadle.codegen.math import expand, is_math_function
 from treadle.codegen.split import split_vectors
 from treadle.codegen.whole import without_rounding
 from treadle.ir import expr as ex
@@ -14,7 +14,6 @@ from treadle.ir import nodes as ir
 from treadle.ir import traverse
 from treadle.ir.dtypes import DType
 from treadle.ir.nodes import Expr, Function, Type
-from treadle.ir.operations import OPERATIONS
 from treadle.targets.processors import architecture_of
 from treadle.targets.target import MathMode, Target
 
@@ -33,7 +32,7 @@ def legalize(function: Function, target: Target, math: MathMode) -> Function:
                 if operands[0].type.dtype in HALVES:
                     wide = [halves.widen(operand, target) for operand in operands]
                     return convert(legal(ex.apply(operation, *wide)), type_.dtype)
-                if OPERATIONS[operation].approximate:
+                if is_math_function(operation, type_.dtype):
                     return expand(operation, operands, target, math)
                 if operation in ("min", "max") and _fills_two_registers(type_, target):
                     return _by_halves(operation, operands)

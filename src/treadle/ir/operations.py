@@ -70,9 +70,10 @@ OPERATIONS = {
     "mul": Operation(2, NUMBERS, np.multiply),
     # Integer `div` and `rem` round toward zero, `floordiv` and `mod` down. By zero, all give 0.
     "div": Operation(2, NUMBERS, _div),
-    "rem": Operation(2, INTEGERS, np.fmod),
-    "floordiv": Operation(2, INTEGERS, np.floor_divide),
-    "mod": Operation(2, INTEGERS, np.mod),
+    # Of floats these three are C's fmod and Python's // and %, whatever the size of the quotient.
+    "rem": Operation(2, NUMBERS, np.fmod),
+    "floordiv": Operation(2, NUMBERS, np.floor_divide),
+    "mod": Operation(2, NUMBERS, np.mod),
     "min": Operation(2, ANY, np.minimum),
     "max": Operation(2, ANY, np.maximum),
     "neg": Operation(1, NUMBERS, np.negative),

@@ -337,9 +337,6 @@ def binary(name: str, first: object, second: object) -> Term:
             "Both are integers, so the rounding is ambiguous.",
             "Use // or te.floordiv to round down, te.truncdiv, or convert one to a float.",
         )
-    if name in ("floordiv", "mod") and left.type.dtype.is_float:
-        quotient = apply("floor", left / right)
-        return quotient if name == "floordiv" else left - quotient * right
     return apply(name, left, right)
 
 

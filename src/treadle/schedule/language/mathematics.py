@@ -38,7 +38,7 @@ def _rounding(name: str) -> Callable[[TermLike], Term]:
 
 def _from_c(name: str) -> Callable[..., Term]:
     """A function of the C library, which has it for float and double."""
-    count = 2 if name in ("atan2", "fmod", "hypot") else 1
+    count = 2 if name in ("atan2", "hypot") else 1
 
     def function(*values: TermLike) -> Term:
         terms = list(map(as_term, values))
@@ -60,7 +60,12 @@ floor, ceil, trunc, nearbyint = map(_rounding, ("floor", "ceil", "trunc", "round
 abs, power = partial(apply, "abs"), partial(apply, "pow")
 asin, acos, atan, atan2 = map(_from_c, ("asin", "acos", "atan", "atan2"))
 sinh, cosh, asinh, acosh, atanh = map(_from_c, ("sinh", "cosh", "asinh", "acosh", "atanh"))
-fmod, hypot = map(_from_c, ("fmod", "hypot"))
+hypot = _from_c("hypot")
+
+
+def fmod(x: TermLike, y: TermLike) -> Term:
+    """The exact remainder, with the sign of x. Integers are converted to float32 first."""
+    return apply("rem", *map(_as_float, unify(x, y)))
 
 
 def round(x: TermLike) -> Term:

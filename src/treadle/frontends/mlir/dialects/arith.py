@@ -14,7 +14,6 @@ from treadle.frontends.mlir.scalars import (
     is_nan,
     signed,
     unsigned,
-    with_sign_of,
     wrapped,
 )
 from treadle.frontends.mlir.slots import Slots
@@ -119,18 +118,7 @@ def _negate(t: Translator, op: Operation, a: Expr) -> Expr:
 
 @translates("arith.remf")
 def _remainder(t: Translator, op: Operation, a: Expr, b: Expr) -> Expr:
-    """C's fmod, which is exact: long division, one bit at a time."""
-    code = t.b
-    x, y = (code.let(ex.apply("abs", ex.convert(each, DType.f64))) for each in (a, b))
-    is_defined = code.let(ex.apply("and", ex.apply("lt", x, float("inf")), ex.apply("lt", 0, y)))
-    rest, step = code.variable(x, "rest"), code.variable(y, "step")
-    with code.if_(ex.both(is_defined, ex.apply("le", y, x))):
-        with code.while_(ex.apply("le", ex.add(step, step), rest)):
-            code.assign(step, ex.add(step, step))
-        with code.while_(ex.apply("le", y, rest)):
-            code.assign(rest, ex.select(ex.apply("le", step, rest), ex.sub(rest, step), rest))
-            code.assign(step, ex.mul(step, 0.5))
-    return with_sign_of(ex.convert(ex.select(is_defined, rest, float("nan")), a.type.dtype), a)
+    return ex.apply("rem", a, b)
 
 
 _INTEGER_PREDICATES = ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge")

@@ -39,7 +39,6 @@ _PROMOTING: dict[str, Callable[..., Value]] = {
         name: getattr(arithmetic, name)
         for name in ("acos", "acosh", "asin", "asinh", "atan", "atanh", "cosh", "sinh", "tan")
     },
-    "fmod": functools.partial(arithmetic.modulo, fmod=1),
     "log10": lambda x: ops.mul(ops.log(x), 1 / math.log(10)),
     "log2": lambda x: ops.mul(ops.log(x), 1 / math.log(2)),
     "maximum": ops.maximum,
@@ -48,7 +47,6 @@ _PROMOTING: dict[str, Callable[..., Value]] = {
     "pow": arithmetic.power,
     "reciprocal": arithmetic.reciprocal,
     "relu": activations.relu,
-    "remainder": arithmetic.modulo,
     "rsqrt": lambda x: ops.div(1, ops.sqrt(x)),
     "sign": lambda x: ops.sub(*(ops.cast(ops.less(*p), x.dtype) for p in ((0, x), (x, 0)))),
     "silu": activations.swish,
@@ -104,13 +102,34 @@ def sub(result: Result, a: Operand, b: Operand, alpha: Operand = 1) -> Value:
 @aten("div", "true_divide")
 def div(result: Result, a: Operand, b: Operand, rounding_mode: str | None = None) -> Value:
     a, b = as_value(a, result.wide), as_value(b, result.wide)
-    if result.dtype.is_integer:
-        return ops.elementwise("floordiv" if rounding_mode == "floor" else "div", a, b)
     if rounding_mode == "floor":
-        # The quotient itself may round up to a whole number, as 1 / 0.1 does.
-        exact = ops.elementwise("round", ops.div(ops.sub(a, arithmetic.modulo(a, b)), b))
-        return ops.where(ops.equal(b, 0), ops.div(a, b), exact)
-    return ops.elementwise("trunc", ops.div(a, b)) if rounding_mode else ops.div(a, b)
+        return ops.elementwise("floordiv", a, b)
+    quotient = ops.div(a, b)
+    if rounding_mode and result.dtype.is_float:
+        return ops.elementwise("trunc", ops.cast(quotient, result.dtype))
+    return quotient
+
+
+@aten("floor_divide")
+def floor_divide(result: Result, a: Operand, b: Operand) -> Value:
+    return div(result, a, b, "floor")
+
+
+@aten("fmod")
+def fmod(result: Result, a: Operand, b: Operand) -> Value:
+    """Unlike in other arithmetic, a number is first rounded to f16 or bf16."""
+    return ops.elementwise("rem", as_value(a, result.dtype), as_value(b, result.dtype))
+
+
+@aten("remainder")
+def remainder(result: Result, a: Operand, b: Operand) -> Value:
+    a, b = as_value(a, result.dtype), as_value(b, result.dtype)
+    if result.dtype.is_integer:
+        return ops.elementwise("mod", a, b)
+    # Not `mod`, because here a zero keeps the sign of the dividend.
+    rest = ops.elementwise("rem", a, b)
+    is_opposed = ops.less(ops.where(ops.less(b, 0), ops.neg(rest), rest), 0)
+    return ops.where(is_opposed, ops.add(rest, b), rest)
 
 
 @aten("where.self")
