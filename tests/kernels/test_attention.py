@@ -8,12 +8,12 @@ from treadle.graph.folding import emit
 from treadle.graph.nodes import Attention
 
 
-def attend(q, k, v, *masks, bias=False, fill=None, zero_nan=False):
+def attend(q, k, v, *masks, bias=False, fill=None, zero_nan=False, zero_masked=False):
     """Over [batch, tokens, heads, features], as a transformer has them."""
     q, k, v = (ops.transpose(x, (0, 2, 1, 3)) for x in (q, k, v))
     masks = [ops.broadcast_to(mask, (*q.shape[:-1], k.shape[2])) for mask in masks]
     operands = q, ops.swap_axes(k, 2, 3), v, *masks
-    op = Attention(0.3, bias, fill, zero_nan)
+    op = Attention(0.3, bias, fill, zero_nan, zero_masked)
     result = emit(op, operands, q.dtype, (*q.shape[:-1], v.shape[-1]))
     return ops.transpose(result, (0, 2, 1, 3))
 
@@ -38,6 +38,16 @@ def test_a_wholly_masked_row(fill, zero_nan, math):
     keep = np.tril(np.ones((1, 1, 20, 20), bool), -1)
     x = (1, 20, 2, 16)
     check(lambda *xs: attend(*xs, fill=fill, zero_nan=zero_nan), x, x, x, keep, math=math)
+
+
+@pytest.mark.parametrize("target", ["cpu", "gfx906", "ve"])
+@pytest.mark.parametrize("zeroed", ["zero_nan", "zero_masked"])
+def test_which_rows_are_zeros_and_which_nan(zeroed, target):
+    q, k, v = normal(3, 1, 40, 2, 16)
+    bias = np.where(np.tril(np.ones((1, 1, 40, 40)), -2), 0, -np.inf).astype(np.float32)
+    q[0, 1, 0, 0] = q[0, 5, 0, 0] = v[0, 35, 1, 3] = k[0, 2, 1, 0] = np.nan
+    q[0, 7, 0, 0], v[0, 3, 0, 5], bias[0, 0, 9, 1] = np.inf, np.inf, np.inf
+    check(lambda *xs: attend(*xs, bias=True, **{zeroed: True}), q, k, v, bias, target=target)
 
 
 def test_f64_is_spelled_out():

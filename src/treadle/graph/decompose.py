@@ -30,13 +30,17 @@ def _spell(node: Node, keep: Callable[[Node], bool]) -> Value:
             y = ops.sub(x, ops.mean(x, [-1])) if centered else x
             deviation = ops.sqrt(ops.add(ops.mean(ops.square(y), [-1]), epsilon))
             return ops.mul(y, ops.div(1, deviation))
-        case Attention(scale, has_bias, fill, zero_nan):
+        case Attention(scale, has_bias, fill, zero_nan, zero_masked):
             scores = ops.mul(ops.matmul(x, node.inputs[1]), scale)
             if fill is not None:
                 scores = ops.where(node.inputs[-1], scores, fill)
-            weights = ops.softmax(ops.add(scores, node.inputs[3]) if has_bias else scores)
+            scores = ops.add(scores, node.inputs[3]) if has_bias else scores
+            weights = ops.softmax(scores)
             if weights.node and isinstance(weights.node.op, Softmax) and not keep(weights.node):
                 weights = _spell(weights.node, keep)
+            if zero_masked:
+                is_masked = ops.equal(ops.reduce(scores, "max", [-1]), scores.dtype.lowest)
+                weights = ops.where(is_masked, 0, weights)
             if zero_nan:
                 weights = ops.where(ops.is_nan(weights), 0, weights)
             return ops.matmul(weights, node.inputs[2])

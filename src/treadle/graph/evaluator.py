@@ -132,6 +132,8 @@ def compute(
             return operations.apply(function, *arrays)
         case nodes.Cast():
             return operations.cast(arrays[0], dtype)
+        case nodes.Reinterpret():
+            return arrays[0].view(dtype.numpy)
         case nodes.Reshape():
             return arrays[0].reshape(shape)
         case nodes.Transpose(order):
@@ -189,11 +191,14 @@ def _accumulate(op: Op, arrays: Sequence[Array], shape: tuple[int, ...], sizes: 
         case nodes.Normalize(epsilon, centered):
             y = x - x.sum(-1, keepdims=True) / shape[-1] if centered else x
             return np.asarray(y / np.sqrt((y * y).sum(-1, keepdims=True) / shape[-1] + epsilon))
-        case nodes.Attention(scale, has_bias, fill, zero_nan):
+        case nodes.Attention(scale, has_bias, fill, zero_nan, zero_masked):
             scores = _matmul(x, arrays[1]) * scale
             if fill is not None:
                 scores = np.where(arrays[-1], scores, fill)
-            weights = _softmax(scores + arrays[3] if has_bias else scores)
+            scores = scores + arrays[3] if has_bias else scores
+            weights = _softmax(scores)
+            if zero_masked:
+                weights = np.where(np.isneginf(scores).all(-1, keepdims=True), 0, weights)
             if zero_nan:
                 weights = np.where(np.isnan(weights), 0, weights)
             return _matmul(weights, arrays[2])

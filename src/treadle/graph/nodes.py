@@ -96,6 +96,11 @@ class Cast(Op):
 
 
 @dataclass(frozen=True)
+class Reinterpret(Op):
+    """(x) -> the bits of x as the output's dtype, which is as wide. Neither is bool."""
+
+
+@dataclass(frozen=True)
 class Reshape(Op):
     """(x) -> the same elements in row-major order."""
 
@@ -215,13 +220,15 @@ class Attention(Op):
 
     It is `softmax(where(keep, q @ k * scale, fill) + bias) @ v`. `bias` and the bool `keep` are
     [*batch, m, n]; `keep` is there when `fill` is not None. With `zero_nan`, a row whose softmax
-    is NaN has weights of zero, which is how PyTorch treats a row that is wholly masked.
+    is NaN has weights of zero, as PyTorch's ONNX exports spell it. With `zero_masked`, only a row
+    whose scores are all minus infinity has, as in PyTorch itself.
     """
 
     scale: float
     has_bias: bool
     fill: float | None
     zero_nan: bool
+    zero_masked: bool = False
 
 
 @dataclass(frozen=True, eq=False)

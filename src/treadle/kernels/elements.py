@@ -15,8 +15,9 @@ from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir.buffer import Buffer
 from treadle.ir.builder import Builder
+from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Shape
-from treadle.ir.nodes import Expr
+from treadle.ir.nodes import Expr, Type
 
 
 class Elements:
@@ -71,6 +72,10 @@ class Elements:
         if (viewed := view_indices(node, indices)) is not None:
             return self.read(node.inputs[0], viewed, guard)
         match node.op:
+            case g.Constant(array) if array.item() != array.item():
+                # A Python float would lose a NaN's payload.
+                bits = array.view(f"u{array.itemsize}")
+                return ex.reinterpret(ex.as_expr(bits.item(), DType.of(bits)), Type(result.dtype))
             case g.Constant(array):
                 return ex.as_expr(array.item(), result.dtype)
             case g.Iota():
@@ -85,6 +90,8 @@ class Elements:
                 return ex.apply(function, *[self.read(x, indices, guard) for x in node.inputs])
             case g.Cast():
                 return ex.convert(self.read(node.inputs[0], indices, guard), result.dtype)
+            case g.Reinterpret():
+                return ex.reinterpret(self.read(node.inputs[0], indices, guard), Type(result.dtype))
             case g.Pad(before):
                 x, fill = node.inputs
                 inner = tuple(index - skip for index, skip in zip(indices, before, strict=True))

@@ -19,7 +19,7 @@ from treadle.plan.layout import axis_after_reshape
 VIEWS = g.Reshape, g.Transpose, g.Slice, g.Broadcast
 #: Nodes whose elements cost nothing to make again.
 FREE = *VIEWS, g.Iota, g.Sizes
-INLINABLE = *FREE, g.Elementwise, g.Cast, g.Pad, g.Gather
+INLINABLE = *FREE, g.Elementwise, g.Cast, g.Reinterpret, g.Pad, g.Gather
 #: Nodes that the host function runs. Nothing moves across one, as it may guard what follows.
 BARRIERS = g.ReadSize, g.If, g.Loop
 WITHOUT_EPILOGUE = g.Concat, g.Scatter
@@ -91,7 +91,7 @@ class _Fusion:
         if isinstance(node.op, g.Cast) and x.dtype.size == 1 and len(self.readers[x]) > 1:
             # These bytes are stored anyway, and are cheaper to read than their wider copy.
             return
-        if isinstance(node.op, g.Elementwise | g.Cast):
+        if isinstance(node.op, g.Elementwise | g.Cast | g.Reinterpret):
             self.place[result] = place
         elif self._is_free_to_store_as(node):
             self.place[result] = place[0], result

@@ -46,7 +46,7 @@ def _inherited(
         case g.Elementwise() | g.Concat():
             # The newest operand is the one whose kernel this node may be fused into.
             return minor[max(node.inputs, key=age.__getitem__)]
-        case g.Cast() | g.Slice() | g.Pad() | g.Pool() | g.Reduce():
+        case g.Cast() | g.Reinterpret() | g.Slice() | g.Pad() | g.Pool() | g.Reduce():
             return minor[node.inputs[0]]
         case g.Softmax() | g.Normalize() | g.Scan() if target.gpu:
             # Threads that read side by side then write side by side.

@@ -170,6 +170,7 @@ def _saturate(code: Code, value: Value, source: Type, to: Type) -> Value:
 def emit_reinterpret(code: Code, value: Value, source: Type, to: Type) -> Value:
     if source.scope and to.scope:
         return value
+    value = value._replace(number=None)  # which would go on standing for the old type's number
     if source.scope:
         value = code.cast("ptrtoint", value, "i64")
     else:

@@ -5,7 +5,7 @@ from typing import TypeAlias
 from treadle.errors import ModelError
 from treadle.graph.folding import emit, full, sizes
 from treadle.graph.match import Scalar
-from treadle.graph.nodes import Cast, Elementwise, Value
+from treadle.graph.nodes import Cast, Elementwise, Reinterpret, Value
 from treadle.graph.ops.checks import common_dtype
 from treadle.graph.ops.views import broadcast_shapes, broadcast_to
 from treadle.ir.dtypes import DType
@@ -17,6 +17,15 @@ Operand: TypeAlias = Value | Scalar | IndexExpr
 
 def cast(x: Value, dtype: DType) -> Value:
     return x if x.dtype is dtype else emit(Cast(), [x], dtype, x.shape)
+
+
+def reinterpret(x: Value, dtype: DType) -> Value:
+    """The same bits as another dtype. Every byte but 0 is true."""
+    if dtype.size != x.dtype.size:
+        raise ModelError(f"{x.dtype} and {dtype} differ in width")
+    if dtype is x.dtype or not (dtype.is_float or x.dtype.is_float):
+        return cast(x, dtype)
+    return emit(Reinterpret(), [x], dtype, x.shape)
 
 
 def scalar(number: Scalar | IndexExpr, dtype: DType = DType.i64) -> Value:

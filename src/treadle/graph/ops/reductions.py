@@ -18,7 +18,7 @@ from treadle.graph.nodes import (
     Value,
     Window,
 )
-from treadle.graph.ops.arithmetic import div, mul
+from treadle.graph.ops.arithmetic import add, both, cast, div, elementwise, less, mul
 from treadle.graph.ops.checks import (
     check_rank,
     checked_axes,
@@ -39,6 +39,7 @@ from treadle.graph.ops.views import (
     unsqueeze,
     with_shape,
 )
+from treadle.ir.dtypes import DType
 from treadle.ir.index import Shape, product
 from treadle.ir.operations import FLOATS, NUMBERS, OPERATIONS
 
@@ -56,7 +57,21 @@ def reduce_all(x: Value, reducer: Reducer) -> Value:
 
 
 def mean(x: Value, axes: Sequence[int]) -> Value:
-    return div(reduce(x, "add", axes), product(x.shape[axis] for axis in axes))
+    """That of integers is exact however large their sum, and rounds toward zero."""
+    count = product(x.shape[axis] for axis in axes)
+    if not x.dtype.is_integer:
+        return div(reduce(x, "add", axes), count)
+    if x.dtype.size >= 4:
+        require(count, "le", 1 << 32, "a mean takes at most 2^32 integers, not ", count)
+    wide = DType.u64 if x.dtype is DType.u64 else DType.i64
+    if x.dtype.size < 8:
+        return cast(div(reduce(cast(x, wide), "add", axes), count), x.dtype)
+    # Nothing is wider, so the quotients and the remainders are added up apart.
+    whole = reduce(elementwise("floordiv", x, count), "add", axes)
+    rests = reduce(cast(elementwise("mod", x, count), DType.u64), "add", axes)
+    floor = add(whole, cast(div(rests, count), wide))
+    was_rounded_away = both(less(floor, 0), less(0, elementwise("rem", rests, count)))
+    return add(floor, cast(was_rounded_away, wide))
 
 
 def scan(x: Value, reducer: Reducer, axis: int) -> Value:
@@ -106,6 +121,7 @@ def attention(
     keep: Value | None,
     *,
     zero_nan: bool = False,
+    zero_masked: bool = False,
 ) -> Value:
     """softmax(q @ k * scale + bias) @ v, over the keys that `keep` allows.
 
@@ -120,7 +136,7 @@ def attention(
     keys = k.shape[-1]
     k, v = broadcast_to(k, (*batch, depth, keys)), broadcast_to(v, (*batch, keys, v.shape[-1]))
     masks = [broadcast_to(mask, (*batch, queries, keys)) for mask in (bias, keep) if mask]
-    op = Attention(scale, bias is not None, -math.inf if keep else None, zero_nan)
+    op = Attention(scale, bias is not None, -math.inf if keep else None, zero_nan, zero_masked)
     return emit(op, [q, k, v, *masks], dtype, (*batch, queries, v.shape[-1]))
 
 

@@ -10,7 +10,8 @@ from treadle.graph import nodes as g
 from treadle.graph.nodes import Graph, Node, Value
 from treadle.ir.dtypes import DType
 
-_STEPS = frozenset({"floor", "ceil", "trunc", "round", "eq", "ne", "lt", "le"})
+_ROUNDINGS = "floor", "ceil", "trunc", "round", "floordiv", "mod", "rem"
+_STEPS = frozenset({*_ROUNDINGS, "eq", "ne", "lt", "le"})
 #: What comes of these has no exact value to keep, because their sums may be in any order.
 _INEXACT = g.MatMul, g.Conv, g.Softmax, g.Normalize, g.Attention
 
@@ -44,4 +45,4 @@ def _may_step(node: Node) -> bool:
             return not node.outputs[0].dtype.is_float
         case g.Elementwise(function):
             return function in _STEPS
-    return isinstance(node.op, g.If | g.Loop)
+    return isinstance(node.op, g.Reinterpret | g.If | g.Loop)

@@ -131,8 +131,10 @@ def _score(frame: Frame, op: g.Attention, row: Buffer, query: Shape) -> Expr:
 def _weigh(frame: Frame, op: g.Attention, row: Buffer, largest: Expr) -> Expr:
     """Turns a row of scores into weights, and gives the factor that makes them add up to 1."""
     b, function = frame.b, "exp" if frame.machine.math == "strict" else "exp_flush"
+    if op.zero_masked:
+        largest = b.let(ex.select(ex.apply("ne", largest, largest.type.dtype.lowest), largest, 0))
     total = exponentiate(frame, row, largest, function)
-    # The largest weight is 1, so this changes only the sum of no keys at all.
+    # The largest weight is 1, so this changes only the sum of no weights at all.
     scale = b.variable(ex.apply("div", 1, ex.apply("max", total, 1)), "scale")
     if op.zero_nan:
         with b.if_(ex.apply("ne", total, total)):

@@ -170,6 +170,9 @@ class _Softmax:
         factor = b.let(ex.apply(function, ex.sub(self._largest, shift)), "factor")
         b.assign(self._total, ex.fma(self._total, factor, ex.reduce_lanes("add", weights)))
         b.assign(self._largest, largest)
+        if self._op.zero_nan:
+            # The total keeps a NaN of the scores, and what is mixed only one of the values.
+            weights, factor = (ex.select(ex.apply("eq", x, x), x, 1) for x in (weights, factor))
         narrowed = ex.convert(weights, self.weights.pointer.type.dtype)
         b.store(self.weights.pointer, self.weights.position(self._row, self._key), narrowed)
         b.store(self.factors.pointer, self._row, factor, ex.less(self._key, 1))
@@ -179,12 +182,13 @@ class _Softmax:
         self._frame.b.store(self._totals.pointer, self._row, total, ex.less(self._key, 1))
 
     def normalized(self, row: Index, mixed: Expr) -> Expr:
-        """A total of 0 means no keys, which gives 0, or no key that counts, which gives NaN."""
-        total = self._frame.b.let(self._totals.load(row), "total")
-        quotient = ex.mul(mixed, ex.apply("div", 1, total))
-        keys = self._frame.node.inputs[2].shape[-2]
-        is_defined = ex.apply("lt", 0, total) if self._op.zero_nan else ex.less(0, keys)
-        return ex.select(is_defined, quotient, 0)
+        """A total of 0 means no keys, or no key that counts."""
+        op, total = self._op, self._frame.b.let(self._totals.load(row), "total")
+        factor, keys = ex.apply("div", 1, total), self._frame.node.inputs[2].shape[-2]
+        counts = ex.less(0, keys)
+        if op.zero_nan or op.zero_masked:
+            counts = ex.apply("lt" if op.zero_nan else "ne", 0, total)
+        return ex.mul(mixed, ex.select(counts, factor, 0))
 
     def _score(self, key: Index, product: Expr) -> Expr:
         frame, op, (q, _, v, *masks) = self._frame, self._op, self._frame.node.inputs

@@ -49,11 +49,7 @@ def build(frame: Frame) -> None:
         b.write(scores, (key, query), element)
 
     def finish(feature: Index, query: Index, element: Expr) -> None:
-        scale = b.let(scales.load(0, query))
-        element = ex.mul(element, scale)
-        if op.zero_nan:
-            element = ex.select(ex.apply("eq", scale, scale), element, 0)
-        frame.write((*head, query, feature), element)
+        frame.write((*head, query, feature), ex.mul(element, scales.load(0, query)))
 
     def run(product: Product) -> None:
         with b.loop("tile", row_tiles(product)) as tile:
@@ -68,7 +64,7 @@ def build(frame: Frame) -> None:
     with b.loop("feature", depth) as i:
         lanes.run(fetch)
     run(Product(keys, queries, [depth], of_keys, lambda query, i: scaled.load(i, query), score))
-    _weigh(frame, lanes, scores, scales)
+    _weigh(frame, op, lanes, scores, scales)
     run(
         Product(
             features, queries, [keys], of_values, lambda query, n: scores.load(n, query), finish
@@ -80,7 +76,7 @@ def _by_query(buffer: Buffer, lanes: Lanes) -> Buffer:
     return Buffer(buffer.pointer, buffer.shape, buffer.strides, -lanes.first)
 
 
-def _weigh(frame: Frame, lanes: Lanes, scores: Buffer, scales: Buffer) -> None:
+def _weigh(frame: Frame, op: g.Attention, lanes: Lanes, scores: Buffer, scales: Buffer) -> None:
     """Turns scores into weights, and finds the factors that make them add up to 1."""
     b, function = frame.b, "exp" if frame.machine.math == "strict" else "exp_flush"
     largest, total = (accumulator(b, each, DType.f32, lanes.count) for each in ("max", "add"))
@@ -88,6 +84,8 @@ def _weigh(frame: Frame, lanes: Lanes, scores: Buffer, scales: Buffer) -> None:
         # A NaN is passed over here, and reaches the sum.
         new = lanes.map(lambda query: scores.load(key, query))
         b.assign(largest, ex.select(ex.apply("lt", largest, new), new, largest))
+    if op.zero_masked:
+        b.assign(largest, ex.select(ex.apply("ne", largest, DType.f32.lowest), largest, 0))
     with b.loop("key", scores.shape[0]) as key:
 
         def weight(query: Index, largest: Expr) -> Expr:
@@ -96,6 +94,16 @@ def _weigh(frame: Frame, lanes: Lanes, scores: Buffer, scales: Buffer) -> None:
             return power
 
         b.assign(total, ex.add(total, lanes.map(weight, largest)))
-    # The largest weight is 1, so this changes only the sum of no keys at all.
+    if op.zero_nan:
+        b.assign(total, ex.select(ex.apply("eq", total, total), total, 0))
+
+        def clear(query: Index, total: Expr) -> None:
+            with b.if_(ex.apply("eq", total, 0)):
+                b.write(scores, (key, query), 0)
+
+        lowest = ex.reduce_lanes("min", ex.select(lanes.mask, total, 1))
+        with b.if_(ex.apply("eq", lowest, 0)), b.loop("key", scores.shape[0]) as key:
+            lanes.run(clear, total)
+    # The largest weight is 1, so this changes only the sum of no weights at all.
     factors = ex.apply("div", 1, ex.apply("max", total, 1))
     lanes.run(lambda query, factor: b.write(scales, (0, query), factor), factors)

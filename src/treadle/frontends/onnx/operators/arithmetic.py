@@ -76,6 +76,11 @@ def total(*xs: Value) -> Value:
 
 @operator("Mean", since=1, in_f32=True)
 def mean(*xs: Value) -> Value:
+    if xs[0].dtype.is_integer:
+        shape = ops.broadcast_shapes(*(x.shape for x in xs))
+        return ops.reshape(
+            ops.mean(ops.stack([ops.broadcast_to(x, shape) for x in xs], 0), [0]), shape
+        )
     return ops.div(total(*xs), len(xs))
 
 
@@ -113,19 +118,8 @@ def bit_shift(x: Value, count: Value, *, direction: str) -> Value:
 @operator("Mod", since=10)
 def modulo(a: Value, b: Value, *, fmod: int = 0) -> Value:
     check_choice("fmod", fmod, (0, 1))
-    dtype = ops.common_dtype([a, b], NUMBERS, "Mod")
-    if dtype.is_integer:
-        return ops.elementwise("rem" if fmod else "mod", a, b)
-    x, y = ops.cast(a, DType.f64), ops.cast(b, DType.f64)
-    length, period = ops.absolute(x), ops.absolute(y)
-    whole = ops.elementwise("floor", ops.div(length, period))
-    rest = ops.elementwise("fma", ops.neg(whole), period, length)
-    # The quotient may have been rounded up to a whole number.
-    rest = ops.where(ops.less(rest, 0), ops.add(rest, period), rest)
-    rest = ops.where(ops.less(length, period), x, ops.where(ops.less(x, 0), ops.neg(rest), rest))
-    if not fmod:
-        rest = ops.where(ops.less(ops.mul(sign(rest), sign(y)), 0), ops.add(rest, y), rest)
-    return ops.cast(rest, dtype)
+    ops.common_dtype([a, b], NUMBERS, "Mod")
+    return ops.elementwise("rem" if fmod else "mod", a, b)
 
 
 @operator("Pow", since=7, in_f32=True)

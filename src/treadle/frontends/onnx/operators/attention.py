@@ -52,6 +52,11 @@ def scaled(q: Value, scale: float | None) -> tuple[Value, float]:
     return ops.div(q, ops.sqrt(ops.scalar(size, q.dtype))), 1.0
 
 
+def as_bias(keep: Value, dtype: DType) -> Value:
+    """ONNX and PyTorch add a mask to the scores, so it does not hide one that is NaN."""
+    return ops.where(keep, ops.scalar(0, dtype), -math.inf)
+
+
 def _grouped(x: Value, shape: Shape, kv_heads: Index) -> Value:
     """A tensor that broadcasts to `shape`, with its heads split by the key that they share."""
     ops.check_rank(x, "the mask", 0, 4)
@@ -117,18 +122,20 @@ def attention(
     elif mask:
         bias = _filled_up(ops.cast(mask, wide), keys, -math.inf)
     shape = batch, heads, queries, keys
-    keep = _grouped(functools.reduce(ops.both, allowed), shape, kv_heads) if allowed else None
+    if allowed:
+        hidden = as_bias(functools.reduce(ops.both, allowed), wide)
+        bias = ops.add(bias, hidden) if bias else hidden
     bias = bias and _grouped(bias, shape, kv_heads)
     q, factor = scaled(_grouped(ops.cast(q, wide), q.shape, kv_heads), scale)
     k, v = (ops.unsqueeze(ops.cast(each, wide), [2]) for each in (ops.swap_axes(k, 2, 3), v))
     # Every query sees the first key unless something other than causality hides it.
-    sees_any = _sees_any(bias, keep) if mask or lengths or left_window_size >= 0 else None
+    sees_any = _sees_any(bias) if bias and (mask or lengths or left_window_size >= 0) else None
     extra = []
     if softcap or outputs == 4:
-        stages = _stages(ops.mul(ops.matmul(q, k), factor), softcap, bias, keep, sees_any)
+        stages = _stages(ops.mul(ops.matmul(q, k), factor), softcap, bias, sees_any)
         y, extra = ops.matmul(stages[3], v), [ops.reshape(stages[qk_matmul_output_mode], shape)]
     else:
-        y = ops.attention(q, k, v, factor, bias, keep)
+        y = ops.attention(q, k, v, factor, bias, None)
         y = ops.where(sees_any, y, 0) if sees_any else y
     y = ops.cast(ops.reshape(y, (batch, heads, queries, y.shape[-1])), dtype)
     return [join_heads(y) if is_joined else y, *present, *(ops.cast(x, dtype) for x in extra)]
@@ -141,21 +148,19 @@ def _filled_up(mask: Value, keys: Index, fill: float) -> Value:
     return ops.with_length(mask, len(mask.shape) - 1, keys, ops.scalar(fill, mask.dtype))
 
 
-def _sees_any(bias: Value | None, keep: Value | None) -> Value:
+def _sees_any(bias: Value) -> Value:
     """Taken from the masks, and not from NaN in the result, so that NaN in the data stays NaN."""
-    seen = [each for each in (keep, bias and ops.invert(ops.equal(bias, -math.inf))) if each]
-    return ops.reduce(functools.reduce(ops.both, seen), "max", [-1])
+    return ops.reduce(ops.invert(ops.equal(bias, -math.inf)), "max", [-1])
 
 
 def _stages(
-    scores: Value, softcap: float, bias: Value | None, keep: Value | None, sees_any: Value | None
+    scores: Value, softcap: float, bias: Value | None, sees_any: Value | None
 ) -> list[Value]:
     """The scores as they are, capped, masked, and as weights."""
     capped = (
         ops.mul(ops.elementwise("tanh", ops.div(scores, softcap)), softcap) if softcap else scores
     )
     masked = ops.add(capped, bias) if bias else capped
-    masked = ops.where(keep, masked, -math.inf) if keep else masked
     weights = ops.softmax(masked)
     return [scores, capped, masked, ops.where(sees_any, weights, 0) if sees_any else weights]
 

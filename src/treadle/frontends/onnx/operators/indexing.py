@@ -84,10 +84,23 @@ def _scatter(x: Value, rank: int, rows: Value, updates: Value, reduction: str) -
 def _scatter_mean(table: Value, rows: Value, updates: Value) -> Value:
     dtype = ops.common_dtype([table, updates], NUMBERS, "a mean")
     wide = DType.f64 if dtype.is_float else DType.u64 if dtype is DType.u64 else DType.i64
-    sums = ops.scatter(ops.cast(table, wide), rows, ops.cast(updates, wide), "add")
-    own, added = (ops.full((each.shape[0], 1), 1, wide) for each in (table, updates))
-    counts = ops.scatter(own, rows, added, "add")
-    return ops.cast(ops.elementwise("div" if dtype.is_float else "floordiv", sums, counts), dtype)
+
+    def total(own: Value, added: Value) -> Value:
+        return ops.scatter(ops.cast(own, wide), rows, ops.cast(added, wide), "add")
+
+    counts = total(*(ops.full((each.shape[0], 1), 1, wide) for each in (table, updates)))
+    if dtype.is_float or dtype.size < 8:
+        quotient = "div" if dtype.is_float else "floordiv"
+        return ops.cast(ops.elementwise(quotient, total(table, updates), counts), dtype)
+    # Nothing is wider, so the quotients and the remainders are added up apart.
+    whole, rests = (
+        total(
+            ops.elementwise(f, table, counts),
+            ops.elementwise(f, updates, ops.take(counts, rows, 0)),
+        )
+        for f in ("floordiv", "mod")
+    )
+    return ops.add(whole, ops.div(rests, counts))
 
 
 @operator("Scatter", since=9)

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from treadle.errors import ModelError
-from treadle.frontends.onnx.operators.attention import join_heads, scaled, split_heads
+from treadle.frontends.onnx.operators.attention import as_bias, join_heads, scaled, split_heads
 from treadle.frontends.torch.registry import Result, aten
 from treadle.graph import ops
 from treadle.graph.nodes import Value
@@ -33,16 +33,15 @@ def attend(
     q = ops.broadcast_to(q, (*result.shape[:-1], q.shape[-1]))
     q, scale = scaled(q, scale)
     k, v = (_for_each_head(x, q) for x in (k, v))
-    is_bool = attn_mask is not None and attn_mask.dtype is DType.bool_
-    bias, keep = (
-        (None, attn_mask) if is_bool else (attn_mask and ops.cast(attn_mask, q.dtype), None)
-    )
+    bias, keep = attn_mask, None
+    if bias:
+        bias = as_bias(bias, q.dtype) if bias.dtype is DType.bool_ else ops.cast(bias, q.dtype)
     if is_causal:
-        earlier = ops.less_equal(ops.iota(k.shape[-2], 1, 2), ops.iota(q.shape[-2], 0, 2))
-        keep = ops.both(keep, earlier) if keep else earlier
-    # A query that the mask leaves no key gives zeros.
-    zero_nan = attn_mask is not None
-    return ops.attention(q, ops.swap_axes(k, -1, -2), v, scale, bias, keep, zero_nan=zero_nan)
+        keep = ops.less_equal(ops.iota(k.shape[-2], 1, 2), ops.iota(q.shape[-2], 0, 2))
+        # Only PyTorch's fused kernel overwrites the scores of later keys.
+        if not bias and (len(q.shape) != 4 or q.shape[-1] != v.shape[-1]):
+            bias, keep = as_bias(keep, q.dtype), None
+    return ops.attention(q, ops.swap_axes(k, -1, -2), v, scale, bias, keep, zero_masked=True)
 
 
 def _for_each_head(x: Value, q: Value) -> Value:

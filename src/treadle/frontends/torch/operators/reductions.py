@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from treadle.frontends.onnx.operators import reductions, selection
 from treadle.frontends.torch.registry import Result, aten
 from treadle.graph import ops
 from treadle.graph.nodes import Reducer, Value
+from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, product
 
 #: None and an empty list stand for every axis.
@@ -21,20 +22,36 @@ def _axes(x: Value, dim: Dims) -> Sequence[int]:
     return ops.checked_axes(dims, len(x.shape)) if dims and x.shape else range(len(x.shape))
 
 
+def _terms(result: Result, x: Value) -> Value:
+    """PyTorch converts to the result's type first, which for any integer is i64 by default."""
+    return ops.cast(ops.cast(x, result.dtype), result.wide)
+
+
 def _reduce(
     reducer: Reducer, result: Result, x: Value, dim: Dims = None, keepdim: bool = False
 ) -> Value:
-    return ops.reshape(ops.reduce(ops.cast(x, result.wide), reducer, _axes(x, dim)), result.shape)
+    if result.dtype is DType.bool_:
+        reducer = "max" if reducer in ("add", "max") else "min"
+    return ops.reshape(ops.reduce(_terms(result, x), reducer, _axes(x, dim)), result.shape)
 
 
 _REDUCERS: dict[Reducer, tuple[str, ...]] = {
     "add": ("sum",),
     "mul": ("prod",),
-    "max": ("amax", "any", "max.default"),
-    "min": ("amin", "all", "min.default"),
+    "max": ("amax", "max.default"),
+    "min": ("amin", "min.default"),
 }
 for _reducer, _names in _REDUCERS.items():
     aten(*_names)(functools.partial(_reduce, _reducer))
+
+
+def _truth(reducer: Reducer, result: Result, x: Value, *axes: Any, **named: Any) -> Value:
+    """The result for bytes is a byte, but still 0 or 1."""
+    return _reduce(reducer, result, ops.cast(x, DType.bool_), *axes, **named)
+
+
+aten("any")(functools.partial(_truth, "max"))
+aten("all")(functools.partial(_truth, "min"))
 
 
 @aten("mean")
@@ -90,9 +107,15 @@ for _reducer in ("max", "min"):
     aten(f"{_reducer}.dim")(functools.partial(_extreme, _reducer))
 
 
-@aten("cumsum")
-def cumsum(result: Result, x: Value, dim: int) -> Value:
-    return ops.scan(ops.cast(x, result.wide), "add", dim)
+def _running(reducer: Reducer, result: Result, x: Value, dim: int) -> Value:
+    """As on PyTorch's CPU, the total of f32s is kept in f64."""
+    x = _terms(result, x)
+    x = ops.cast(x, DType.f64) if result.dtype is DType.f32 else x
+    return ops.scan(x, reducer, dim) if x.shape else x
+
+
+aten("cumsum")(functools.partial(_running, "add"))
+aten("cumprod")(functools.partial(_running, "mul"))
 
 
 @aten("topk")

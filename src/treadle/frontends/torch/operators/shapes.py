@@ -28,6 +28,11 @@ def reshape(result: Result, x: Value, *ignored: object) -> Value:
     return x if x.shape == result.shape else ops.reshape(x, result.shape)
 
 
+@aten("view.dtype")
+def view_bits(result: Result, x: Value, dtype: object) -> Value:
+    return ops.reinterpret(x, result.dtype)
+
+
 @aten("expand")
 def expand(result: Result, x: Value, sizes: object, implicit: bool = False) -> Value:
     return ops.broadcast_to(x, result.shape)
