@@ -1,9 +1,11 @@
 """Reading the three kinds of file, and what is said of a bad one."""
 
+import re
 from pathlib import Path
 
 import pytest
 
+from tests.support import needs
 from tests.support.gemm import CONFIG, CUSTOM, LOGIC, SMALL, write
 from treadle import ModelError, TargetError
 from treadle.gemm.formats import read_source
@@ -52,6 +54,13 @@ def test_library_logic(tmp_path):
     assert request.kind == ProblemType("S", "NN") and request.is_exact_only
     assert request.candidates[1].parameters["ThreadTile"] == (1, 1)
     assert request.winners[-1] == ((200, 200, 1, 64), 3, 9.0)
+
+
+@pytest.mark.parametrize("numbers", ["0011", "3210", "5678"])
+def test_a_row_names_a_solution_by_its_place(tmp_path, numbers):
+    text = re.sub(r"(?<=SolutionIndex: )\d", lambda own: numbers[int(own[0])], LOGIC)
+    [request] = read_source(write(tmp_path, text)).requests
+    assert [winner for _, winner, _ in request.winners] == [0, 1, 1, 2, 3]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
@@ -158,7 +167,7 @@ def test_a_chip_takes_another_chips_logic_only_if_it_has_none(tmp_path):
 )
 def test_amds_own_files(name, chip, solutions, sizes):
     if not (folder := Path(__file__).parents[3] / "shared" / "tensile").is_dir():
-        pytest.skip("needs files from Tensile and rocBLAS, which are not part of this repository")
+        needs.missing("needs files from Tensile and rocBLAS, which are not in this repository")
     [plan] = plans_of(Path(folder, name), architectures=chip)
     assert (plan.candidates, len(plan.sizes) + len(plan.winners)) == (solutions, sizes)
     assert not plan.rejected

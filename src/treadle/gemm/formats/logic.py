@@ -34,13 +34,12 @@ def read_logic(root: Node, source: Source) -> None:
     source.architectures.append(architecture)
     kind = read_problem_type(items[_PROBLEM_TYPE], source, is_derived=True)
     has_batch = is_batched(items[_PROBLEM_TYPE])
-    candidates, positions = [], {}
+    candidates = []
     for position, node in enumerate(items[_SOLUTIONS].items("the solutions")):
         values = parameters.read_used(_read_fields(node, source), has_batch)
-        number = node.get("SolutionIndex", position).integer("SolutionIndex", 0, 1 << 31)
-        positions[number] = position
-        candidates.append(Candidate(values, f"{node.place} SolutionIndex={number}"))
-    winners = [_read_row(row, positions, has_batch) for row in items[_TABLE].items("the table")]
+        candidates.append(Candidate(values, f"{node.place} solution {position}"))
+    rows = items[_TABLE].items("the table")
+    winners = [_read_row(row, len(candidates), has_batch) for row in rows]
     distance = items[_DISTANCE].value if len(items) > _DISTANCE else None
     if distance not in (None, "Euclidean", "Equality"):
         source.warnings.append(
@@ -61,13 +60,17 @@ def _read_fields(node: Node, source: Source) -> dict[str, Node]:
     return fields
 
 
-def _read_row(row: Node, positions: dict[int, int], has_batch: bool) -> tuple[Size, int, float]:
+def _read_row(row: Node, solutions: int, has_batch: bool) -> tuple[Size, int, float]:
+    """A row names a solution by its place in the list. `SolutionIndex` is no key: it repeats."""
     parts = row.items("a row")
     if len(parts) != 2 or len(winner := parts[1].items("a row's winner")) != 2:
         raise row.mistyped("a row", "[size, [solution index, speed]]")
     number, speed = winner[0].integer("a solution index", 0, 1 << 31), winner[1].value
-    if number not in positions:
-        raise winner[0].error(f"no solution has the index {number}. Add it, or remove this row.")
+    if number >= solutions:
+        raise winner[0].error(
+            f"no solution has the index {number}: the list has {solutions}, counted from 0. "
+            "Add it, or remove this row."
+        )
     if not isinstance(speed, int | float) or not math.isfinite(speed):
         raise winner[1].mistyped("a speed", "a number")
-    return read_size(parts[0], has_batch), positions[number], float(speed)
+    return read_size(parts[0], has_batch), number, float(speed)
