@@ -1,5 +1,8 @@
 """`treadle.InferenceSession`, beside ONNX Runtime's."""
 
+import gc
+from contextlib import nullcontext
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -7,8 +10,11 @@ import pytest
 from onnx import TensorProto, helper
 
 import treadle
+from tests.support.drivers import StandIn, build_library
 from tests.support.linear import linear
+from treadle.targets import installed, parse_target
 
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 X = np.random.default_rng(0).random((3, 30), np.float32)
 
 
@@ -64,11 +70,56 @@ def test_options_set_the_threads_and_fix_dimensions(path):
         options.intra_op_threads = 2
 
 
-def test_a_provider_that_is_missing_is_passed_over_with_a_warning(path):
-    providers = [("CoreMLExecutionProvider", {}), "CPUExecutionProvider"]
-    with pytest.warns(UserWarning, match="'CoreMLExecutionProvider' is not available"):
-        session = treadle.InferenceSession(path, providers=providers)
-    assert session.get_providers() == treadle.get_available_providers()[-1:]
+@pytest.fixture
+def drivers(tmp_path, monkeypatch):
+    """Stand-ins for both vendors' libraries. `STAND_IN_CHIP` gives them a GPU."""
+    build_library(cuda := tmp_path / "libcuda.so.1", "nvidia")
+    build_library(tmp_path / "lib/libamdhip64.so", "amd")
+    monkeypatch.setattr(installed, "CUDA_LIBRARIES", [str(cuda)])
+    monkeypatch.setenv("ROCM_PATH", str(tmp_path))
+    return cuda
+
+
+@pytest.mark.parametrize(
+    ("provider", "chip"),
+    [("CoreML", None), ("CUDA", None), ("CUDA", "sm_61"), ("ROCM", None), ("ROCM", "gfx803")],
+)
+def test_a_missing_provider_gets_onnx_runtimes_warning(path, drivers, monkeypatch, provider, chip):
+    """It is missing too if only the kernel knows the GPU, or if the chip is too old."""
+    monkeypatch.setattr(installed, "_amd_chips_in_kernel", lambda root: ["gfx906"])
+    if chip:
+        monkeypatch.setenv("STAND_IN_CHIP", chip)
+    providers, said = [(f"{provider}ExecutionProvider", {"device_id": 1}), CPU], []
+    for engine in (onnxruntime, treadle):
+        with pytest.warns(UserWarning) as caught:
+            session = engine.InferenceSession(path, providers=providers)
+        said.append(str(caught[0].message).replace("AzureExecutionProvider, ", ""))
+        assert session.get_providers() == [CPU]
+    assert said[0] == said[1] and caught[0].filename == __file__
+
+
+def test_listing_providers_does_not_start_a_driver(drivers, monkeypatch):
+    monkeypatch.setenv("STAND_IN_CHIP", "sm_80")
+    stand_in = StandIn(drivers, parse_target("sm_80"))
+    assert treadle.get_available_providers()[0] == CUDA
+    assert not stand_in.calls
+
+
+@pytest.mark.parametrize("failing", [{}, {"load": 222}, {"allocate": 2}], ids=str)
+def test_a_gpu_that_cannot_take_the_model_is_passed_over(path, drivers, monkeypatch, failing):
+    monkeypatch.setenv("STAND_IN_CHIP", "sm_80")
+    kernels = treadle.compile(path, "sm_80")._artifact.kernels
+    stand_in = StandIn(drivers, parse_target("sm_80"), kernels)
+    stand_in.failing = failing
+    warning = pytest.warns(UserWarning, match=f"(?s)Failed to create {CUDA}.*back to {CPU}")
+    with warning if failing else nullcontext():
+        session = treadle.InferenceSession(path, providers=[CUDA, CPU])
+    assert session.get_providers() == [CPU if failing else CUDA]
+    expected = onnxruntime.InferenceSession(path).run(["y"], {"x": X})
+    np.testing.assert_allclose(session.run(["y"], {"x": X}), expected, rtol=1e-5)
+    del session
+    gc.collect()  # while the stand-in can still answer
+    assert (stand_in.complaints, stand_in.retained) == ([], 0)
 
 
 def test_mistakes(path):

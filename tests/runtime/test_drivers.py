@@ -2,19 +2,26 @@
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import cache
 
 import numpy as np
 import pytest
 
 import treadle
+from tests.support import needs
 from tests.support.drivers import StandIn, build_library
-from tests.support.graphs import artifact_of, assert_close, model_of, normal, weights
+from tests.support.graphs import artifact_of, assert_close, kernel_of, model_of, normal, weights
+from treadle import te
+from treadle.gemm.launch import scratch
 from treadle.graph import ops
 from treadle.graph.evaluator import evaluate
+from treadle.ir.device import Span
+from treadle.ir.parser import parse
 from treadle.module import Module
-from treadle.runtime import drivers
+from treadle.runtime import open_device
 from treadle.targets import installed, parse_target
+from treadle.tools.resources import find_ptxas, resources_of
 
 MODEL = model_of(lambda x: (ops.softmax(ops.add(x, weights(40)), axis=1), x), ("rows", 40))
 
@@ -34,12 +41,11 @@ def run_and_compare(module, rows):
 @pytest.fixture(params=["gfx906", "sm_80"])
 def driver(request, tmp_path, monkeypatch):
     target, path = parse_target(request.param), tmp_path / "lib/libamdhip64.so"
-    path.parent.mkdir()
     build_library(path, target.gpu.vendor)
     monkeypatch.setenv("ROCM_PATH", str(tmp_path))
-    monkeypatch.setattr(drivers, "CUDA_LIBRARY", str(path))
+    monkeypatch.setattr(installed, "CUDA_LIBRARIES", [str(path)])
     stand_in = StandIn(path, target, built(request.param).kernels)
-    stand_in.artifact = built(request.param)
+    stand_in.artifact, stand_in.chip = built(request.param), request.param
     yield stand_in
     gc.collect()  # while the stand-in can still answer
     assert stand_in.complaints == []
@@ -69,7 +75,8 @@ def test_threads_share_one_module(driver):
 def test_every_return_code_is_checked(driver):
     module = Module(driver.artifact)
     run_and_compare(module, 2)
-    for rows, name in enumerate(sorted(driver.calls), 3):
+    # A device that does not tell its chip is still tried.
+    for rows, name in enumerate(sorted(driver.calls.keys() - {"properties"}), 3):
         driver.failing = {name: 719}
         with pytest.raises(treadle.TargetError, match=r"gave plantedError \(719\)"):
             run_and_compare(Module(driver.artifact), rows)
@@ -89,18 +96,79 @@ def test_with_no_device_the_simulator_is_suggested(driver):
 
 
 def test_with_no_library_the_simulator_is_suggested(tmp_path, monkeypatch):
-    monkeypatch.setattr(drivers, "CUDA_LIBRARY", str(tmp_path / "libcuda.so.1"))
+    monkeypatch.setattr(installed, "CUDA_LIBRARIES", [str(tmp_path / "libcuda.so.1")])
     with pytest.raises(treadle.TargetError, match=r"libcuda.so.1.*--device sim"):
         run_and_compare(Module(built("sm_80")), 1)
 
 
-def test_the_installed_nvidia_chip_is_found(tmp_path):
-    build_library(path := tmp_path / "libcuda.so", "nvidia")
-    stand_in = StandIn(path, parse_target("sm_80"))
-    for stand_in.capability, chip in [((8, 6), "sm_86"), ((12, 0), "sm_90"), ((6, 1), "sm_61")]:
-        assert installed.nvidia_chips(str(path)) == [chip]
-    stand_in.failing = {"init": 100}
-    assert installed.nvidia_chips(str(path)) == []
+def test_the_callers_device_stays_current(driver):
+    """On AMD, the code is also for the third device, and not for the first."""
+    driver.chips[:0] = ["gfx1036", "gfx1100"]
+    driver.current[:] = theirs = [1] if driver.vendor == "amd" else [0, 0xF00D]
+    module = Module(driver.artifact)
+    run_and_compare(module, 3)
+    assert driver.current == theirs
+    driver.failing = {"launch": 719}
+    with pytest.raises(treadle.TargetError):
+        run_and_compare(module, 3)
+    del module
+    gc.collect()
+    assert driver.current == theirs and not driver.modules
+
+
+@pytest.mark.parametrize("count", [512, 513, 600])
+def test_a_kernel_takes_any_number_of_arguments(driver, count):
+    """Drivers take 4 KiB of them, which is 512."""
+    pointers = ", ".join(f"x{n}: global_i64" for n in range(count - 2))
+    text = f"""
+@kernel(workgroup=1)
+def wide(task: index, thread: index, y: global_i64, {pointers}, at: index):
+    store(y, at, load(x7, 0) - load(x{count - 3}, 0))
+"""
+    target, words = parse_target(driver.chip), np.arange(8 * count, dtype=np.int64)
+    driver.serve([kernel := kernel_of(parse(text)[0], target, back_end=True)])
+    if not (driver.vendor == "amd" or find_ptxas()):
+        needs.missing("needs ptxas (pip install nvidia-cuda-nvcc)")
+    assert resources_of(kernel, target).spills == 0
+    with closing(open_device(None, target)) as device, scratch(device) as memory:
+        device.load([kernel])
+        start = memory.upload("words", words).address
+        y, *xs = (Span("words", start + 64 * n, 64) for n in range(count - 1))
+        device.launch("wide", 1, [y, *xs, 0])
+        device.launch("wide", 1, [y, *xs[::-1], 1])
+        device.download(words.ctypes.data, start, 16)
+    assert words[:2].tolist() == [8 * (10 - count), 8 * (count - 10)]
+
+
+def test_a_concat_of_600_inputs(driver):
+    parts = [normal(2, seed=n) for n in range(600)]
+    model = model_of(lambda *xs: ops.concat(xs, 0), *parts)
+    artifact = artifact_of(model, driver.chip, back_end=True)
+    driver.serve(artifact.kernels)
+    [joined] = Module(artifact).run({f"x{n}": x for n, x in enumerate(parts)}).values()
+    np.testing.assert_array_equal(joined, np.concatenate(parts))
+
+
+def test_a_grid_may_pass_65535_in_y_and_z(driver):
+    x = te.placeholder((70_000,), name="x")
+    y = te.compute(x.shape, lambda i: x[i] + 1, name="y")
+    z = te.compute(x.shape, lambda i: y[i] * 2, name="z")
+    schedule = te.create_schedule(z.op)
+    for tensor, axis in ((y, "blockIdx.y"), (z, "blockIdx.z")):
+        schedule[tensor].bind(tensor.op.axis[0], te.thread_axis(axis))
+    function = treadle.build(schedule, [x, z], target=driver.chip)
+    driver.serve(function._artifact.kernels)
+    function(given := normal(70_000), found := np.empty(70_000, np.float32))
+    np.testing.assert_array_equal(found, (given + 1) * 2)
+
+
+@pytest.mark.parametrize("driver", ["gfx906"], indirect=True)
+@pytest.mark.parametrize("grid", [(1 << 31, 1, 1), (1, 65_536, 1), (1, 1, 65_536)])
+def test_a_grid_that_hip_rejects_is_refused_by_name(driver, grid):
+    with closing(open_device(None, parse_target(driver.chip))) as device:
+        device.load(kernels := driver.artifact.kernels)
+        with pytest.raises(treadle.InputError, match=f"{kernels[0].name} needs {grid[0]} by"):
+            device.launch_packed(kernels[0].name, grid, b"")
 
 
 @pytest.mark.gpu

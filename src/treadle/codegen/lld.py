@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.util
-import os
 import shutil
 import subprocess
 import tempfile
@@ -11,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from treadle.errors import TargetError
+from treadle.targets.installed import rocm_folders
 
 __all__ = ["find_linker", "find_llvm_tool", "link_shared"]
 
@@ -20,7 +20,8 @@ def find_llvm_tool(name: str) -> tuple[str, ...] | None:
     spec = importlib.util.find_spec("ziglang")
     if spec and spec.origin and (zig := shutil.which("zig", path=Path(spec.origin).parent)):
         return zig, name
-    for folder in (None, _rocm() / "llvm/bin", _rocm() / "lib/llvm/bin"):
+    in_rocm = [rocm / each for rocm in rocm_folders() for each in ("llvm/bin", "lib/llvm/bin")]
+    for folder in (None, *in_rocm):
         if tool := shutil.which(name, path=folder):
             return (tool,)
     return None
@@ -30,13 +31,9 @@ def find_linker() -> tuple[str, ...]:
     if linker := find_llvm_tool("ld.lld"):
         return linker
     raise TargetError(
-        f"code for an AMD GPU must be linked, but there is no ld.lld on the PATH or in {_rocm()}. "
+        "code for an AMD GPU must be linked, but there is no ld.lld on the PATH or in ROCm. "
         "Install one with `pip install ziglang`."
     )
-
-
-def _rocm() -> Path:
-    return Path(os.environ.get("ROCM_PATH") or "/opt/rocm")
 
 
 def link_shared(linker: Sequence[str], *objects: bytes) -> bytes:

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import enum
 import functools
+import itertools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from treadle.compiler import compile
-from treadle.errors import InputError
+from treadle.errors import Error, InputError, InternalError, ModelError
 from treadle.frontends.source import OnnxLike, open_onnx
 from treadle.ir.dtypes import Array
+from treadle.module import Module
 from treadle.targets import installed
 
 if TYPE_CHECKING:
@@ -31,11 +33,11 @@ __all__ = [
 ]
 
 _CPU = "CPUExecutionProvider"
-#: Each provider's target, and what lists the chips that it needs.
-_GPUS: dict[str, tuple[str, Callable[[], list[str]]]] = {
-    "CUDAExecutionProvider": ("cuda", installed.nvidia_chips),
-    "ROCMExecutionProvider": ("rocm", installed.amd_chips),
-    "MIGraphXExecutionProvider": ("rocm", installed.amd_chips),
+#: Each provider's target and vendor.
+_GPUS = {
+    "CUDAExecutionProvider": ("cuda", "nvidia"),
+    "ROCMExecutionProvider": ("rocm", "amd"),
+    "MIGraphXExecutionProvider": ("rocm", "amd"),
 }
 
 
@@ -106,14 +108,14 @@ class ModelMetadata:
 
 
 def get_available_providers() -> list[str]:
-    """The names of ONNX Runtime's providers whose hardware this machine has."""
-    return [*(name for name, (_, chips) in _GPUS.items() if chips()), _CPU]
+    """The names of ONNX Runtime's providers whose hardware and driver this machine has."""
+    return list(filter(_is_available, (*_GPUS, _CPU)))
 
 
 class InferenceSession:
     """Stands in for ONNX Runtime's. Several threads may run it at once.
 
-    The first of `providers` that this machine has chooses the target, and otherwise the CPU does.
+    The first of `providers` that can run the model chooses the target, and otherwise the CPU does.
     """
 
     def __init__(
@@ -130,17 +132,13 @@ class InferenceSession:
             )
         self._options = options = sess_options or SessionOptions()
         self._source = open_onnx(path_or_bytes)
-        self._provider = _choose(providers or (), provider_options or ())
+        gpus = _gpus_before_cpu(providers or (), provider_options or ())
         self._dimensions, threads = dict(options._dimensions), options.intra_op_num_threads
         if threads and options.execution_mode == ExecutionMode.ORT_PARALLEL:
             threads = max(threads, options.inter_op_num_threads)
+        self._provider, module = self._compile(gpus, threads or None)
         #: The compiled model, which can be saved or profiled.
-        self.module = compile(
-            self._source,
-            "cpu" if self._provider == _CPU else _GPUS[self._provider][0],
-            input_shapes=self._fixed_shapes(),
-            threads=threads or None,
-        )
+        self.module = module
         self._dtypes = {info.name: info.dtype.numpy for info in self.module.inputs}
 
     def run(
@@ -202,6 +200,23 @@ class InferenceSession:
         """The options that the session was made with."""
         return self._options
 
+    def _compile(self, gpus: Sequence[str], threads: int | None) -> tuple[str, Module]:
+        """A GPU is tried at once: its driver may refuse the code, or lack room for the weights."""
+        build = functools.partial(
+            compile, self._source, input_shapes=self._fixed_shapes(), threads=threads
+        )
+        for provider, following in zip(gpus, [*gpus[1:], _CPU], strict=False):
+            try:
+                module = build(_GPUS[provider][0])
+                _ = module.device
+                return provider, module
+            except (InputError, InternalError, ModelError):
+                raise
+            except Error as error:
+                message = f"Failed to create {provider}: {error}\nFalling back to {following}."
+                warnings.warn(message, stacklevel=3)
+        return _CPU, build("cpu")
+
     @functools.cached_property
     def _proto(self) -> ModelProto:
         return self._source.structure()
@@ -231,21 +246,34 @@ class InferenceSession:
             raise InputError(f"input {name!r} is not an array: {error}") from error
 
 
-def _choose(providers: Sequence[Any], options: Sequence[Mapping[str, Any]]) -> str:
+def _is_available(provider: str) -> bool:
+    if provider in _GPUS:
+        return bool(installed.usable_chips(_GPUS[provider][1]))
+    return provider == _CPU
+
+
+def _gpus_before_cpu(providers: Sequence[Any], options: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Those that are available, in the order given."""
     if isinstance(providers, str):
         raise InputError(f"providers is a string. Give a list, as in [{providers!r}].")
+    available: dict[str, Mapping[str, Any]] = {}
     for position, provider in enumerate(providers):
         given = options[position] if position < len(options) else {}
         name, settings = (provider, given) if isinstance(provider, str) else provider
-        if name == _CPU:
-            break
-        if name in _GPUS and _GPUS[name][1]():
-            if int(settings.get("device_id", 0)):
-                raise InputError(
-                    f"device_id is {settings['device_id']}, but Treadle runs on the first GPU. "
-                    "Choose another with CUDA_VISIBLE_DEVICES or HIP_VISIBLE_DEVICES."
-                )
-            return str(name)
-        available = ", ".join(get_available_providers())
-        warnings.warn(f"{name!r} is not available. These are: {available}.", stacklevel=3)
-    return _CPU
+        if _is_available(name):
+            available.setdefault(name, settings)
+        else:
+            # ONNX Runtime's text, to the missing space, since programs filter warnings by it.
+            warnings.warn(
+                f"Specified provider '{name}' is not in available provider names."
+                f"Available providers: '{', '.join(get_available_providers())}'",
+                stacklevel=3,
+            )
+    gpus = list(itertools.takewhile(_GPUS.__contains__, available))
+    for name in gpus:
+        if number := int(available[name].get("device_id", 0)):
+            raise InputError(
+                f"device_id is {number}, but Treadle runs on the first GPU. "
+                "Choose another with CUDA_VISIBLE_DEVICES or HIP_VISIBLE_DEVICES."
+            )
+    return gpus

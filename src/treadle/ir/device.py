@@ -6,6 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+#: Drivers take 4 KiB of arguments. A kernel that has more takes the address of a table of them.
+MAX_ARGUMENTS = 512
+#: That one parameter's name in LLVM IR.
+TABLE = "%arguments"
+
 
 @dataclass(frozen=True)
 class DeviceKernel:
@@ -19,6 +24,11 @@ class DeviceKernel:
     code: bytes
     #: As emitted, before optimization. This is what the simulator runs.
     llvm_ir: str
+
+    @property
+    def takes_table(self) -> bool:
+        """Whether its arguments go to it in device memory, one word after another."""
+        return len(self.parameters) > MAX_ARGUMENTS and f" {TABLE})" in self.llvm_ir
 
 
 @dataclass(frozen=True)

@@ -1,30 +1,93 @@
-"""Which GPU this machine has, for the targets `rocm` and `cuda` that name no chip."""
+"""Which GPUs this machine has, and where their drivers are.
+
+Only a driver knows what its settings hide or rename, and under WSL2 only it knows anything. But a
+process that has started one cannot use the GPU after a fork. So a child process asks.
+"""
 
 from __future__ import annotations
 
-import ctypes
 import functools
+import importlib.util
+import os
 import re
+import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from treadle.targets.gpus import CHIPS
 
-__all__ = ["CUDA_LIBRARY", "amd_chips", "chip", "nvidia_chips"]
+__all__ = [
+    "amd_chips",
+    "chip",
+    "driver_libraries",
+    "nvidia_chips",
+    "rocm_folders",
+    "usable_chips",
+]
 
-CUDA_LIBRARY = "libcuda.so.1"
-
+#: The second is WSL2's, which a container's loader may not know.
+CUDA_LIBRARIES = "libcuda.so.1", "/usr/lib/wsl/lib/libcuda.so.1"
+_HIP_LIBRARIES = tuple(f"libamdhip64.so{version}" for version in ("", ".7", ".6", ".5"))
 _ROOT = Path("/")
-#: CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR.
-_CAPABILITY = (75, 76)
+#: For a driver whose GPU hangs.
+_PATIENCE_SECONDS = 60
+
+
+def chip(vendor: str) -> str:
+    """The first visible chip that Treadle knows. With no GPU at all, a common one."""
+    if found := amd_chips() if vendor == "amd" else nvidia_chips():
+        return next((name for name in found if name in CHIPS), found[0])
+    return _common_chip(vendor)
+
+
+def usable_chips(vendor: str) -> list[str]:
+    """Those that the driver offers, and that Treadle can compile for."""
+    found = _ask_driver("amd") if vendor == "amd" else nvidia_chips()
+    return [name for name in found if name in CHIPS]
+
+
+def amd_chips(root: Path = _ROOT) -> list[str]:
+    """The visible ones. Compiling needs no ROCm, so without it the kernel's list serves."""
+    return _ask_driver("amd") or _amd_chips_in_kernel(root)
+
+
+def nvidia_chips() -> list[str]:
+    """For the first device. PTX also runs on later chips, which count as the last one known."""
+    known = [int(name[3:]) for name in CHIPS if name.startswith("sm_")]
+    found = [int(name[3:]) for name in _ask_driver("nvidia")]
+    return [f"sm_{max((each for each in known if each <= own), default=own)}" for own in found]
+
+
+def rocm_folders() -> list[Path]:
+    """Where ROCm may be: the user's choice, the one that pip installs, and the system's."""
+    chosen = os.environ.get("ROCM_PATH")
+    return [Path(chosen)] if chosen else [*_package_folders("_rocm_sdk_core"), Path("/opt/rocm")]
+
+
+def driver_libraries(vendor: str) -> list[str]:
+    """What to give `dlopen`, the likeliest first."""
+    if vendor != "amd":
+        return list(CUDA_LIBRARIES)
+
+    def inside(folders: Sequence[Path]) -> list[str]:
+        return [str(folder / "lib" / name) for folder in folders for name in _HIP_LIBRARIES]
+
+    # PyTorch's wheels for ROCm have a copy of their own.
+    return [*inside(rocm_folders()), *_HIP_LIBRARIES, *inside(_package_folders("torch"))]
+
+
+def _package_folders(name: str) -> list[Path]:
+    """Without importing it."""
+    with suppress(ValueError):  # A module that was put into `sys.modules` may have no spec.
+        if spec := importlib.util.find_spec(name):
+            return list(map(Path, spec.submodule_search_locations or ()))
+    return []
 
 
 @functools.cache
-def chip(vendor: str) -> str:
-    """The first installed chip that Treadle knows. With no GPU at all, a common one."""
-    found = amd_chips() if vendor == "amd" else nvidia_chips()
-    if found:
-        return next((name for name in found if name in CHIPS), found[0])
+def _common_chip(vendor: str) -> str:
     import logging  # It is slow to import, and seldom needed.
 
     maker, default, other = {
@@ -38,32 +101,66 @@ def chip(vendor: str) -> str:
     return default
 
 
-def amd_chips(root: Path = _ROOT) -> list[str]:
-    """As the kernel's driver lists them, which needs no ROCm."""
-    chips = []
-    nodes = root.glob("sys/class/kfd/kfd/topology/nodes/*/properties")
-    for path in sorted(nodes, key=lambda path: path.parent.name.zfill(4)):
-        with suppress(OSError):
-            # Two decimal digits for each of the minor version and the stepping. A CPU has 0.
-            if found := re.search(
-                r"^gfx_target_version (\d+)(\d\d)(\d\d)$", path.read_text(), re.M
-            ):
-                chips.append("gfx{}{:x}{:x}".format(*map(int, found.groups())))
-    return chips
+def _ask_driver(vendor: str) -> list[str]:
+    return list(_run_probe((vendor, *driver_libraries(vendor)), frozenset(os.environ.items())))
 
 
-def nvidia_chips(library: str = CUDA_LIBRARY) -> list[str]:
-    """For the first device. PTX also runs on later chips, which count as the last one known."""
+@functools.lru_cache(8)
+def _run_probe(arguments: tuple[str, ...], environment: frozenset[tuple[str, str]]) -> list[str]:
+    """A driver that is missing, crashes or hangs has no chips."""
+    import subprocess
+
+    command = [sys.executable, "-S", "-P", str(Path(__file__).with_name("probe.py")), *arguments]
     try:
-        driver = ctypes.CDLL(library)
-    except OSError:
+        done = subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            env=dict(environment),
+            timeout=_PATIENCE_SECONDS,
+            check=False,
+        )
+    except subprocess.TimeoutExpired:
         return []
-    device, numbers = ctypes.c_int(), [ctypes.c_int() for _ in _CAPABILITY]
-    if driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), 0):
-        return []
-    for number, attribute in zip(numbers, _CAPABILITY, strict=True):
-        if driver.cuDeviceGetAttribute(ctypes.byref(number), attribute, device):
-            return []
-    capability = 10 * numbers[0].value + numbers[1].value
-    known = [int(name[3:]) for name in CHIPS if name.startswith("sm_")]
-    return [f"sm_{max((each for each in known if each <= capability), default=capability)}"]
+    return [name.decode() for name in re.findall(rb"^chip (\w+)$", done.stdout, re.M)]
+
+
+class _Node(NamedTuple):
+    chip: str
+    uuid: str
+
+
+def _amd_chips_in_kernel(root: Path) -> list[str]:
+    """With ROCm's settings applied. HIP's numbers count the devices that ROCr left visible."""
+    settings, nodes = os.environ, []
+    paths = root.glob("sys/class/kfd/kfd/topology/nodes/*/properties")
+    for path in sorted(paths, key=lambda path: path.parent.name.zfill(4)):
+        with suppress(OSError):
+            fields = dict(re.findall(r"^(\w+) (\d+)$", path.read_text(), re.M))
+            # Two decimal digits for each of the minor version and the stepping. A CPU has 0.
+            if own := re.fullmatch(r"(\d+)(\d\d)(\d\d)", fields.get("gfx_target_version", "")):
+                name = "HSA_OVERRIDE_GFX_VERSION"
+                override = settings.get(f"{name}_{path.parent.name}", settings.get(name, ""))
+                version = re.fullmatch(r"(\d+)\.(\d+)\.(\d+)", override) or own
+                name = "gfx{}{:x}{:x}".format(*map(int, version.groups()))
+                nodes.append(_Node(name, f"gpu-{int(fields.get('unique_id', 0)):016x}"))
+    nodes = _visible(nodes, settings.get("ROCR_VISIBLE_DEVICES"))
+    for_hip = settings.get("HIP_VISIBLE_DEVICES", settings.get("CUDA_VISIBLE_DEVICES"))
+    return [node.chip for node in _visible(nodes, for_hip)]
+
+
+def _visible(nodes: list[_Node], setting: str | None) -> list[_Node]:
+    """A setting lists numbers or UUIDs, and ends at the first that names no device."""
+    if setting is None:
+        return nodes
+    chosen = []
+    for word in map(str.strip, setting.lower().split(",")):
+        named = [
+            number
+            for number, node in enumerate(nodes)
+            if word == str(number) or (word.startswith("gpu-") and node.uuid.startswith(word))
+        ]
+        if len(named) != 1:
+            break
+        chosen += named
+    return [nodes[number] for number in dict.fromkeys(chosen)]

@@ -98,7 +98,7 @@ class _Tracer(DeviceExecutable):
     def _launch(self, site: int, workgroups: int, arguments: Sequence[Span | int]) -> None:
         super()._launch(site, workgroups, arguments)
         kernel = self._code[self._manifest.sites[site].kernel]
-        launch = {
+        launch: dict[str, Any] = {
             "kind": "launch",
             "code": kernel.code,
             "symbol": kernel.name,
@@ -107,6 +107,8 @@ class _Tracer(DeviceExecutable):
             "arguments": list(map(self._argument, arguments)),
             "sources": list(self._manifest.sites[site].sources),
         }
+        if self._kernels[kernel.name].takes_table:
+            launch["takes_table"] = True
         self._steps.append(launch)
 
     def _argument(self, argument: Span | int) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from treadle.codegen.llvm.syntax import Value, global_name, type_of
 from treadle.codegen.llvm.vendors import VENDORS, Vendor
 from treadle.ir import abi
 from treadle.ir import nodes as ir
+from treadle.ir.device import MAX_ARGUMENTS, TABLE
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Symbol
 from treadle.ir.nodes import Function, Stmt, Type, Var
@@ -63,15 +64,22 @@ class _DeviceStatements(Statements):
             assert isinstance(symbol, Symbol)
             self._indices.learn(symbol, (0, count - 1))
             self.define(symbol, code.intrinsic(intrinsic, "i32"))
-        for parameter in function.parameters[2:]:
+        parameters = function.parameters[2:]
+        table = Value(vendor.pointers["global"], TABLE) if len(parameters) > MAX_ARGUMENTS else None
+        for position, parameter in enumerate(parameters):
+            type_ = "i64"
             if isinstance(parameter, Var):
-                value = code.fresh(vendor.pointers["global"])
+                type_ = vendor.pointers["global"]
                 self.expressions.alignments[parameter] = abi.ALIGNMENT
-            else:
-                value = code.fresh("i64")
+            value = self._read_argument(table, position, type_) if table else code.fresh(type_)
             texts.append(str(value))
             self.define(parameter, value)
-        return ", ".join(texts)
+        return str(table) if table else ", ".join(texts)
+
+    def _read_argument(self, table: Value, position: int, type_: str) -> Value:
+        """As the table never changes, LLVM may move the load to where its value is used."""
+        word = self.code.here(table.type, f"getelementptr i64, {table}, i64 {position}")
+        return self.code.here(type_, f"load {type_}, {word}, align 8, !invariant.load !{{}}")
 
     def _emit(self, statement: Stmt) -> None:
         code, expressions, indices = self.code, self.expressions, self._indices

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from treadle.codegen.llvm.syntax import Value
 from treadle.codegen.objects import LlvmText
 from treadle.errors import SimulationError
-from treadle.ir.device import DeviceKernel
+from treadle.ir.device import TABLE, DeviceKernel
 from treadle.sim.gpu import races, scheduler
 from treadle.sim.gpu.batches import Batch, gather_batches
 from treadle.sim.gpu.matrix import MatrixWriter
@@ -18,7 +18,17 @@ from treadle.sim.llvm.accesses import Access, Kind, Origin
 from treadle.sim.llvm.loader import ENTRY, host_module
 from treadle.sim.llvm.loops import number_iterations
 from treadle.sim.llvm.rewriter import Checked, Rewriter, allocated_bytes
-from treadle.sim.llvm.text import NAME, Call, Instruction, lanes_of, read_module, size_of
+from treadle.sim.llvm.text import (
+    NAME,
+    Call,
+    Function,
+    Instruction,
+    lanes_of,
+    read_module,
+    read_operand,
+    size_of,
+    split,
+)
 from treadle.targets import Target
 
 _THREAD, _CORE = "%sim.thread", "%sim.core"
@@ -71,10 +81,28 @@ def rewrite_kernel(kernel: DeviceKernel, target: Target, *, checks: bool) -> Hos
     return _KernelRewriter(kernel, target, checks).finish()
 
 
+def _unpack_table(function: Function) -> None:
+    """What a kernel loads from its table becomes its parameters, whose bounds a launch gives."""
+    entry, kept = next(iter(function.blocks.values())), []
+    positions: dict[str, int] = {}
+    parameters: dict[int, Value] = {}
+    for instruction in entry:
+        match instruction.opcode, split(instruction.rest):
+            case "getelementptr", ["i64", base, position] if base == f"ptr {TABLE}":
+                positions[f"ptr {instruction.result}"] = int(read_operand(position).text)
+            case "load", [llvm_type, word, _] if word in positions:
+                parameters[positions[word]] = Value(llvm_type, instruction.result)
+            case _:
+                kept.append(instruction)
+    entry[:], function.parameters = kept, [parameters[at] for at in range(len(parameters))]
+
+
 class _KernelRewriter(Rewriter):
     def __init__(self, device: DeviceKernel, target: Target, checks: bool) -> None:
         module = read_module(device.llvm_ir)
         super().__init__(module.functions[0])
+        if device.takes_table:
+            _unpack_table(self.function)
         self._target, self._checks = target, checks
         self._kernel = kernel = HostKernel(device)
         self._iterations = number_iterations(self.function) if checks else {}
