@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from ml_dtypes import finfo
 
 from tests.support.simulated import device_kernel, launch, simulate
 from treadle.errors import SimulationError
@@ -63,6 +64,30 @@ def test_an_instruction_multiplies(name):
     a, b, c, expected = operands(row, waves=2)
     simulate(twice(row, 2 * row.wave_size), 1, a, b, c, target=target_of(row))
     np.testing.assert_array_equal(c, expected)
+
+
+@pytest.mark.parametrize("name", ["mfma_f32_32x32x8f16", "mfma_f32_16x16x16bf16_1k"])
+@pytest.mark.parametrize(
+    ("chip", "suffix", "flushes"),
+    [("gfx90a", "", True), ("gfx90a", ".widened", False), ("gfx942", "", False)],
+)
+def test_subnormal_halves_are_flushed_on_gfx90a_alone(name, chip, suffix, flushes):
+    row = INSTRUCTIONS[name + suffix]
+    a, b, c, _ = operands(row, waves=1)
+    least = float(finfo(row.dtype.numpy).smallest_normal)
+    a[..., ::2], a[..., 1::2], b[...], c[...] = least, -least / 4, 1024, 0
+    simulate(twice(row, 64), 1, a, b, c, target=chip)
+    np.testing.assert_array_equal(c, row.shape[2] * 1024 * least * (1 if flushes else 0.75))
+
+
+def test_subnormal_results_are_flushed_on_gfx90a():
+    row = INSTRUCTIONS["mfma_f32_16x16x16bf16_1k"]
+    a, b, c, _ = operands(row, waves=1)
+    a[...], b[...] = 2.0**-70, 2.0**-70
+    for chip, expected in (("gfx90a", 0), ("gfx942", 32 * 2.0**-140)):
+        c[...] = 0
+        simulate(twice(row, 64), 1, a, b, c, target=chip)
+        np.testing.assert_array_equal(c, expected)
 
 
 def test_a_product_may_be_the_next_one_s_factor():

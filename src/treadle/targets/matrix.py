@@ -6,7 +6,7 @@ The layouts are those of AMD's matrix instruction calculator and of NVIDIA's PTX
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from treadle.ir import index as ix
 from treadle.ir.dtypes import DType
@@ -74,6 +74,8 @@ class MatrixInstruction:
     b: Layout
     c: Layout
     chips: tuple[str, ...]
+    #: Whether it is made of f32 instructions, one for each of a lane's elements of a and b.
+    is_widened: bool = False
 
     @property
     def wave_size(self) -> int:
@@ -179,9 +181,28 @@ _ROWS = (
     _mma("m8n8k16", "s8", _I8, _TURING, "k2 k3 m0 m1 m2 | k0 k1", "k2 k3 n0 n1 n2 | k0 k1"),
 )
 
-INSTRUCTIONS = {row.name: row for row in _ROWS}
+
+def _widened(row: MatrixInstruction) -> MatrixInstruction:
+    """The order of k is free, so the same tile's f32 instruction takes the lanes as they are."""
+    wide = next(each for each in _ROWS if each.dtype is _F32 and each.c == row.c)
+    name, mnemonic, intrinsic = f"{row.name}.widened", wide.mnemonic, wide.intrinsic
+    return replace(row, name=name, mnemonic=mnemonic, intrinsic=intrinsic, is_widened=True)
+
+
+def _flushes_subnormals(row: MatrixInstruction, chip: str) -> bool:
+    """By "MI200 MFMA behavior specifics", in the manual of AMD's MIOpen."""
+    return chip == "gfx90a" and chip in row.chips and row.dtype.size == 2 and not row.is_widened
+
+
+_WIDENED = tuple(_widened(row) for row in _ROWS if _flushes_subnormals(row, "gfx90a"))
+INSTRUCTIONS = {row.name: row for row in (*_ROWS, *_WIDENED)}
 
 
 def instructions_of(chip: str, wave_size: int) -> tuple[str, ...]:
-    """The keys of `INSTRUCTIONS` for a chip such as "gfx90a" or "sm_80"."""
-    return tuple(row.name for row in _ROWS if chip in row.chips and row.wave_size == wave_size)
+    """The keys of `INSTRUCTIONS` for a chip such as "gfx90a" or "sm_80".
+
+    The first for a dtype is the fastest that keeps subnormal numbers.
+    """
+    rows = [row for row in INSTRUCTIONS.values() if chip in row.chips]
+    rows.sort(key=lambda row: _flushes_subnormals(row, chip))
+    return tuple(row.name for row in rows if row.wave_size == wave_size)

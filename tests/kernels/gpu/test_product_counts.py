@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from ml_dtypes import finfo
 
 from tests.kernels.test_attention import attend
 from tests.kernels.test_conv import conv
@@ -11,6 +12,7 @@ from tests.support import graphs
 from tests.support.graphs import artifact_of, model_of, normal, weights
 from treadle.graph import ops
 from treadle.graph.evaluator import evaluate
+from treadle.ir.dtypes import DType
 from treadle.runtime import DeviceExecutable
 from treadle.sim import Simulator
 
@@ -83,6 +85,20 @@ def test_f16_precision_sums_in_f32(monkeypatch):
     monkeypatch.setattr(graphs, "plan", partial(graphs.plan, precision="f16"))
     a, b = np.ones((16, 2101), np.float32), np.full((2101, 16), 33, np.float32)
     graphs.check(ops.matmul, a, b, target="gfx1201", tolerance=0)
+
+
+@pytest.mark.parametrize("dtype", [DType.f16, DType.bf16])
+def test_gfx90a_keeps_subnormal_operands(dtype):
+    """Its own instructions for halves take them as zero."""
+    a = np.full((32, 32), finfo(dtype.numpy).smallest_normal / 2, dtype.numpy)
+    graphs.check(ops.matmul, a, np.full((32, 32), 64, dtype.numpy), target="gfx90a", tolerance=0)
+
+
+@pytest.mark.parametrize("asked", [{"math": "fast"}, {"precision": "f16"}], ids=str)
+def test_gfx90a_multiplies_halves_as_such_when_asked_to(asked):
+    a = np.ones((32, 32), np.float16)
+    [kernel] = artifact_of(model_of(ops.matmul, a, a), "gfx90a", **asked).kernels
+    assert "mfma.f32.16x16x16f16" in kernel.llvm_ir
 
 
 def test_f32_is_never_rounded_for_the_matrix_cores():

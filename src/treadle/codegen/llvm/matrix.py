@@ -13,17 +13,35 @@ def emit_matrix_multiply(code: Code, instruction: str, a: Value, b: Value, c: Va
     """The operands have the instruction's `operand_types`, with f16 and bf16 as their bits."""
     row = INSTRUCTIONS[instruction]
     a_type, b_type, _ = row.operand_types
+    if row.is_widened:
+        for left, right in zip(_widen(code, a, a_type), _widen(code, b, b_type), strict=True):
+            c = _mfma(code, row, left, right, c)
+        return c
     a, b = _as_registers(code, a, a_type, row), _as_registers(code, b, b_type, row)
     if instruction.startswith("mma"):
         return _mma(code, row, a, b, c)
     if instruction.startswith("mfma"):
-        # No broadcast between blocks, and no swizzle.
-        return _call(code, row.intrinsic, c.type, a, b, c, *[integer(0, "i32")] * 3)
+        return _mfma(code, row, a, b, c)
     name = f"{row.intrinsic}.{mangled(c.type)}.{mangled(a.type).replace('half', 'f16')}"
     if row.dtype is DType.i8:
         signed, clamp = Value("i1", "true"), Value("i1", "false")
         return _call(code, name, c.type, signed, a, signed, b, c, clamp)
     return _call(code, name, c.type, a, b, c)
+
+
+def _mfma(code: Code, row: MatrixInstruction, a: Value, b: Value, c: Value) -> Value:
+    """With no broadcast between blocks, and no swizzle."""
+    return _call(code, row.intrinsic, c.type, a, b, c, *[integer(0, "i32")] * 3)
+
+
+def _widen(code: Code, bits: Value, type_: Type) -> list[Value]:
+    """Each f16 or bf16 as an f32."""
+    if type_.dtype is DType.f16:
+        halves = [code.cast("bitcast", each, "half") for each in _split(code, bits)]
+        return [code.cast("fpext", each, "float") for each in halves]
+    words = [code.cast("zext", each, "i32") for each in _split(code, bits)]
+    uppers = [code.binary("shl", each, integer(16, "i32")) for each in words]
+    return [code.cast("bitcast", each, "float") for each in uppers]
 
 
 def _as_registers(code: Code, value: Value, type_: Type, row: MatrixInstruction) -> Value:

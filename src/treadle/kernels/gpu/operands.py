@@ -65,6 +65,11 @@ def multiplied_as(dtype: DType, machine: Machine) -> DType:
     return DType.f16 if (dtype, machine.precision) == (DType.f32, "f16") else dtype
 
 
+def may_flush(dtype: DType, machine: Machine) -> bool:
+    """Whether the user has traded the subnormal operands of a product for speed."""
+    return machine.math == "fast" or machine.precision == dtype.name
+
+
 def build_product(
     frame: Frame,
     batch: Index,
@@ -98,7 +103,8 @@ def build_product(
     store_width = vector_width(result.shape[row_axis if is_turned else column_axis], result.dtype)
     sizes = batch, left.lines, right.lines, depth
     widths = left_width, right_width, store_width
-    tiling = gemm.choose_tiling(frame.target, dtype, sizes, along_depth, widths)
+    flushes = may_flush(dtype, frame.machine)
+    tiling = gemm.choose_tiling(frame.target, dtype, sizes, along_depth, widths, flushes)
     first, second = (
         _packed(frame, factor, sizes, (tiling.tile[side], tiling.depth), along_depth[side], dtype)
         if packed[side]

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from treadle.sim.llvm.text import size_of
@@ -37,6 +37,8 @@ class Layout:
     c: Place
     #: How many lanes hold each element of A and B.
     copies: int = 1
+    #: Whether subnormal operands and results count as zero.
+    flushes: bool = False
 
     @property
     def total(self) -> str:
@@ -72,7 +74,8 @@ def layout_of(intrinsic: str, target: Target) -> Layout | None:
         # The shallower forms multiply several blocks at once.
         is_one_block = size * depth >= {"f32": 64, "bf16": 128}.get(dtype, 256)
         is_one_block &= size * depth >= 256 or not intrinsic.endswith(".1k")
-        return _mfma(size, depth, dtype) if is_one_block else None
+        flushes = target.cpu == "gfx90a" and dtype in ("f16", "bf16")
+        return replace(_mfma(size, depth, dtype), flushes=flushes) if is_one_block else None
     if found := _WMMA.fullmatch(intrinsic):
         generation = _rdna3 if target.cpu.startswith("gfx11") else _rdna4
         return generation(target.gpu.wave_size, found[1].replace("iu8", "i8"))

@@ -105,6 +105,7 @@ def _define_sharing(out: Writer, name: str, layout: Layout, fragment: Fragment) 
         out.do("ret void")
         out.start_block("original")
     wide = _widened(out, factor, fragment.is_signed, layout)
+    wide = _flushed(out, wide, layout.dtype) if layout.flushes else wide
     for at in range(lanes_of(wide.type)):
         element = out.value(f"extractelement {wide}, i32 {at}")
         pointer = table.pointer(out, layout.total, "%slot", at)
@@ -122,6 +123,18 @@ def _widened(out: Writer, factor: Value, is_signed: bool, layout: Layout) -> Val
         factor = Value(words, out.value(f"shl {words} {bits}, splat (i32 16)"))
     opcode = {"f16": "fpext", "i8": "sext" if is_signed else "zext"}.get(layout.dtype, "bitcast")
     return Value(wide, out.value(f"{opcode} {factor} to {wide}"))
+
+
+def _flushed(out: Writer, floats: Value, dtype: str) -> Value:
+    """With zeros of their signs for those that are subnormal as a `dtype`."""
+    words = f"<{lanes_of(floats.type)} x i32>"
+    least_normal = (127 - 14 if dtype == "f16" else 1) << 23
+    bits = out.value(f"bitcast {floats} to {words}")
+    size = out.value(f"and {words} {bits}, splat (i32 {(1 << 31) - 1})")
+    is_subnormal = out.value(f"icmp ult {words} {size}, splat (i32 {least_normal})")
+    sign = out.value(f"xor {words} {bits}, {size}")
+    choice = f"select <{lanes_of(words)} x i1> {is_subnormal}, {words} {sign}, {words} {bits}"
+    return Value(floats.type, out.value(f"bitcast {words} {out.value(choice)} to {floats.type}"))
 
 
 def _compare_with_original(out: Writer, layout: Layout, factor: Value, operand: str) -> str:
@@ -151,6 +164,7 @@ def _define_product(out: Writer, name: str, layout: Layout) -> str:
     out.start_block("entry")
     a, b = (table.pointer(out, layout.total, slot, at) for at, slot in enumerate(("%a", "%b")))
     sums = c = Value(layout.fragment_type("c"), "%c")
+    sums = _flushed(out, sums, "f32") if layout.flushes else sums
     for depth in range(layout.k):
         left = _spread(out, layout.total, a, row_order, depth * layout.m)
         right = _spread(out, layout.total, b, column_order, depth * layout.n)
@@ -159,6 +173,7 @@ def _define_product(out: Writer, name: str, layout: Layout) -> str:
         else:
             text = out.call(c.type, f"llvm.fmuladd.{mangled(c.type)}", left, right, sums)
         sums = Value(c.type, text)
+    sums = _flushed(out, sums, "f32") if layout.flushes else sums
     out.do(f"ret {sums}")
     header = f"internal {c.type} {global_name(name)}(i64 %lane, ptr %a, ptr %b, {c})"
     return f"{table.definition}\n{out.define(header)}"

@@ -28,6 +28,7 @@ def choose_tiling(
     sizes: tuple[Index, Index, Index, Index],
     along_depth: tuple[bool, bool],
     widths: tuple[int, int, int],
+    may_flush: bool = False,
 ) -> Tiling:
     """`sizes` are the batch, rows, columns and depth.
 
@@ -37,7 +38,7 @@ def choose_tiling(
     assert gpu
     batch, rows, columns, depth = map(typical, sizes)
     tile = choose_tile(target, dtype, batch, rows, columns, depth)
-    matrix = instruction_for(gpu, dtype) if min(tile) >= 16 else None
+    matrix = instruction_for(gpu, dtype, may_flush) if min(tile) >= 16 else None
     tiling = spread(tile, THREADS, matrix, dtype)
     # A step takes a whole cache line of each row, and gives every thread something to load.
     in_flight = THREADS * VECTOR_BYTES // dtype.size * (2 if min(tile) <= SKINNY else 1)
@@ -56,9 +57,11 @@ def choose_tiling(
     return tiling if fits else replace(tiling, double_buffer=False)
 
 
-def instruction_for(gpu: Gpu, dtype: DType) -> MatrixInstruction | None:
+def instruction_for(gpu: Gpu, dtype: DType, may_flush: bool = False) -> MatrixInstruction | None:
+    """With `may_flush`, the chip's own even if it takes subnormal numbers as zero."""
     offered = (INSTRUCTIONS[name] for name in gpu.matrix_instructions)
-    return next((each for each in offered if each.dtype is dtype), None)
+    suited = (each for each in offered if not (may_flush and each.is_widened))
+    return next((each for each in suited if each.dtype is dtype), None)
 
 
 def spread(
