@@ -23,6 +23,13 @@ def test_a_kernel_is_assembled(tmp_path):
     assert not plan.warnings
 
 
+@pytest.mark.parametrize(("stride", "steps"), [(0, 1), (32, 1), (48, 2), (96, 4), (128, 4)])
+def test_the_stagger_stride_is_rounded_up_to_a_power_of_two(tmp_path, stride, steps):
+    """A step is 8 f32. With too few of them to a stride, a short K would start past its end."""
+    plan = plan_with(tmp_path, GOOD.replace("StaggerUStride: 64", f"StaggerUStride: {stride}"))
+    assert plan.customs[CUSTOM].entry.custom.stagger_steps == steps
+
+
 def test_tensiles_stale_first_argument(tmp_path):
     plan = plan_with(tmp_path, custom_kernel([("sizeC", "Q"), *CUSTOM_ARGUMENTS]))
     assert CUSTOM in plan.customs and "sizeC, which Tensile no longer passes" in plan.warnings[0]

@@ -64,7 +64,7 @@ def native(rocm, library, hip):
     """The C library and its handle."""
     c, handle = ctypes.CDLL(str(rocm / "libgemm.so")), ctypes.c_void_p()
     c.treadle_gemm_select.restype = ctypes.c_char_p
-    assert c.hipInit(0) == c.hipSetDevice(0) == 0
+    assert c.hipInit(0) == 0
     assert c.treadle_gemm_open(bytes(library), b"gfx906", ctypes.byref(handle)) == -1
     assert c.treadle_gemm_open(bytes(library), b"gfx90a:sramecc+:xnack-", ctypes.byref(handle)) == 0
     yield c, handle
@@ -74,10 +74,12 @@ def native(rocm, library, hip):
 def test_python_loads_a_code_object_once_and_when_it_is_needed(library, hip):
     loaded = gemm.load(library)
     assert not hip.calls
+    hip.chips.insert(0, "gfx1036")
     for k in (7, 101):
         a, b = np.full((9, k), 2, np.float32), np.full((k, 5), 3, np.float32)
         np.testing.assert_array_equal(loaded.gemm(a, b), a @ b)
     assert hip.calls["load"] == 1 and len(set(hip.launched)) == 3
+    assert hip.current == [0], "the caller's device is still the current one"
 
 
 def test_c_selects_as_python_does(library, native):
@@ -124,6 +126,7 @@ def test_c_computes_with_leading_dimensions(native, hip, kind, k):
     hip.simulator.download(memory["d"].ctypes.data, pointers["d"], memory["d"].nbytes)
     hip.blocks.clear()
     np.testing.assert_array_equal(views["d"], expected)
+    assert not hip.calls["set_device"]
 
 
 def test_a_custom_kernel_gets_tensiles_arguments(library, native, hip):
@@ -144,6 +147,23 @@ def test_a_custom_kernel_gets_tensiles_arguments(library, native, hip):
     (c, handle), problem = native, Problem.dense(SGEMM, (m, n, 2, k), 2, 3)
     assert c.treadle_gemm(handle, in_c(SGEMM, problem, **pointers), None) == 0
     assert hip.custom_launches[1] == (grid, packed)
+
+
+@pytest.mark.parametrize(
+    ("n", "batch", "is_custom"),
+    [
+        (16 * 65_535, 1, True),
+        (16 * 65_535 + 1, 1, False),
+        (200, 65_535, True),
+        (200, 65_536, False),
+    ],
+)
+def test_a_generated_kernel_takes_a_grid_past_65535(library, native, n, batch, is_custom):
+    (c, handle), problem = native, Problem.dense(SGEMM, (200, n, batch, 64))
+    [table] = [table for table in read_index(library).tables if table.kind == SGEMM]
+    name = select(table, problem).entry.name
+    assert (name == CUSTOM) == is_custom
+    assert c.treadle_gemm_select(handle, in_c(SGEMM, problem)) == name.encode()
 
 
 def test_timing_records_the_winners(library, hip, tmp_path, monkeypatch):

@@ -197,6 +197,7 @@ class LibraryStandIn(StandIn):
         if kernel := self.modules[function - 1]:
             self.launched.append(kernel.name)
             return super().launch(function, *rest)
+        assert rest[0] * rest[3] < 1 << 32 and max(rest[1:3]) <= 65_535
         _, buffer, _, size, _ = (ctypes.c_int64 * 5).from_address(rest[-1])
         total = self._signatures[CUSTOM][1]
         assert ctypes.c_size_t.from_address(size).value == total

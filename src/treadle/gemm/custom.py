@@ -16,8 +16,16 @@ from treadle.gemm.formats.document import Node
 from treadle.gemm.formats.problem_types import read_problem_type
 from treadle.gemm.formats.source import Source
 from treadle.gemm.index import Custom, Entry
-from treadle.gemm.problem import Predicate, ProblemType
-from treadle.gemm.solution import Geometry, Parameters, RejectedError, geometry, predicates_of
+from treadle.gemm.problem import MAX_SIZE, Predicate, ProblemType
+from treadle.gemm.solution import (
+    Geometry,
+    Parameters,
+    RejectedError,
+    geometry,
+    predicates_of,
+    stagger_steps,
+)
+from treadle.runtime.drivers import MAX_GRID_SIDE
 from treadle.runtime.elf import ObjectFile
 from treadle.targets import Target
 
@@ -80,8 +88,8 @@ def load_custom_kernel(
     threads = shape.grid[0] * shape.grid[1] * shape.local_split * waves
     stagger, mapping = values.get("StaggerU", 32), values.get("WorkGroupMapping", 8)
     size = _check_kernel(root, name, threads, custom_layout(kind, stagger, mapping), source)
-    steps = max(values.get("StaggerUStride", 256) // (shape.depth * kind.dtype.size), 1)
-    custom = Custom(stagger, steps, mapping, size)
+    custom = Custom(stagger, stagger_steps(values, shape.depth * kind.dtype.size), mapping, size)
+    predicates.update(_grid_limits(shape, threads))
     code = assemble(text, path.name, target_id, _code_object_version(root))
     if not {name, f"{name}.kd"} <= {
         each.name for each in ObjectFile(code).symbols() if each.section
@@ -144,6 +152,16 @@ def _limits(kind: ProblemType, shape: Geometry, values: Parameters) -> list[Pred
     width = width if width > 0 else 16 // kind.dtype.size
     contiguous = ["m"] * (not kind.trans_a) + ["n"] * kind.trans_b
     return limits + [Predicate(size, ">", width - 1) for size in contiguous]
+
+
+def _grid_limits(shape: Geometry, threads: int) -> list[Predicate]:
+    """The grid is the tiles of M, those of N and the batch. A generated kernel takes the rest."""
+    largest = {
+        "m": ((1 << 32) - 1) // threads * shape.tile[0],
+        "n": MAX_GRID_SIDE * shape.tile[1],
+        "batch": MAX_GRID_SIDE,
+    }
+    return [Predicate(size, "<", most + 1) for size, most in largest.items() if most < MAX_SIZE]
 
 
 def _code_object_version(root: Node) -> int:

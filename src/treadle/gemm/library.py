@@ -36,7 +36,8 @@ def load(folder: StrPath, arch: str | None = None, device: str | None = None) ->
             raise TargetError(
                 f"the library {folder} is for {', '.join(offered)}. Choose one with `arch`."
             )
-        arch = chips[0]
+        built = {each.partition(":")[0] for each in offered}
+        arch = next((chip for chip in chips if chip in built), chips[0])
     return Library(Path(folder), index, find_architecture(index, arch or offered[0]), device)
 
 

@@ -76,6 +76,7 @@ class Solution:
         t = self.tiling
         words = [self.kind.name, f"MT{t.tile[1]}x{t.tile[0]}x{t.depth}"]
         words += ["MI{}x{}x{}x1".format(*t.unit)] if t.matrix else []
+        words += ["MIF32"] if t.matrix and t.matrix.is_widened else []
         stagger = (t.stagger, t.stagger_bytes) if t.stagger > 1 else (0, 0)
         words += [f"GRVW{_pair(t.read_widths)}", "SU{}_SUS{}".format(*stagger), f"WGM{t.mapping}"]
         words += [f"GSU{self.global_split}"] * (self.global_split > 1)
@@ -133,8 +134,7 @@ def derive(given: Parameters, kind: ProblemType, target: Target) -> Solution:
     if (width := max(*reads, vector)) > per_vector:
         raise RejectedError(f"a vector of {width} {kind.dtype} is over {VECTOR_BYTES} bytes")
     stagger = max(given.get("StaggerU", 32), 1)
-    # As in Tensile, the stride is a whole number of steps.
-    stride = max(given.get("StaggerUStride", 256) // (depth * size), 1) * depth * size
+    stride = stagger_steps(given, depth * size) * depth * size
     prefetch = given.get("PrefetchGlobalRead", 1)
     instruction, repeats = _find_instruction(shape, kind, target)
     tiling = Tiling(
@@ -159,6 +159,12 @@ def derive(given: Parameters, kind: ProblemType, target: Target) -> Solution:
     if reason := why_invalid(tiling, kind.dtype, layout, target):
         raise RejectedError(reason.replace("the left", "B's").replace("the right", "A's"))
     return Solution(kind, tiling, given.get("GlobalSplitU", 1), predicates_of(given))
+
+
+def stagger_steps(given: Parameters, step_bytes: int) -> int:
+    """The steps between two starting places. Tensile rounds them up to a power of two."""
+    steps = -(-given.get("StaggerUStride", 256) // step_bytes)
+    return 1 << max(steps - 1, 0).bit_length()
 
 
 def geometry(given: Parameters) -> Geometry:
@@ -215,7 +221,8 @@ def _find_instruction(
     if not (numbers := shape.instruction):
         return None, shape.repeats
     rows = [INSTRUCTIONS[name] for name in target.gpu.matrix_instructions]
-    offered = {(*row.shape, 1): row.name for row in rows if row.dtype is kind.dtype}
+    rows = [row for row in rows if row.dtype is kind.dtype and not row.is_widened]
+    offered = {(*row.shape, 1): row.name for row in rows}
     if numbers in offered:
         return offered[numbers], shape.repeats
     high, wide = (shape.tile[side] // shape.grid[side] for side in (0, 1))

@@ -180,7 +180,7 @@ static int launch(treadle_gemm_library *library, const solution *s, const int64_
     void **image = &library->images[s->file], **module = &library->modules[s->file];
     void **function = &library->functions[s - solutions], *found = NULL;
     int status;
-    if ((double)grid[0] * grid[1] * grid[2] * s->threads > UINT32_MAX) return TREADLE_GEMM_TOO_LARGE;
+    if (grid[0] * s->threads > UINT32_MAX) return TREADLE_GEMM_TOO_LARGE;
     if (!*module) {
         if ((status = read_file(library->folder, files[s->file], image))) return status;
         if ((status = hipModuleLoadData(&found, *image))) return status;

@@ -62,7 +62,7 @@ const char *treadle_gemm_select(const treadle_gemm_library *library,
 /* Above 0 only for a solution with GlobalSplitU. */
 size_t treadle_gemm_workspace_bytes(const treadle_gemm_library *library,
                                     const treadle_gemm_problem *problem);
-/* Launches on a hipStream_t of the current device, and does not wait. */
+/* Launches on a hipStream_t of the current device, and does not wait. No call changes that device. */
 int treadle_gemm(treadle_gemm_library *library, const treadle_gemm_problem *problem, void *stream);
 
 #ifdef __cplusplus
