@@ -8,11 +8,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import treadle
 from tests.codegen.test_operations import assert_same, samples
 from tests.support import needs
 from tests.support.graphs import kernel_of
 from tests.support.loops import elementwise
 from tests.support.simulated import simulate
+from treadle import te
 from treadle.codegen import lld
 from treadle.codegen.backend import compile_function
 from treadle.errors import InternalError, TargetError
@@ -182,6 +184,21 @@ def k(task: index, thread: index, x: global_i64):
     x = np.zeros(2, np.int64)
     simulate(replace(kernel, body=(first, replace(first, then=(far, store)))), 1, x)
     assert x.tolist() == [1 << 40] * 2
+
+
+@pytest.mark.parametrize("chip", ["gfx906", "gfx90a", "gfx1100"])
+def test_products_of_halves_keep_subnormal_numbers(chip):
+    """The simulator runs the multiply-adds, and cannot tell if LLVM makes a v_dot2 of them."""
+    a, b = (te.placeholder((64, 2), "float16", name) for name in "ab")
+    c = te.placeholder((64,), name="c")
+
+    def term(i, k):
+        return a[i, k].astype("float32") * b[i, k].astype("float32")
+
+    d = te.compute((64,), lambda i: c[i] + term(i, 0) + term(i, 1), name="d")
+    function = treadle.build(te.create_schedule(d.op), [a, b, c, d], target=chip, device="sim")
+    assembly = function.get_source("asm")
+    assert "v_dot2" not in assembly and "v_fma" in assembly
 
 
 def test_with_no_linker_the_remedy_is_named(monkeypatch, tmp_path):

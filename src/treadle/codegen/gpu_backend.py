@@ -11,6 +11,8 @@ from treadle.targets.target import Target
 
 #: The oldest PTX that has every chip of the table. It needs the driver of CUDA 11.8.
 _PTX = "+ptx78"
+#: LLVM would join two multiply-adds of f16 into v_dot2_f32_f16, which flushes subnormal numbers.
+_NO_HALF_DOT = "-dot10-insts"
 
 
 def compile_kernel(name: str, text: str, target: Target, want_text: bool) -> CompiledObject:
@@ -47,7 +49,7 @@ def _machine(target: Target) -> llvm.TargetMachine:
     features = [_PTX]
     if target.gpu.vendor == "amd":
         settings = [setting[-1] + setting[:-1] for setting in sorted(target.features)]
-        features = [f"+wavefrontsize{target.gpu.wave_size}", *settings]
+        features = [f"+wavefrontsize{target.gpu.wave_size}", _NO_HALF_DOT, *settings]
     machine = llvm.Target.from_triple(target.triple).create_target_machine(
         cpu=target.cpu, features=",".join(features), opt=2, reloc="pic", codemodel="default"
     )
