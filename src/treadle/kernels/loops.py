@@ -49,7 +49,8 @@ def vectorized(loop: ir.For, target: Target) -> Block | None:
             vector = Symbol("vector", 0, whole - 1)
             b.add(ir.For(vector, 0, whole, body(vector * lanes, None), source=loop.source))
         if rest != 0:
-            with b.if_(ex.less(0, rest)):
+            # Even a sure branch is a scope: another loop may define the same variables.
+            with b.if_(ex.less(0, rest) or ir.Const(ir.BOOL, 1)):
                 b.add(*body(whole * lanes, rest))
     except ScheduleError:  # It has a statement that lanes cannot run together.
         return None

@@ -96,6 +96,35 @@ def test_shuffles_that_only_some_lanes_reach(module):
     assert x.tolist() == [120] * 16 + [4] * 48
 
 
+def reduction(threads):
+    a, o = f"memref<2x{threads}xi32>", "memref<2xi32>"
+    return f"""func.func @sum{threads}(%a: {a}, %o: {o}) {{
+      %c0 = arith.constant 0 : index
+      %c1 = arith.constant 1 : index
+      %c2 = arith.constant 2 : index
+      %n = arith.constant {threads} : index
+      gpu.launch blocks(%bx, %by, %bz) in (%gx = %c2, %gy = %c1, %gz = %c1)
+                 threads(%tx, %ty, %tz) in (%sx = %n, %sy = %c1, %sz = %c1) {{
+        %v = memref.load %a[%bx, %tx] : {a}
+        %r = gpu.all_reduce add %v uniform {{}} : (i32) -> i32
+        %first = arith.cmpi eq, %tx, %c0 : index
+        scf.if %first {{ memref.store %r, %o[%bx] : {o} }}
+        gpu.terminator
+      }}
+      return
+    }}"""
+
+
+@pytest.mark.parametrize("target", ["cpu", "ve", "gfx906"])
+def test_a_reduction_that_one_thread_stores(tmp_path, target):
+    sizes = 1, 3, 6, 16, 21, 70
+    module = mlir.compiled(tmp_path, "\n".join(map(reduction, sizes)), target)
+    for threads in sizes:
+        a, out = np.arange(2 * threads, dtype=np.int32).reshape(2, -1), np.zeros(2, np.int32)
+        module.call(f"sum{threads}", a, out)
+        np.testing.assert_array_equal(out, a.sum(1))
+
+
 def multiply(module):
     random = np.random.default_rng(0)
     a, b, c = (random.random(shape, np.float32) for shape in [(16, 32), (32, 24), (16, 24)])
