@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from iree.compiler import ir as mlir
 
+from treadle.frontends.mlir.nesting import check_nesting
 from treadle.frontends.mlir.syntax import (
     FUNCTIONS,
     AffineExpr,
@@ -45,10 +46,11 @@ _TOKENS = re.compile(r'"(?:\\.|[^"\\\n])*"|//.*|(?:#[\w$.]+ *= *)?(?<![\w%@$.^#]
 
 def parse(file: MlirFile, supported: Container[str]) -> Operation:
     """The file's module. Refuses the first operation or type that is not supported."""
-    context = mlir.Context()
+    text, context = _without_locations(file.text), mlir.Context()
+    check_nesting(file, text)
     context.enable_multithreading(False)
     try:
-        module = mlir.Module.parse(_without_locations(file.text), context)
+        module = mlir.Module.parse(text, context)
     except mlir.MLIRError as error:
         first = error.error_diagnostics[0]
         location = _location(first.location, Location(file, 1, 1))

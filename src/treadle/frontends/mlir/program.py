@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 from treadle.frontends.mlir.bounds import check_bounds
@@ -18,6 +19,7 @@ from treadle.frontends.mlir.translator import Item, Translator
 from treadle.frontends.mlir.unit import Unit
 from treadle.ir import expr as ex
 from treadle.ir import nodes as ir
+from treadle.ir import traverse
 from treadle.ir.dtypes import DType
 from treadle.ir.entry import export
 from treadle.ir.index import Index, Symbol
@@ -27,13 +29,21 @@ from treadle.targets.target import MathMode, Target
 
 __all__ = ["translate"]
 
+#: Of loops and branches. The later passes recurse too.
+_DEEPEST = 200
+
 
 def translate(file: MlirFile, target: Target, math: MathMode) -> Program:
-    try:
-        return _program(parse(file, SUPPORTED), Unit(target, math))
-    except RecursionError:
-        cause = "its regions, blocks or calls nest too deeply"
-        raise Location(file, 1, 1).error(cause, "Use scf loops, or smaller functions.") from None
+    with suppress(RecursionError):
+        program = _program(parse(file, SUPPORTED), Unit(target, math))
+        if all(_depth(each.body) <= _DEEPEST for each in program.functions):
+            return program
+    cause = "its regions, blocks, calls or maps nest too deeply"
+    raise Location(file, 1, 1).error(cause, "Use scf loops, or smaller functions.")
+
+
+def _depth(block: ir.Block) -> int:
+    return max((1 + _depth(inner) for x in block for inner in traverse.blocks(x)), default=0)
 
 
 def _program(module: Operation, unit: Unit) -> Program:
