@@ -37,10 +37,10 @@ if TYPE_CHECKING:
     from treadle.export import Export
     from treadle.sim import VectorEngine
 
-__all__ = ["KernelProfile", "Module", "Timing", "load", "resolve_threads"]
+__all__ = ["OTHER_FORMAT", "KernelProfile", "Module", "Timing", "load", "resolve_threads"]
 
 #: The endings of objects, libraries and code, which other tools would take at their word.
-_OTHER_FORMAT = re.compile(
+OTHER_FORMAT = re.compile(
     r"\.(o|obj|a|lib|so(\.\d+)*|dll|dylib|tar|ll|bc|s|asm|c|cc|cpp|h|cu|ptx|cubin|hsaco)$",
     re.IGNORECASE,
 )
@@ -209,7 +209,7 @@ class Module:
 
     def save(self, path: StrPath) -> None:
         """Writes an artifact for `treadle.load`."""
-        if found := _OTHER_FORMAT.search(os.fsdecode(_path(path))):
+        if found := OTHER_FORMAT.search(os.fsdecode(_path(path))):
             other = "" if self.functions else " For a C library, use export_library."
             raise InputError(
                 f"cannot save as {os.fspath(path)!r}: save writes a Treadle artifact, not a "

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import sys
 import time
 from functools import partial
@@ -22,8 +21,6 @@ if TYPE_CHECKING:
     from treadle.tools.listing import Listing
 
 _DUMPS = ("graph", "ir", "ll", "asm")
-#: An artifact under such a name would fail much later, in a linker.
-_OTHER_BINARY = re.compile(r"\.(so(\.\d+)+|o|obj|lib|dll|dylib|hsaco|ptx|cubin)$")
 
 
 def command(
@@ -66,18 +63,19 @@ def command(
     from treadle.artifact.files import saving
     from treadle.cli import steps
     from treadle.export import export_library, is_library
-    from treadle.module import Module
+    from treadle.module import OTHER_FORMAT, Module
     from treadle.options import with_records
     from treadle.tools.calls import signature
     from treadle.tools.shapes import format_shape
 
     forms, shapes = _read_forms(dump_code), steps.read_shapes(input_shapes)
     steps.refuse_to_overwrite(output, model)
-    if _OTHER_BINARY.search(output.name):
-        raise InputError(
-            f"Treadle does not write the kind of file that {output} names\n"
-            "  End the name in .so or .a for a C library, or in .trd for an artifact."
-        )
+    for form in forms:
+        steps.refuse_to_overwrite(Path(f"{output}.{form}"), model, "--dump-code")
+    remedy = "End the name in .so or .a for a C library, or in .trd for an artifact."
+    steps.refuse_other_ending(output, [".trd"], remedy)
+    if OTHER_FORMAT.search(output.name) and not is_library(output):
+        raise InputError(f"Treadle does not write the kind of file that {output} names\n  {remedy}")
     if cross_compiler is not None and not is_library(output):
         raise InputError(
             f"--cross-compiler links a library, but {output} is an artifact\n"

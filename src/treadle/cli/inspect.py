@@ -73,7 +73,7 @@ def command(
     arrays = example_inputs(infos, fit(given, infos)[0], shapes, fill_mode).arrays
 
     if html:
-        facts = report.gather(model, artifact, arrays, listings.code, threads, device)
+        facts = report.gather(steps.label(model), artifact, arrays, listings.code, threads, device)
         with saving(html) as file:
             file.write(report.render(facts).encode())
         say(f"Wrote {html}")

@@ -59,6 +59,8 @@ def command(
     is_loops, shapes = steps.is_loop_ir(model), steps.read_shapes(input_shapes)
     output = output or Path("reduced.tir" if is_loops else "reduced.onnx")
     steps.refuse_to_overwrite(output, model)
+    endings = (".tir", ".ir") if is_loops else (".onnx", ".pb")
+    steps.refuse_other_ending(output, endings, f"End the name in {endings[0]}.")
     if not writable(output).parent.is_dir():
         raise InputError(f"cannot write {output}: its folder does not exist\n  Make it first.")
     chosen = steps.options_of(target, shapes, precision, math, no_vectorize, debug, disabled_pass)

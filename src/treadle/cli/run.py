@@ -43,7 +43,13 @@ def command(
     fill_mode: options.FillMode = "random",
     outputs: Annotated[
         Path | None,
-        Option("--outputs", "-o", metavar="FILE", help="Save output_0, output_1, ... as an .npz."),
+        Option(
+            "--outputs",
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="Save output_0, output_1, ... as an .npz.",
+        ),
     ] = None,
     print_time: Annotated[bool, Option("--print-time", help="Time the runs.")] = False,
     print_top: Annotated[
@@ -60,6 +66,7 @@ def command(
 ) -> None:
     """Run an artifact, or compile a model and run it."""
     from treadle.cli import steps
+    from treadle.frontends.mlir.text import is_mlir
     from treadle.module import Module
     from treadle.tools.arrays import write_arrays
     from treadle.tools.calls import choose_function, example_arguments
@@ -68,11 +75,12 @@ def command(
     shapes, given = steps.read_shapes(input_shapes), steps.read_inputs(inputs)
     if outputs:
         steps.refuse_to_overwrite(outputs, model)
+        steps.refuse_other_ending(outputs, [".npz"], "End the name in .npz.")
     if trace:
         steps.refuse_to_overwrite(trace, model, "--trace")
     profile = profile or trace is not None
     # An MLIR file's types fix its shapes, so there the flag only sizes made-up arrays.
-    fixed = {} if model.endswith(".mlir") else shapes
+    fixed = {} if is_mlir(model) else shapes
     artifact = steps.open_or_compile(
         model,
         target,
@@ -118,7 +126,7 @@ def command(
         _print_gpu_profile(module, arrays, repeat, device)
     if trace:
         kernels = module.profile(arrays, repeat or (1 if module.target.gpu else 10))
-        _write_trace(trace, kernels, f"{model} {_place(module, device)}")
+        _write_trace(trace, kernels, f"{steps.label(model)} {_place(module, device)}")
 
 
 def _write_trace(path: Path, kernels: list[KernelProfile], title: str) -> None:

@@ -13,6 +13,7 @@ from treadle.artifact import Artifact
 from treadle.cli.terminal import progress_bar, say
 from treadle.errors import InputError
 from treadle.frontends.binding import Binding, UnboundInputError
+from treadle.frontends.mlir.text import is_mlir
 from treadle.runtime import check_device
 from treadle.targets import parse_target
 from treadle.tools.given import Given, fit, read_given
@@ -30,6 +31,9 @@ if TYPE_CHECKING:
     from treadle.tools.inputs import FillMode, Inputs
 
 Shapes = dict[str, tuple[int, ...]]
+
+#: Of the formats that the commands read and write.
+_ENDINGS = frozenset((".onnx", ".mlir", ".tir", ".ir", ".trd", ".npz", ".npy", ".pb", ".json"))
 
 
 def read_shapes(flags: list[str] | None) -> Shapes:
@@ -152,7 +156,7 @@ def refuse_to_overwrite(output: Path, model: str, flag: str = "-o") -> None:
     if not (os.path.exists(output) and os.path.isfile(model)):
         return
     files = [Path(model)]
-    if not is_artifact(model) and not is_loop_ir(model):
+    if not (is_artifact(model) or is_loop_ir(model) or is_mlir(model)):
         from treadle.frontends.onnx.files import OnnxFile
 
         files += map(files[0].parent.joinpath, OnnxFile.open(files[0], model).external_locations)
@@ -160,13 +164,26 @@ def refuse_to_overwrite(output: Path, model: str, flag: str = "-o") -> None:
         raise InputError(f"{flag} {output} would overwrite the model\n  Choose another name.")
 
 
+def refuse_other_ending(output: Path, endings: Collection[str], remedy: str) -> None:
+    """A file under the name of another format would fail much later, in whatever reads that."""
+    if output.suffix.lower() in _ENDINGS.difference(endings):
+        raise InputError(
+            f"this command does not write the kind of file that {output} names\n  {remedy}"
+        )
+
+
+def label(model: str) -> str:
+    """For a file that may be passed on, which should say nothing of this machine's folders."""
+    return Path(model).name if os.path.exists(model) else model
+
+
 def is_loop_ir(path: str) -> bool:
-    return path.endswith((".tir", ".ir"))
+    return path.lower().endswith((".tir", ".ir"))
 
 
 def is_artifact(path: str) -> bool:
     """By its name too, so that a missing or damaged artifact is reported as one."""
-    if path.endswith(".trd"):
+    if path.lower().endswith(".trd"):
         return True
     # Looking into a pipe would use up its bytes.
     if not os.path.isfile(path):

@@ -45,7 +45,7 @@ class Export:
 
 
 def is_library(path: StrPath) -> bool:
-    return Path(path).suffix in (".so", ".a")
+    return Path(path).suffix.lower() in (".so", ".a")
 
 
 def export_library(artifact: Artifact, path: StrPath, cross_compiler: str | None = None) -> Export:
@@ -71,7 +71,7 @@ def export_library(artifact: Artifact, path: StrPath, cross_compiler: str | None
         with tempfile.TemporaryDirectory(prefix=".treadle-", dir=places[0].parent) as folder:
             drafts = [Path(folder, file.name) for file in files]
             members = _members(artifact, name)
-            if linker and library.suffix == ".so":
+            if linker and library.suffix.lower() == ".so":
                 linker.link(members, target, drafts[0])
             else:
                 with open(drafts[0], "wb") as file:
@@ -86,7 +86,7 @@ def export_library(artifact: Artifact, path: StrPath, cross_compiler: str | None
         ) from error
 
     driver = linker.command if linker and linker.is_driver else (linking.usual_driver(target),)
-    search = ["-Wl,-rpath,$ORIGIN"] if library.suffix == ".so" else []
+    search = ["-Wl,-rpath,$ORIGIN"] if library.suffix.lower() == ".so" else []
     build = [*driver, str(files[2]), str(library), *search, *linking.program_flags(target)]
     link = linking.driver_command(driver, library, wanted) if library != wanted else None
     example = shlex.join([*build, "-o", str(files[2].with_suffix(""))])

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Protocol, TypeAlias, runtime_checkable
 from treadle.errors import InputError, ModelError
 from treadle.frontends import hub, zoo
 from treadle.frontends.binding import UNBOUND, Binding
-from treadle.frontends.mlir.text import MLIR_SUFFIX, MlirFile
+from treadle.frontends.mlir.text import MlirFile, is_mlir
 from treadle.frontends.onnx.files import OnnxFile
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ def open_source(model: ModelLike, example_inputs: object = None) -> Source:
     if example_inputs is not None:
         raise InputError("example_inputs is for an nn.Module. For this model, use input_shapes.")
     is_remote = isinstance(model, str) and "://" in model
-    if isinstance(model, str | os.PathLike) and not is_remote and Path(model).suffix == MLIR_SUFFIX:
+    if isinstance(model, str | os.PathLike) and not is_remote and is_mlir(model):
         return MlirFile.open(os.fspath(model))
     return model if isinstance(model, Source) else open_onnx(model)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import re
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,10 +15,13 @@ from treadle.errors import ModelError
 from treadle.ir.program import Program
 from treadle.targets.target import MathMode, Target
 
-MLIR_SUFFIX = ".mlir"
 _BYTECODE = b"ML\xefR"
 #: How much of a long line is shown on each side of a column.
 _SHOWN = 120
+
+
+def is_mlir(path: str | os.PathLike[str]) -> bool:
+    return os.fspath(path).lower().endswith(".mlir")
 
 
 @dataclass(frozen=True)
@@ -35,9 +39,13 @@ class MlirFile:
             raise ModelError(f"cannot read {name}: it is bytecode\n  Print it with mlir-opt.")
         return MlirFile(name, data.decode("utf-8-sig", errors="replace"))
 
+    @cached_property
+    def label(self) -> str:
+        """What is compiled in, for messages. An artifact says nothing of where it was built."""
+        return Path(self.name).name
+
     def fingerprint(self) -> str:
-        # The name is compiled in, for messages.
-        return hashlib.sha256(ascii(("mlir", self.name, self.text)).encode()).hexdigest()
+        return hashlib.sha256(ascii(("mlir", self.label, self.text)).encode()).hexdigest()
 
     def initialized_inputs(self) -> frozenset[str]:
         return frozenset()
@@ -75,13 +83,14 @@ class Location:
     column: int
 
     def __str__(self) -> str:
-        return f"{self.file.name}:{self.line}:{self.column}"
+        return f"{self.file.label}:{self.line}:{self.column}"
 
     def error(self, cause: str, remedy: str) -> ModelError:
         before, after = (re.sub(r"[\x00-\x1f\x7f]", " ", each) for each in self.around())
         before, after = before.lstrip(), after.rstrip()
+        place = f"{self.file.name}:{self.line}:{self.column}"
         return ModelError(
-            f"{self}: {cause}\n    {before}{after}\n    {' ' * len(before)}^\n  {remedy}"
+            f"{place}: {cause}\n    {before}{after}\n    {' ' * len(before)}^\n  {remedy}"
         )
 
     def around(self) -> tuple[str, str]:
