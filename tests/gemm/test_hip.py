@@ -129,6 +129,19 @@ def test_c_computes_with_leading_dimensions(native, hip, kind, k):
     assert not hip.calls["set_device"]
 
 
+@pytest.mark.parametrize("is_cut", [False, True])
+def test_c_refuses_a_code_object_that_is_not_its_own(library, native, hip, tmp_path, is_cut):
+    (c, _), handle = native, ctypes.c_void_p()
+    for path in library.glob("*.hsaco"):
+        code = bytearray(path.read_bytes())
+        code[len(code) // 2] ^= not is_cut
+        (tmp_path / path.name).write_bytes(code[:-1] if is_cut else code)
+    assert c.treadle_gemm_open(bytes(tmp_path), b"gfx90a:xnack-", ctypes.byref(handle)) == 0
+    problem = in_c(SGEMM, Problem.dense(SGEMM, (9, 11, 1, 7)), a=64, b=64, d=64)
+    assert c.treadle_gemm(handle, problem, None) == -5 and not hip.calls["load"]
+    c.treadle_gemm_close(handle)
+
+
 def test_a_custom_kernel_gets_tensiles_arguments(library, native, hip):
     m, n, k = 200, 170, 48
     arrays = [np.zeros((2, *shape), np.float32) for shape in ((m, k), (k, n), (m, n))]

@@ -75,7 +75,7 @@ def build(
         digests = {path.name: digest(path.read_bytes()) for path in sorted(store.staging.iterdir())}
         index = Index(tuple(tables), digests)
         texts = {FILE_NAME: index.to_json(), report.FILE_NAME: report.write(sources, units, tables)}
-        for name, text in (texts | c_source.write(index)).items():
+        for name, text in (texts | c_source.write(index, store.staging)).items():
             (store.staging / name).write_text(text, "utf-8", "backslashreplace")
         store.publish()
     return Summary(

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Iterable
 from dataclasses import replace
 from importlib import resources
+from pathlib import Path
 
 from treadle.gemm.arguments import SUM_THREADS
 from treadle.gemm.index import Custom, Entry, Index
@@ -12,19 +14,19 @@ from treadle.gemm.index import Custom, Entry, Index
 _C_IS_D = "p->c == p->d && p->ldc == p->ldd && p->stride_c == p->stride_d"
 
 
-def write(index: Index) -> dict[str, str]:
-    """The text of each file, by its name."""
+def write(index: Index, folder: Path) -> dict[str, str]:
+    """The text of each file, by its name. The folder has the code objects."""
     header, code = (
         (resources.files("treadle.gemm") / "c" / name).read_text("utf-8")
         for name in ("treadle_gemm.h", "launch.c")
     )
     return {
         "treadle_gemm.h": header,
-        "treadle_gemm.c": code.replace("/* TABLES */", _tables(index)),
+        "treadle_gemm.c": code.replace("/* TABLES */", _tables(index, folder)),
     }
 
 
-def _tables(index: Index) -> str:
+def _tables(index: Index, folder: Path) -> str:
     entries: list[Entry] = []
     arrays, tables = [], []
     for number, table in enumerate(index.tables):
@@ -58,7 +60,7 @@ def _tables(index: Index) -> str:
     cases = "".join(f"    case {n}: return {text};\n" for text, n in conditions.items())
     return "\n\n".join(
         [
-            _array("char *const files", [f'"{name}"' for name in files]),
+            _array("code_object files", [_code_object(folder / name) for name in files]),
             _array("solution solutions", map(solution, entries)),
             *arrays,
             _array("table tables", tables),
@@ -66,6 +68,11 @@ def _tables(index: Index) -> str:
             f"    switch (predicates) {{\n{cases}    }}\n    return 0;\n}}",
         ]
     )
+
+
+def _code_object(path: Path) -> str:
+    code = path.read_bytes()
+    return _braces(f'"{path.name}"', len(code), zlib.crc32(code))
 
 
 def _condition(entry: Entry) -> str:

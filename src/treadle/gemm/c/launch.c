@@ -18,6 +18,12 @@ int hipModuleLaunchKernel(void *function, unsigned grid_x, unsigned grid_y, unsi
 typedef treadle_gemm_problem problem;
 
 typedef struct {
+    const char *name;
+    size_t size;
+    uint32_t crc;
+} code_object;
+
+typedef struct {
     const char *name, *symbol;
     int file, tile_m, tile_n, tile_k, threads, parts;
     /* The case of `holds` that has its predicates. */
@@ -159,20 +165,30 @@ size_t treadle_gemm_workspace_bytes(const treadle_gemm_library *library, const p
     return choose(library, given, &chosen) ? 0 : workspace_bytes(chosen.solution, given);
 }
 
-static int read_file(const char *folder, const char *name, void **contents) {
-    char *path = malloc(strlen(folder) + strlen(name) + 2);
+static uint32_t crc_of(const unsigned char *bytes, size_t size) {
+    uint32_t crc = UINT32_MAX;
+    while (size--) {
+        crc ^= *bytes++;
+        for (int bit = 0; bit < 8; bit++) crc = crc >> 1 ^ (crc & 1 ? 0xEDB88320 : 0);
+    }
+    return ~crc;
+}
+
+/* HIP is given no size, and another build's kernel may have the same name. So both are checked. */
+static int read_file(const char *folder, const code_object *wanted, void **contents) {
+    char *path = malloc(strlen(folder) + strlen(wanted->name) + 2);
     if (!path) return TREADLE_GEMM_MEMORY;
-    sprintf(path, "%s/%s", folder, name);
+    sprintf(path, "%s/%s", folder, wanted->name);
     FILE *file = fopen(path, "rb");
     free(path);
     if (!file) return TREADLE_GEMM_FILE;
-    long size = fseek(file, 0, SEEK_END) ? -1 : ftell(file);
-    rewind(file);
     free(*contents);
-    *contents = size > 0 ? malloc(size) : NULL;
-    int is_read = *contents && fread(*contents, size, 1, file) == 1;
+    *contents = malloc(wanted->size);
+    int is_read = *contents && fread(*contents, wanted->size, 1, file) == 1;
     fclose(file);
-    return is_read ? TREADLE_GEMM_OK : TREADLE_GEMM_FILE;
+    if (!*contents) return TREADLE_GEMM_MEMORY;
+    int is_wanted = is_read && crc_of(*contents, wanted->size) == wanted->crc;
+    return is_wanted ? TREADLE_GEMM_OK : TREADLE_GEMM_FILE;
 }
 
 static int launch(treadle_gemm_library *library, const solution *s, const int64_t grid[3],
@@ -182,7 +198,7 @@ static int launch(treadle_gemm_library *library, const solution *s, const int64_
     int status;
     if (grid[0] * s->threads > UINT32_MAX) return TREADLE_GEMM_TOO_LARGE;
     if (!*module) {
-        if ((status = read_file(library->folder, files[s->file], image))) return status;
+        if ((status = read_file(library->folder, &files[s->file], image))) return status;
         if ((status = hipModuleLoadData(&found, *image))) return status;
         *module = found;
     }

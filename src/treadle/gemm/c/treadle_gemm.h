@@ -29,7 +29,7 @@ enum {
     TREADLE_GEMM_INVALID = -2,   /* a size, stride, scalar or pointer is out of range */
     TREADLE_GEMM_WORKSPACE = -3, /* the workspace is too small */
     TREADLE_GEMM_TOO_LARGE = -4, /* the launch would have 2**32 threads or more */
-    TREADLE_GEMM_FILE = -5,      /* a code object cannot be read */
+    TREADLE_GEMM_FILE = -5,      /* a code object is missing, damaged or another build's */
     TREADLE_GEMM_MEMORY = -6
 };
 
