@@ -122,12 +122,18 @@ def test_arithmetic_needs_no_device_library(dtype, target):
     a, b = (grid.ravel() for grid in np.meshgrid(*[samples(DType[dtype])] * 2))
     outputs = [np.zeros(len(a), each.type.dtype.numpy) for each in kernel.parameters[5:]]
     simulate(kernel, 1, len(a), a, b, *outputs, target=target)
+    x = operations.cast(a, DType.f64)
+    # At minus infinity GELU's formula gives NaN, and the quick form gives its limit.
+    domains = {"exp_flush": x <= 0, "gelu": x != -np.inf, "gelu_tanh": x != -np.inf}
     for (name, meaning), found in zip(meanings.items(), outputs, strict=True):
         if name not in OPERATIONS or not OPERATIONS[name].approximate:
             assert_same(found, meaning(a, b), name)
-        elif name in ("exp", "log", "tanh", "erf", "pow", "sin"):
+        else:
             ours, theirs = (operations.cast(each, DType.f64) for each in (found, meaning(a, b)))
-            np.testing.assert_allclose(ours, theirs, rtol=32.0**-a.itemsize * 8, atol=1e-7)
+            defined, atol = domains.get(name, ...), 5e-5 if name == "gelu_tanh" else 1e-7
+            np.testing.assert_allclose(
+                ours[defined], theirs[defined], rtol=32.0**-a.itemsize * 8, atol=atol, err_msg=name
+            )
     # The linker refuses a code object that needs anything else.
     assert b".extern" not in kernel_of(kernel, parse_target(target), back_end=True).code
 

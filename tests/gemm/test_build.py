@@ -55,8 +55,8 @@ def test_workers_order_hash_seed_and_folder_make_no_difference(tmp_path, referen
     monkeypatch.setenv("PYTHONHASHSEED", "7")
     monkeypatch.setattr(Executor, "run", shuffled)
     gemm.build(path, tmp_path / "b", "gfx906:xnack-;gfx90a", jobs=1)
-    for name, data in contents(reference).items():
-        assert "gfx90a" not in name or (tmp_path / "b" / name).read_bytes() == data
+    of_chip = {name: data for name, data in contents(reference).items() if "gfx90a" in name}
+    assert of_chip and of_chip.items() <= contents(tmp_path / "b").items()
     assert gemm.build(path, tmp_path / "b").compiled == 0
     assert contents(tmp_path / "b") == contents(reference)
 

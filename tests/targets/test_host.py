@@ -81,7 +81,8 @@ def test_data_caches(tmp_path):
 
 def test_llvm_agrees_with_the_kernel_on_features():
     found = llvm.get_host_cpu_features()
-    assert all(found.get(name, True) for name in host.features())
+    known = host.features() & found.keys()
+    assert known and all(found[name] for name in known)
 
 
 def test_another_system_is_refused(monkeypatch):

@@ -8,7 +8,9 @@ import onnx
 import pytest
 
 import treadle
+from tests.support.graphs import artifact_of, model_of
 from treadle.artifact import Artifact
+from treadle.graph import ops
 from treadle.ir.device import Span
 from treadle.sim import Simulator
 from treadle.tools.trace import trace_launches
@@ -58,6 +60,14 @@ def test_a_trace_is_enough_to_replay_a_model(tmp_path, body, target):
     treadle.compile(model, target).save(path)
     trace = json.loads(json.dumps(trace_launches(Artifact.open(path), inputs)))
     assert any(step["kind"] == "read" for step in trace["steps"]) == (body is STEERED)
+    assert not any("takes_table" in step for step in trace["steps"])
     outputs = replay(path, trace, inputs)
     for name, expected in treadle.compile(model).run(inputs).items():
         np.testing.assert_allclose(outputs[name], expected, rtol=1e-5)
+
+
+def test_a_trace_says_when_arguments_go_in_a_table():
+    inputs = {f"x{n}": np.ones(1, np.float32) for n in range(512)}
+    model = model_of(lambda *xs: ops.concat(xs, 0), *inputs.values())
+    [step] = trace_launches(artifact_of(model, "sm_80"), inputs)["steps"]
+    assert step["takes_table"] and len(step["arguments"]) == 513
