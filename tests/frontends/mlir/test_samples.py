@@ -1,33 +1,36 @@
-"""Two users' files, which are kept beside the repository and not in it."""
+"""Programs with scratch memory, as users write them, on every kind of target."""
 
 import numpy as np
 import pytest
 
 from tests.support import mlir
 
-FOLDER = mlir.ROOT.parent / "shared" / "mlir"
-TARGETS = ["cpu", "gfx906", "gfx1100", "sm_80", "ve"]
-
-pytestmark = pytest.mark.skipif(not FOLDER.is_dir(), reason="needs the folder of sample files")
+TEXT = (mlir.PROGRAMS / "scratch.mlir").read_text()
 
 
-@pytest.mark.parametrize("target", TARGETS)
-def test_affine_loops_with_a_scratch_buffer(tmp_path, target):
-    text = (FOLDER / "affine_scratch.mlir").read_text()
-    module = mlir.compiled(tmp_path, text, target)
-    x, out = np.random.default_rng(0).random((100, 72)), np.zeros((100, 70))
-    module.call("squares", x, out)
-    np.testing.assert_allclose(out, sum(x[:, k : k + 70] ** 2 for k in range(3)), rtol=1e-14)
-    counts = np.arange(300, dtype=np.int32)
-    module.call("running_sum", counts)
-    np.testing.assert_array_equal(counts, np.arange(300).cumsum())
-    # The only launch is that of the outer loop of @squares.
-    assert [each.sources for each in mlir.translated(text, target).sites] == [("k.mlir:4:3",)]
+@pytest.fixture(scope="module", params=["cpu", "gfx906", "gfx1100", "sm_80", "ve"])
+def module(request, tmp_path_factory):
+    return mlir.compiled(tmp_path_factory.mktemp("scratch"), TEXT, request.param)
 
 
-@pytest.mark.parametrize("target", TARGETS)
-def test_private_memory_through_a_view_and_a_call(tmp_path, target):
-    module = mlir.compiled(tmp_path, (FOLDER / "scratch_views.mlir").read_text(), target)
-    x, out = np.arange(64, dtype=np.float32), np.zeros(64, np.float32)
-    module.call("main", x, out)
-    np.testing.assert_array_equal(out, 3 * x + 4 + x % 4)
+def test_affine_loops_with_a_scratch_buffer(module):
+    random = np.random.default_rng(0)
+    x, out = random.random((90, 61)), np.zeros((90, 60))
+    module.call("differences", x, out)
+    np.testing.assert_array_equal(out, np.diff(x))
+    scores = random.integers(0, 10**6, 200, np.int32)
+    expected = np.maximum.accumulate(scores)
+    module.call("records", scores)
+    np.testing.assert_array_equal(scores, expected)
+
+
+def test_private_memory_through_a_view_and_a_call(module):
+    x = np.random.default_rng(0).integers(0, 3, 48)
+    expected = np.arange(48) * (2 * x + 1)
+    module.call("multiples", x)
+    np.testing.assert_array_equal(x, expected)
+
+
+def test_only_the_independent_loops_are_launched():
+    sites = mlir.translated(TEXT, "gfx906").sites
+    assert sorted(each.sources for each in sites) == [("k.mlir:3:3",), ("k.mlir:41:3",)]
