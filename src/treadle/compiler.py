@@ -55,6 +55,7 @@ def compile(
     vectorize: bool = True,
     debug: bool = False,
     tuning_records: StrPath | None = None,
+    bounds_checks: bool = True,
 ) -> Module:
     """Compiles a model to native code, or takes the result from the compile cache.
 
@@ -65,14 +66,16 @@ def compile(
     `precision="f16"` rounds the operands of f32 products to f16, while sums stay in f32.
     For a CPU, "bf16" does the same, the code is scalar without `vectorize`, and with `debug`
     kernels check their accesses, say when they start, and have symbols. `tuning_records` is a
-    file from `treadle.tune`.
+    file from `treadle.tune`. Without `bounds_checks`, MLIR's accesses are taken to be in bounds.
 
     `model` may also be PyTorch's `ExportedProgram`, or an `nn.Module` with a tuple or a dict of
     `example_inputs`. The result has a copy of the weights as they are now.
     """
     check_device(device, parse_target(target))
     resolve_threads(threads, parse_target(target))
-    options = Options(target, input_shapes, precision, math, bool(vectorize), bool(debug))
+    options = Options(
+        target, input_shapes, precision, math, bool(vectorize), bool(debug), bool(bounds_checks)
+    )
     options, source = with_records(options, tuning_records), open_source(model, example_inputs)
 
     def module_for(binding: Binding) -> Module:
@@ -94,6 +97,10 @@ def build(
     options = checked(options, target)
     if isinstance(source, MlirFile):
         _check_for_mlir(source, options, dump)
+    elif not options.bounds_checks:
+        raise InputError(
+            f"only MLIR's bounds checks can be turned off, and {source.name} is a model."
+        )
     passes = Passes(options.disabled_passes, watch)
     dumps: dict[str, str] = {}
     start, stages = time.perf_counter(), []
@@ -107,7 +114,7 @@ def build(
 
     def planned() -> Program:
         if isinstance(source, MlirFile):
-            return passes.run("kernels", source.translate, target, math)
+            return passes.run("kernels", source.translate, target, math, options.bounds_checks)
         # Imported here, while the workers start, because a cache hit needs none of them.
         from treadle.graph import text
         from treadle.graph.passes import optimize
@@ -248,7 +255,7 @@ def _check_for_mlir(source: MlirFile, options: Options, dump: Collection[str]) -
     for is_asked, what, remedy in (
         (options.input_shapes, "input shapes", "Write the sizes in its memref types."),
         (options.precision != "f32", "a precision", "Write the types that it should use."),
-        (options.debug, "a debug build", "Check its kernels on a GPU's target, with 'sim:check'."),
+        (options.debug, "a debug build", "Its accesses are checked without one."),
         ("graph" in dump, "the dump of a graph", "Dump ir, ll or asm."),
     ):
         if is_asked:

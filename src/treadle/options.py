@@ -26,6 +26,8 @@ class Options:
     math: str = "default"
     vectorize: bool = True
     debug: bool = False
+    #: Of MLIR's loads, stores and views.
+    bounds_checks: bool = True
     binding: Binding = UNBOUND
     disabled_passes: Sequence[str] = ()
     #: Every tensor that a kernel stores becomes a further output.

@@ -113,6 +113,15 @@ def test_no_file_gets_the_ending_of_another_format(treadle, sources, command):
     assert not list(Path().iterdir())
 
 
+def test_bounds_checks_are_on_unless_they_are_turned_off(treadle, sources):
+    error = treadle(f"run {sources}/k.mlir --input-shapes x:[0]", 1).err
+    assert error.startswith("k.mlir:3:8: index 0 is 0, and that axis has size 0")
+    for flag, has_check in [("", True), ("--no-bounds-checks", False)]:
+        treadle(f"compile {sources}/k.mlir {flag}")
+        assert (b"that axis" in contents(Path("module.trd"))) == has_check
+    assert "compiled already" in treadle("run module.trd --no-bounds-checks", 1).err
+
+
 def test_output_as_tvmc_spells_it(treadle, sources):
     treadle(f"run {sources}/k.mlir --fill-mode ones --input-shapes x:[2] --output y.npz")
     assert np.load("y.npz")["output_0"].tolist() == [2, 1]

@@ -39,6 +39,7 @@ def command(
     math: options.Math = None,
     no_vectorize: options.NoVectorize = False,
     debug: options.Debug = False,
+    no_bounds_checks: options.NoBoundsChecks = False,
     tuning_records: Annotated[
         Path | None, Option(metavar="FILE", help="Use the choices that `treadle tune` found.")
     ] = None,
@@ -86,7 +87,9 @@ def command(
             f"{model} is loop IR, which has no graph and no entry for a library\n"
             "  Give -o a name such as kernel.trd, and --dump-code any of ir, ll and asm."
         )
-    chosen = steps.options_of(target, shapes, precision, math, no_vectorize, debug, disabled_pass)
+    chosen = steps.options_of(
+        target, shapes, precision, math, no_vectorize, debug, disabled_pass, no_bounds_checks
+    )
     chosen = with_records(chosen, tuning_records)
     after = steps.read_names(print_ir_after) or ["kernels"] * (kernel is not None)
     listing = _listing(after, kernel, chosen) if after or print_pass_times else None

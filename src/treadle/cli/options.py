@@ -52,6 +52,9 @@ Debug = Annotated[
     bool,
     Option("--debug", help="Check bounds, trace the kernels, and give gdb and perf their names."),
 ]
+NoBoundsChecks = Annotated[
+    bool, Option("--no-bounds-checks", help="Take MLIR's loads and stores to be in bounds.")
+]
 DisabledPass = Annotated[
     list[str] | None,
     Option(metavar="PASSES", help="Leave out these optimizations, as in winograd,fold-affine."),

@@ -36,6 +36,7 @@ def command(
     math: options.Math = None,
     no_vectorize: options.NoVectorize = False,
     debug: options.Debug = False,
+    no_bounds_checks: options.NoBoundsChecks = False,
     disabled_pass: options.DisabledPass = None,
     device: options.Device = None,
     threads: options.Threads = None,
@@ -92,6 +93,7 @@ def command(
         no_vectorize=no_vectorize,
         debug=debug,
         disabled=disabled_pass,
+        no_bounds_checks=no_bounds_checks,
     )
     module = Module(artifact, threads, device)
 

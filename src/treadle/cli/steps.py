@@ -57,6 +57,7 @@ def options_of(
     no_vectorize: bool = False,
     debug: bool = False,
     disabled: list[str] | None = None,
+    no_bounds_checks: bool = False,
 ) -> Options:
     # Running an artifact needs no compiler.
     from treadle.options import Options
@@ -68,6 +69,7 @@ def options_of(
         math=math or "default",
         vectorize=not no_vectorize,
         debug=debug,
+        bounds_checks=not no_bounds_checks,
         disabled_passes=read_names(disabled),
     )
 
@@ -114,15 +116,19 @@ def open_or_compile(
     no_vectorize: bool = False,
     debug: bool = False,
     disabled: list[str] | None = None,
+    no_bounds_checks: bool = False,
 ) -> Artifact:
     from treadle.frontends.source import open_source
 
     if not is_artifact(model):
         check_device(device, parse_target("cpu" if target is None else target))
-        options = options_of(target, shapes, precision, math, no_vectorize, debug, disabled)
+        options = options_of(
+            target, shapes, precision, math, no_vectorize, debug, disabled, no_bounds_checks
+        )
         return compile_for_inputs(open_source(model), options, given)[0].artifact
     switches = {"no-vectorize": no_vectorize or None, "debug": debug or None}
     switches["disabled-pass"] = bool(disabled) or None
+    switches["no-bounds-checks"] = no_bounds_checks or None
     for flag, value in {"target": target, "precision": precision, "math": math, **switches}.items():
         if value is not None:
             raise InputError(

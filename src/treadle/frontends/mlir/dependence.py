@@ -13,6 +13,7 @@ from functools import reduce
 
 import islpy as isl
 
+from treadle.frontends.mlir.checks import is_failure
 from treadle.frontends.mlir.memrefs import Access
 from treadle.frontends.mlir.unit import Unit
 from treadle.ir import index as ix
@@ -30,7 +31,7 @@ def is_parallel(unit: Unit, loop: ir.For) -> bool:
     inner = {x.variable for x in statements if isinstance(x, ir.Let | ir.For | ir.Allocate)}
     for each in statements:
         carries = isinstance(each, ir.Assign) and each.variable not in inner
-        needs_host = isinstance(each, ir.Call | ir.Launch | ir.Return)
+        needs_host = isinstance(each, ir.Call | ir.Launch | ir.Return) and not is_failure(each)
         if carries or needs_host or unit.chooses_pointer(each):
             return False
     if loop.variable in unit.parallel:

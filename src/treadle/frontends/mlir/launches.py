@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from treadle.frontends.mlir import scalars
+from treadle.frontends.mlir import checks, scalars
+from treadle.frontends.mlir.predication import has_meeting
 from treadle.frontends.mlir.translator import Translator
 from treadle.frontends.mlir.unit import Unit
 from treadle.ir import expr as ex
@@ -41,6 +42,18 @@ def outline(
 
 
 def launch(
+    unit: Unit, b: Builder, context: Expr, kernel: Function, tasks: Index, arguments: Sequence[Expr]
+) -> None:
+    if not checks.can_fail(kernel.body):
+        _launch(unit, b, context, kernel, tasks, arguments)
+        return
+    record = checks.new_record(unit, b)
+    kernel = checks.in_kernel(unit, kernel, can_return=not any(map(has_meeting, kernel.body)))
+    _launch(unit, b, context, kernel, tasks, [*arguments, record])
+    checks.pass_on(b, context, record)
+
+
+def _launch(
     unit: Unit, b: Builder, context: Expr, kernel: Function, tasks: Index, arguments: Sequence[Expr]
 ) -> None:
     name, site = unit.add_kernel(kernel), len(unit.sites)

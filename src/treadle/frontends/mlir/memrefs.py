@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from treadle.frontends.mlir.ranges import modular
 from treadle.frontends.mlir.syntax import MemrefType, Operation
 from treadle.frontends.mlir.text import Location
 from treadle.ir import index as ix
@@ -55,7 +56,10 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Memref:
-    """A view never moves a pointer: it keeps the scope, the alignment and the extent."""
+    """A view never moves a pointer: it keeps the scope, the alignment and the extent.
+
+    Its sizes fit and are not negative. With rank 1 or more, all its elements are in the extent.
+    """
 
     places: tuple[Place, ...]
     root: Root
@@ -88,7 +92,7 @@ class Memref:
 
     def position(self, indices: Sequence[Index]) -> Index:
         steps = [index * stride for index, stride in zip(indices, self.strides, strict=True)]
-        return ix.total([self.base, self.offset, *steps])
+        return modular(ix.total([self.base, self.offset, *steps]))
 
     def laid_out(
         self, offset: Index, shape: Shape, strides: Shape, is_distinct: bool = False
@@ -119,7 +123,8 @@ class Memref:
     def numbers(self, type_: MemrefType) -> list[Index]:
         """All that the type leaves open, for `described` to put together again."""
         own = zip(_layout(type_), (self.offset, *self.shape, *self.strides), strict=False)
-        return [self.capacity, self.base, *(number for fixed, number in own if fixed is None)]
+        open_ = [number for fixed, number in own if fixed is None]
+        return [modular(each) for each in (self.capacity, self.base, *open_)]
 
     @staticmethod
     def described(

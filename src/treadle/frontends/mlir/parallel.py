@@ -36,6 +36,9 @@ def distribute(unit: Unit, function: Function) -> Function:
         b = Builder()
         for each in statements:
             b.source = each.source
+            if each in unit.doomed:
+                b.add(each)
+                continue
             nest = _nest(unit, each) if isinstance(each, ir.For) else []
             to_target = _to_grid if unit.target.gpu else _to_threads
             if not nest or not to_target(unit, b, function, nest):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Container
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 from iree.compiler import ir as mlir
 
 from treadle.frontends.mlir.nesting import check_nesting
+from treadle.frontends.mlir.ranges import MOST_ELEMENTS
 from treadle.frontends.mlir.syntax import (
     FUNCTIONS,
     AffineExpr,
@@ -40,7 +42,13 @@ _SPACES: dict[str, Scope | None] = {
     "#gpu.address_space<private>": "private",
 }
 _TYPES = "Use index, i1, i8 to i64, f16, bf16, f32, f64, and strided memrefs of them."
-_AFFINE = {"add": "Add", "mul": "Mul", "mod": "Mod", "floordiv": "FloorDiv", "ceildiv": "CeilDiv"}
+_AFFINE = {
+    "addi": "Add",
+    "muli": "Mul",
+    "mod": "Mod",
+    "floordivsi": "FloorDiv",
+    "ceildivsi": "CeilDiv",
+}
 _TOKENS = re.compile(r'"(?:\\.|[^"\\\n])*"|//.*|(?:#[\w$.]+ *= *)?(?<![\w%@$.^#])loc\(|[()]')
 
 
@@ -172,6 +180,8 @@ def _type(native: Any, location: Location) -> Type:
         return tuple(None if n == native.get_dynamic_size() else n for n in numbers)
 
     dtype, shape = _DTYPES.get(element, DType.i64), known(native.shape)
+    if math.prod(size or 1 for size in shape) > MOST_ELEMENTS:
+        raise location.error(f"no machine has the memory for {text}", "Make it smaller.")
     if native.affine_map == mlir.AffineMap.get_identity(native.rank, native.context):
         return MemrefType(dtype, shape, None, 0, _SPACES[space])
     try:

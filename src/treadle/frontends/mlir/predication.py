@@ -1,6 +1,6 @@
 """Takes a GPU's idle threads along to the barriers and shuffles, at which threads meet.
 
-Such a thread loads zeros, and skips whatever could store or could loop for ever.
+Such a thread loads zeros, and skips whatever could store, fail or loop for ever.
 """
 
 from __future__ import annotations
@@ -26,7 +26,8 @@ def without_surplus(block: Block, is_real: Expr) -> Block:
     def statement(node: Stmt) -> Stmt:
         if has_meeting(node):
             return traverse.map_blocks(node, lambda inner: tuple(map(statement, inner)))
-        if any(isinstance(x, ir.Store | ir.While | ir.For) for x in traverse.statements((node,))):
+        inside = traverse.statements((node,))
+        if any(isinstance(x, ir.Store | ir.Call | ir.While | ir.For) for x in inside):
             return ir.If(is_real, (node,), source=node.source)
         return _masked(node, is_real)
 

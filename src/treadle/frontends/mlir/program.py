@@ -7,12 +7,16 @@ from contextlib import suppress
 from dataclasses import replace
 
 from treadle.frontends.mlir.bounds import check_bounds
+from treadle.frontends.mlir.checks import on_host
 from treadle.frontends.mlir.dialects import SUPPORTED, gpu
 from treadle.frontends.mlir.dialects.func import results_of, run_function
+from treadle.frontends.mlir.hoisting import hoist
 from treadle.frontends.mlir.host_access import map_memory
+from treadle.frontends.mlir.lifetimes import track_heap
 from treadle.frontends.mlir.memrefs import Memref, Root, layout_of, reach
 from treadle.frontends.mlir.parallel import distribute, vectorize
 from treadle.frontends.mlir.parser import parse
+from treadle.frontends.mlir.ranges import MOST_ELEMENTS
 from treadle.frontends.mlir.syntax import CALLS, FUNCTIONS, MemrefType, Operation, Value
 from treadle.frontends.mlir.text import Location, MlirFile
 from treadle.frontends.mlir.translator import Item, Translator
@@ -33,9 +37,9 @@ __all__ = ["translate"]
 _DEEPEST = 200
 
 
-def translate(file: MlirFile, target: Target, math: MathMode) -> Program:
+def translate(file: MlirFile, target: Target, math: MathMode, checks_bounds: bool) -> Program:
     with suppress(RecursionError):
-        program = _program(parse(file, SUPPORTED), Unit(target, math))
+        program = _program(parse(file, SUPPORTED), Unit(target, math, checks_bounds))
         if all(_depth(each.body) <= _DEEPEST for each in program.functions):
             return program
     cause = "its regions, blocks, calls or maps nest too deeply"
@@ -54,13 +58,15 @@ def _program(module: Operation, unit: Unit) -> Program:
         exported[name] = _export(unit, function)
     for each in module.walk():
         if "gpu.kernel" in each.attributes and each.regions[0] and each not in unit.launched:
-            _check_kernel(Unit(unit.target, unit.math), each)
+            _check_kernel(Unit(unit.target, unit.math, unit.checks_bounds), each)
     if not exported:
         cause = "there is no function to call"
         raise module.location.error(cause, "Add a public func.func, which may launch a gpu.func.")
     for host in unit.hosts:
         check_bounds(unit, host.body, {})
-    hosts = [distribute(unit, each) for each in unit.hosts]
+    hosts = [track_heap(unit, each) for each in unit.hosts]
+    hosts = [replace(each, body=hoist(unit, each.body)) for each in hosts]
+    hosts = [on_host(unit, distribute(unit, each)) for each in hosts]
     if unit.target.gpu:
         functions = [*(map_memory(unit, each) for each in hosts), *unit.kernels.values()]
     else:
@@ -132,7 +138,9 @@ def _export(unit: Unit, function: Operation) -> tuple[Function, FunctionInfo[Ind
             parameters.append(Parameter(value.name, ex.as_expr(each).type.dtype))
     signature = t.context, *variables, *pointers, *sizes, t.weights
     unit.hosts.append(body := Function(name, signature, t.finish(), ir.I64))
-    entry, info = export(body, parameters, results=[each.type.dtype for each in results])
+    dimensions = [x for each in parameters for x in each.shape or () if isinstance(x, Symbol)]
+    limits = [(MOST_ELEMENTS - x, f"{x} is over {MOST_ELEMENTS}.") for x in dimensions]
+    entry, info = export(body, parameters, limits, [each.type.dtype for each in results])
     return entry, replace(info, name=function["sym_name"])
 
 
@@ -151,6 +159,8 @@ def _argument(t: Translator, value: Value) -> Item:
         Symbol(f"{name}.{x}[{n}]") for x, all_ in axes for n, k in enumerate(all_) if k is None
     ]
     offset, shape, strides = layout_of(replace(type_, offset=type_.offset or 0), iter(open_))
+    for size in shape:
+        t.unit.ranges.note(size, 0, MOST_ELEMENTS)
     pointer = Var(ir.pointer_to(type_.dtype), name)
     whole = Memref.dense(pointer, Root(), (reach(shape, strides),))
     t.unit.extents[pointer] = whole.capacity * type_.dtype.size

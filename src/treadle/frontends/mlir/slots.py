@@ -96,4 +96,4 @@ class _MemrefSlot:
             # Nothing has reached a slot that only dead code sets.
             for pointer, is_there in list(self._places.values()) or [self._declare("global")]
         ]
-        return Memref.described(self._type, places, self._root, numbers)
+        return t.note_sizes(Memref.described(self._type, places, self._root, numbers))

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from treadle.frontends.mlir.text import Location
-from treadle.ir import index as ix
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index
 from treadle.ir.nodes import Scope
@@ -98,16 +96,8 @@ def split(items: Sequence[Any], counts: Sequence[int]) -> list[list[Any]]:
     return [[next(stream) for _ in range(count)] for count in counts]
 
 
-#: A number, ("input", position), or an operator and its two operands.
+#: A number, ("input", position), or the name of an operation and its two operands.
 AffineExpr: TypeAlias = "int | tuple[str, int] | tuple[str, AffineExpr, AffineExpr]"
-
-_OPERATORS: dict[str, Callable[[Index, Index], Index]] = {
-    "add": operator.add,
-    "mul": operator.mul,
-    "mod": operator.mod,
-    "floordiv": operator.floordiv,
-    "ceildiv": ix.ceildiv,
-}
 
 
 @dataclass(frozen=True)
@@ -119,13 +109,15 @@ class AffineMap:
     #: Of an integer set: whether each result must equal 0, or only be at least 0.
     equalities: tuple[bool, ...] = ()
 
-    def __call__(self, inputs: Sequence[Index]) -> tuple[Index, ...]:
+    def evaluate(
+        self, inputs: Sequence[Index], compute: Callable[[str, Index, Index], Index]
+    ) -> tuple[Index, ...]:
         def evaluate(expression: AffineExpr) -> Index:
             if isinstance(expression, int):
                 return expression
             if len(expression) == 2:
                 return inputs[expression[1]]
-            return _OPERATORS[expression[0]](evaluate(expression[1]), evaluate(expression[2]))
+            return compute(expression[0], evaluate(expression[1]), evaluate(expression[2]))
 
         return tuple(map(evaluate, self.results))
 

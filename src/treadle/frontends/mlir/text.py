@@ -59,7 +59,7 @@ class MlirFile:
     def to_onnx(self) -> NoReturn:
         self.load()
 
-    def translate(self, target: Target, math: MathMode) -> Program:
+    def translate(self, target: Target, math: MathMode, checks_bounds: bool = True) -> Program:
         # Only a compile needs these, and a cache hit does not.
         if not all(map(find_spec, ("iree", "islpy"))) or not find_spec("iree.compiler"):
             raise ModelError(
@@ -68,7 +68,7 @@ class MlirFile:
             )
         from treadle.frontends.mlir.program import translate
 
-        return translate(self, target, math)
+        return translate(self, target, math, checks_bounds)
 
     @cached_property
     def lines(self) -> list[bytes]:

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
 
 from treadle.errors import ModelError
-from treadle.frontends.mlir import scalars
+from treadle.frontends.mlir import checks, scalars
 from treadle.frontends.mlir.memrefs import Access, Memref, Root
+from treadle.frontends.mlir.ranges import HIGHEST, LOWEST, modular
 from treadle.frontends.mlir.syntax import Block, Operation, Value
 from treadle.frontends.mlir.unit import Unit
 from treadle.ir import abi
 from treadle.ir import expr as ex
-from treadle.ir import index as ix
 from treadle.ir import nodes as ir
 from treadle.ir.abi import Context
 from treadle.ir.builder import Builder
@@ -70,6 +70,9 @@ class Translator:
         self.b, self.prologue = Builder(str(function.location)), Builder(str(function.location))
         self.context = Var(ir.pointer_to(DType.i64), "context")
         self.weights = Var(ir.pointer_to(DType.u8), "weights")
+        unit.weight_pointers.add(self.weights)
+        #: In a function that is really called, an address in the frame of the outermost caller.
+        self.stack_origin: Expr | None = None
         self.values: dict[Value, Item] = {}
         self.globals: dict[Operation, Memref] = {}
         self.kernel: Kernel | None = None
@@ -132,7 +135,42 @@ class Translator:
                 return self.b.symbol(ex.convert(value, DType.i64), name, *bounds)
         return value
 
+    def named(self, value: Expr, low: Index | None = None, high: Index | None = None) -> Symbol:
+        """For what is computed from indices alone."""
+        self.unit.movable.add(symbol := self.b.symbol(value, "index", low, high))
+        return symbol
+
+    def exact(self, index: Index) -> Index:
+        """The value that it has in 64 bits, as an index that fits, of which proofs hold."""
+        index, ranges = modular(index), self.unit.ranges
+        if ranges.fits(index):
+            return index
+        # What can wrap only at the top is then less than it was, and at the bottom, more.
+        if ranges.low(index) >= LOWEST:
+            return self.named(ex.as_expr(index), None, index)
+        bounds = (index, HIGHEST) if ranges.high(index) <= HIGHEST else ()
+        return self.named(ex.as_expr(index), *bounds)
+
+    def note_sizes(self, memref: Memref) -> Memref:
+        """For one that has been put together from numbers."""
+        for size in (memref.capacity, *memref.shape):
+            self.unit.ranges.note(size, 0, HIGHEST)
+        return memref
+
+    def require_below(self, index: Index, size: Index, *message: str | Index) -> None:
+        if self.unit.checks_bounds:
+            self.require(checks.is_below(index, size), *message, rooms=[index, size - 1 - index])
+
+    def require_inside(self, memref: Memref, indices: Sequence[Index]) -> None:
+        for axis, (index, size) in enumerate(zip(indices, memref.shape, strict=True)):
+            message = f"index {axis} is ", index, ", and that axis has size ", size
+            self.require_below(index, size, *message, ". Keep it from 0 to below the size.")
+        if not indices:  # It may be a base buffer, which need not have an element.
+            cause = "the element is outside its memory of ", memref.capacity, " elements"
+            self.require_below(memref.position(()), memref.capacity, *cause, ". Use a view.")
+
     def load(self, memref: Memref, indices: Sequence[Index]) -> Expr:
+        self.require_inside(memref, indices)
         result = None
         for pointer, condition in memref.places:
             load = ex.load(pointer, memref.position(indices), mask=condition)
@@ -144,6 +182,7 @@ class Translator:
 
     def store(self, memref: Memref, indices: Sequence[Index], value: Index | Expr) -> None:
         self.write_to(memref)
+        self.require_inside(memref, indices)
         for pointer, condition in memref.places:
             place = pointer, memref.position(indices)
             store = ir.Store(*place, ex.as_expr(value), condition, source=self.b.source)
@@ -169,13 +208,13 @@ class Translator:
     def pointer(self, value: Expr, elements: Index, name: str) -> Var:
         pointer = Var(value.type, name)
         self.b.add(ir.Let(pointer, value, source=self.b.source))
-        self.unit.extents[pointer] = elements * value.type.dtype.size
+        self.unit.extents[pointer] = modular(elements * value.type.dtype.size)
         return pointer
 
     def allocate(self, dtype: DType, elements: Index, name: str) -> Var:
         """On the heap of the target, which for a GPU is the device's."""
         allocate = ex.load(self.context, Context.ALLOCATE)
-        address = self.b.call_for(ir.I64, allocate, self.context, elements * dtype.size)
+        address = self.b.call_for(ir.I64, allocate, self.context, modular(elements * dtype.size))
         with self.b.if_(ex.apply("eq", address, 0)):
             self.b.return_(abi.OUT_OF_MEMORY)
         return self.pointer(ex.reinterpret(address, ir.pointer_to(dtype)), elements, name)
@@ -183,25 +222,17 @@ class Translator:
     def free(self, pointer: Expr) -> None:
         self.b.call(ex.load(self.context, Context.FREE), self.context, pointer)
 
-    def require(self, condition: Expr | None, *message: str | Index) -> None:
-        """Ends the call with an error where the condition does not hold. Only the host can."""
-        if condition is None or self.kernel:
-            return
-        pieces = [f"{self.operation.location}: "]
-        with self.b.if_(ex.apply("not", condition)):
-            for part in message:
-                if isinstance(part, str | int):
-                    pieces[-1] += str(part)
-                else:
-                    self.b.store(self.context, Context.FIRST_DETAIL + len(pieces) - 1, part)
-                    pieces.append("")
-            self.b.return_(abi.FIRST_CHECK + len(self.unit.checks))
-        self.unit.checks.append(tuple(pieces))
+    def require(
+        self, condition: Expr | None, *message: str | Index, rooms: Sequence[Index] | None = None
+    ) -> None:
+        """Ends the call with an error unless the condition holds, as it does if no room is < 0."""
+        if self.unit.checks_bounds or not self.kernel:
+            checks.require(self.unit, self.b, condition, message, rooms)
 
     def require_equal(self, found: Index, wanted: Index, what: str) -> None:
-        if found != wanted:
-            message = f"{what} is ", found, ", but must be ", wanted, ". Make the shapes agree."
-            self.require(ex.apply("eq", found, wanted), *message)
+        message = f"{what} is ", found, ", but must be ", wanted, ". Make the shapes agree."
+        is_equal = ex.apply("eq", modular(found), modular(wanted))
+        self.require(is_equal, *message, rooms=[found - wanted, wanted - found])
 
     def refuse_escapes(self, items: Iterable[Item], since: int, exit_: Operation) -> None:
         """`exit_` ends the life of the allocas that were made after the time `since`."""
@@ -224,9 +255,3 @@ class Translator:
         if self.kernel:
             cause = f"{self.operation.name} is not supported in device code"
             raise self.error(cause, "Move it to the host's function.")
-
-
-def is_small(index: Index) -> bool:
-    """Whether a polynomial is worth keeping. Proofs about one take it not to overflow."""
-    terms = ix.terms_of(index)
-    return len(terms) <= 16 and all(len(atoms) <= 4 and abs(n) < 1 << 31 for atoms, n in terms)

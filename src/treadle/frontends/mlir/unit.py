@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from treadle.frontends.mlir.memrefs import Access, Root
+from treadle.frontends.mlir.ranges import Ranges
 from treadle.frontends.mlir.syntax import Operation
 from treadle.ir import nodes as ir
 from treadle.ir.index import Index, Symbol
@@ -15,10 +17,19 @@ from treadle.ir.text import show
 from treadle.targets.target import MathMode, Target
 
 
+class Check(NamedTuple):
+    #: With a number between each two pieces.
+    message: tuple[str, ...]
+    #: It is sure to pass where none of these is negative. None if there are no such indices.
+    rooms: tuple[Index, ...] | None
+
+
 @dataclass
 class Unit:
     target: Target
     math: MathMode
+    checks_bounds: bool
+    ranges: Ranges = field(default_factory=Ranges)
     #: The file's own functions. The first parameter of each is the context.
     hosts: list[Function] = field(default_factory=list)
     #: By their text, so that equal ones compile once.
@@ -26,7 +37,10 @@ class Unit:
     #: What the tuned kernels call, by name.
     helpers: dict[str, Function] = field(default_factory=dict)
     sites: list[LaunchSite] = field(default_factory=list)
-    checks: list[tuple[str, ...]] = field(default_factory=list)
+    #: All checks, of which many will be proved to pass.
+    pending: list[Check] = field(default_factory=list)
+    #: The number of each message, of the checks that remain.
+    checks: dict[tuple[str, ...], int] = field(default_factory=dict)
     weights: list[Weight] = field(default_factory=list)
     weight_bytes: int = 0
     #: The offset of each `memref.global` among the weights.
@@ -43,6 +57,18 @@ class Unit:
     on_stack: dict[Var, Var] = field(default_factory=dict)
     #: The variables of the loops that the source declares to be parallel.
     parallel: set[Symbol] = field(default_factory=set)
+    #: By a loop's variable, indices that are not negative in its body.
+    loop_facts: dict[Symbol, tuple[Index, ...]] = field(default_factory=dict)
+    #: The symbols that are computed from indices alone, and so may be computed earlier.
+    movable: set[Symbol] = field(default_factory=set)
+    #: The loops that run only once a test has shown that they are about to fail.
+    doomed: set[Stmt] = field(default_factory=set)
+    #: The pointers that `memref.alloc` and `gpu.alloc` give.
+    heap: set[Var] = field(default_factory=set)
+    #: For a pointer that a real call gives, the pointers that the call takes.
+    returned: dict[Var, list[Var]] = field(default_factory=dict)
+    #: Each host function's parameter that points to the globals.
+    weight_pointers: set[Var] = field(default_factory=set)
     _symbols: int = 0
 
     def symbol(self, name: str) -> str:

@@ -2,31 +2,26 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable
-from functools import partial
 from typing import TypeAlias
 
+from treadle.frontends.mlir.indices import compute
 from treadle.frontends.mlir.memrefs import Memref
 from treadle.frontends.mlir.scalars import (
+    BINARY,
     TRUE,
-    bits,
     is_nan,
     signed,
     unsigned,
-    wrapped,
 )
 from treadle.frontends.mlir.slots import Slots
 from treadle.frontends.mlir.syntax import Operation, Value
-from treadle.frontends.mlir.translator import Item, Translator, is_small, translates
+from treadle.frontends.mlir.translator import Item, Translator, translates
 from treadle.ir import expr as ex
-from treadle.ir import index as ix
 from treadle.ir import nodes as ir
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index
 from treadle.ir.nodes import Expr, Type
 
-Binary: TypeAlias = Callable[[Expr, Expr], Expr]
 Number: TypeAlias = "Index | Expr"
 
 
@@ -34,76 +29,22 @@ def dtype_of(value: Value) -> DType:
     return value.type if isinstance(value.type, DType) else DType.i64
 
 
-def _integer(view: Callable[[Expr], Expr], operation: str | Binary) -> Binary:
-    compute = partial(ex.apply, operation) if isinstance(operation, str) else operation
-    return lambda a, b: wrapped(compute(view(a), view(b)), a.type.dtype)
-
-
-def _ceildiv(a: Expr, b: Expr) -> Expr:
-    is_inexact = ex.apply("ne", ex.apply("mod", a, b), 0)
-    return ex.add(ex.apply("floordiv", a, b), ex.convert(is_inexact, a.type.dtype))
-
-
-def _extreme(operation: str, a: Expr, b: Expr) -> Expr:
-    """NaN wins, and -0 is less than +0."""
-    either = ex.apply("or" if operation == "min" else "and", bits(a), bits(b))
-    return ex.select(
-        ex.apply("eq", a, b), ex.reinterpret(either, a.type), ex.apply(operation, a, b)
-    )
-
-
-def _extreme_number(operation: str, a: Expr, b: Expr) -> Expr:
-    return ex.select(is_nan(a), b, ex.select(is_nan(b), a, ex.apply(operation, a, b)))
-
-
-#: By their names in arith.
-BINARY: dict[str, Binary] = {
-    **{f"{x}f": partial(ex.apply, x) for x in ("add", "sub", "mul", "div")},
-    **{f"{x}i": partial(ex.apply, x) for x in ("and", "or", "xor")},
-    **{f"{x}i": _integer(signed, x) for x in ("add", "sub", "mul", "shl")},
-    **{f"{x}si": _integer(signed, x) for x in ("div", "rem", "floordiv", "min", "max", "shr")},
-    **{f"{x}ui": _integer(unsigned, x) for x in ("div", "rem", "min", "max", "shr")},
-    "ceildivsi": _integer(signed, _ceildiv),
-    "ceildivui": _integer(unsigned, _ceildiv),
-    **{f"{x}imumf": partial(_extreme, x) for x in ("min", "max")},
-    **{f"{x}numf": partial(_extreme_number, x) for x in ("min", "max")},
-}
 _IN_INDEX = {f"index.{x[:-1]}": x for x in BINARY if x.endswith("i")}
-
-
-def _polynomial(name: str, a: Index, b: Index) -> Index | None:
-    """The result as an index that the dependence test can see through, where it is one."""
-    exact: dict[str, Callable[[Index, Index], Index]]
-    exact = {"addi": operator.add, "subi": operator.sub, "muli": operator.mul}
-    exact |= {"minsi": ix.minimum, "maxsi": ix.maximum}
-    if name in ("shli", "shrsi", "shrui") and isinstance(b, int) and 0 <= b < 31:
-        name, b = {"shli": "muli", "shrsi": "floordivsi", "shrui": "divui"}[name], 1 << b
-    if name not in exact and ix.at_most(1, b):
-        exact |= {"floordivsi": operator.floordiv, "ceildivsi": ix.ceildiv}
-        if ix.is_nonnegative(a):
-            exact |= dict.fromkeys(("divsi", "divui"), operator.floordiv)
-            exact |= dict.fromkeys(("remsi", "remui"), operator.mod)
-            exact |= {"ceildivui": ix.ceildiv, "minui": ix.minimum, "maxui": ix.maximum}
-    result = exact[name](a, b) if name in exact and is_small(a) and is_small(b) else None
-    return result if result is not None and is_small(result) else None
 
 
 @translates(*(f"arith.{name}" for name in BINARY), *_IN_INDEX)
 def _binary(t: Translator, op: Operation, a: Number, b: Number) -> Number:
     name = _IN_INDEX.get(op.name) or op.name.removeprefix("arith.")
-    exact = None if isinstance(a, Expr) or isinstance(b, Expr) else _polynomial(name, a, b)
-    return BINARY[name](ex.as_expr(a), ex.as_expr(b)) if exact is None else exact
+    if isinstance(a, Expr) or isinstance(b, Expr):
+        return BINARY[name](ex.as_expr(a), ex.as_expr(b))
+    return compute(t, name, a, b)
 
 
 @translates("arith.constant", "index.constant", "index.bool.constant", "llvm.mlir.constant")
 def _constant(t: Translator, op: Operation) -> Number:
     if not isinstance(op["value"], int | float):
         raise t.error("this constant is not a number", "Use a memref.global for an array.")
-    constant = ex.as_expr(op["value"] * 1, dtype_of(op.results[0]))
-    # A huge index is opaque, since proofs about polynomials take them not to overflow.
-    if op.results[0].type == "index" and abs(op["value"]) >= 1 << 48:
-        return t.b.symbol(constant, op.results[0].name, None)
-    return constant
+    return ex.as_expr(op["value"] * 1, dtype_of(op.results[0]))
 
 
 @translates("index.sizeof")

@@ -21,6 +21,8 @@ from treadle.ir.nodes import Expr, Function, Var
 
 #: Operations of a host function, and of a kernel. Inlining alone could grow exponentially.
 _MOST_INLINED, _MOST_IN_KERNEL = 4_000, 100_000
+#: The bytes of stack that real calls may take: half of what Linux gives a thread.
+_MOST_STACK = 4 << 20
 
 
 def results_of(function: Operation) -> list[Value]:
@@ -61,24 +63,37 @@ def _real_call(
     table = b.allocate(DType.i64, [_count_words(t, op.results)], "results").pointer
     results = ex.reinterpret(table, t.context.type)
     words = _to_words(op.operands, arguments)
-    status = b.call_for(ir.I64, _define(t.unit, callee), t.context, t.weights, results, *words)
+    here = scalars.to_word(results)
+    if t.stack_origin:
+        has_room = ex.apply("lt", ex.sub(t.stack_origin, here), _MOST_STACK)
+        t.require(
+            has_room,
+            f"the calls nest too deeply, with {_MOST_STACK >> 20} MiB of stack. Use a loop.",
+        )
+    shared = t.context, t.weights, t.stack_origin or here
+    status = b.call_for(ir.I64, _define(t.unit, callee), *shared, results, *words)
     with b.if_(ex.apply("ne", status, abi.OK)):
         b.return_(status)
     returned = [b.let(ex.load(table, n)) for n in range(_count_words(t, op.results))]
-    return _from_words(t, op.results, iter(returned))
+    items = _from_words(t, op.results, iter(returned))
+    given = [each.pointer for each in arguments if isinstance(each, Memref)]
+    t.unit.returned |= {each.pointer: given for each in items if isinstance(each, Memref)}
+    return items
 
 
 def _define(unit: Unit, function: Operation) -> str:
-    """It takes the context, the weights, a table for its results and words, and gives a status."""
+    """Takes the context, weights, stack's origin, a table for results and words. Gives a status."""
     if function not in unit.callees:
         unit.callees[function] = name = unit.symbol(function["sym_name"])
         t, values = Translator(unit, function), function.body.arguments
         table = Var(t.context.type, "results")
+        t.stack_origin = origin = Var(ir.I64, "origin")
         words = [Var(ir.I64, "word") for _ in range(_count_words(t, values))]
         results = run_function(t, function, _from_words(t, values, iter(words)))
         for position, word in enumerate(_to_words(results_of(function), results)):
             t.b.store(table, position, word)
-        unit.hosts.append(Function(name, (t.context, t.weights, table, *words), t.finish(), ir.I64))
+        parameters = t.context, t.weights, origin, table, *words
+        unit.hosts.append(Function(name, parameters, t.finish(), ir.I64))
     return unit.callees[function]
 
 
@@ -107,6 +122,6 @@ def _from_words(t: Translator, values: Sequence[Value], words: Iterator[Expr]) -
         numbers = [t.index(next(words), "size") for _ in range(count_numbers(type_))]
         address = scalars.from_word(word, ir.pointer_to(type_.dtype))
         place = Place(t.pointer(address, numbers[0], value.name))
-        return Memref.described(type_, [place], Root(is_unknown=True), numbers)
+        return t.note_sizes(Memref.described(type_, [place], Root(is_unknown=True), numbers))
 
     return [read(value) for value in values]

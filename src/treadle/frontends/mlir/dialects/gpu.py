@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from treadle.frontends.mlir import lockstep, predication
+from treadle.frontends.mlir import checks, lockstep, predication
 from treadle.frontends.mlir.dialects import memref
-from treadle.frontends.mlir.dialects.arith import BINARY
 from treadle.frontends.mlir.dialects.cf import run_region
+from treadle.frontends.mlir.hoisting import kernel_versions
 from treadle.frontends.mlir.launches import launch, outline, per_thread_scratch
-from treadle.frontends.mlir.memrefs import Memref, Root
-from treadle.frontends.mlir.scalars import TRUE
+from treadle.frontends.mlir.memrefs import Memref
+from treadle.frontends.mlir.ranges import MOST_ELEMENTS
+from treadle.frontends.mlir.scalars import BINARY, TRUE
 from treadle.frontends.mlir.syntax import Operation, Value
 from treadle.frontends.mlir.translator import Item, Kernel, Translator, translates
 from treadle.ir import expr as ex
@@ -26,6 +27,8 @@ _CAPACITIES = 64, 256, 1024
 #: As wide as any GPU's, so that every shuffle that a GPU can do is one that a CPU can.
 _CPU_WAVE_SIZE = 64
 _AXES = "xyz"
+#: Of the workgroups along an axis, as on a GPU, and of the threads in one.
+_MOST = (1 << 31) - 1
 
 
 @translates("gpu.launch")
@@ -54,7 +57,15 @@ def _sizes(t: Translator, groups: Sequence[Sequence[Any]]) -> tuple[Shape, Shape
     t.on_host()
     if groups[7]:
         raise t.error("clusters are not supported", "Launch plain workgroups.")
-    sizes = tuple(ix.maximum(t.index(size), 0) for (size,) in groups[1:7])
+    sizes = tuple(ix.maximum(t.exact(t.index(size)), 0) for (size,) in groups[1:7])
+    rooms = [_MOST - size for size in (*sizes, ix.product(sizes[3:]))]
+    is_modest = t.unit.ranges.test([*rooms, MOST_ELEMENTS - ix.product(sizes[:3])])
+    cause, remedy = "the launch is too large", f"Keep each size at most {_MOST}."
+    if is_modest is ex.FALSE:
+        raise t.error(cause, remedy)
+    t.require(is_modest, f"{cause}. {remedy}")
+    # This changes none, but shows that a thread's global id cannot overflow.
+    sizes = tuple(x if t.unit.ranges.high(x) <= _MOST else ix.minimum(x, _MOST) for x in sizes)
     return sizes[:3], sizes[3:]
 
 
@@ -87,6 +98,11 @@ def translate_kernel(
         thread = Symbol("thread", 0, (capacity if gpu else ix.product(block)) - 1)
         wave_size = gpu.wave_size if gpu else _CPU_WAVE_SIZE
         t.kernel = kernel = Kernel(grid, block, task, thread, capacity, wave_size, scopes)
+        # A GPU's spare threads are past the end of the block.
+        for place, sizes in [(_block_ids(kernel), grid), (_thread_ids(kernel), block)]:
+            for coordinate, size in zip(place, sizes, strict=True):
+                spare = capacity if gpu and sizes is block else 0
+                t.unit.ranges.note(coordinate, 0, max(t.unit.ranges.high(size), spare) - 1)
         t.calls, t.operations = [], 0
         with t.b.capture() as statements:
             body(kernel)
@@ -98,7 +114,7 @@ def translate_kernel(
 def _run(
     t: Translator, name: str, grid: Shape, block: Shape, body: Callable[[Kernel], None]
 ) -> None:
-    b, unit, threads, tasks = t.b, t.unit, ix.product(block), ix.product(grid)
+    b, unit, threads = t.b, t.unit, ix.product(block)
     most = unit.target.gpu.max_threads if unit.target.gpu else _CAPACITIES[-1]
     too_many = "a workgroup has ", threads, f" threads, but the most is {most}"
     remedy = "Use more workgroups, each with fewer threads."
@@ -111,19 +127,30 @@ def _run(
         kernel, statements = translate_kernel(t, grid, block, capacity, body)
         if not is_fixed and not fewer and (unit.target.gpu or kernel.relies_on_capacity):
             t.require(ex.less(threads, most + 1), *too_many, f". {remedy}")
-        if not unit.target.gpu:
-            with b.if_(ex.both(ex.less(0, tasks), ex.less(0, threads))):
-                _run_on_cpu(t, name, kernel, statements)
-            return
-        statements = predication.with_whole_waves(statements)
-        if is_real := ex.less(kernel.thread, threads):
-            statements = predication.without_surplus(statements, is_real)
-        function, arguments = outline(name, kernel.task, kernel.thread, statements, capacity)
-        with b.if_(ex.both(ex.less(fewer, threads), ex.less(threads, capacity + 1))):
-            launch(unit, b, t.context, function, tasks, arguments)
+        places = {kernel.task: grid[::-1], kernel.thread: block[::-1]}
+        before, test, fast, checked = kernel_versions(unit, statements, places)
+        b.add(*before)
+        run = _run_on_gpu if unit.target.gpu else _run_on_cpu
+        last = ex.less(threads, capacity + 1) if unit.target.gpu else ex.less(0, ix.product(grid))
+        with b.if_(ex.both(ex.less(fewer, threads), last)):
+            with b.if_(test):
+                run(t, name, kernel, fast)
+            if test:
+                with b.else_():
+                    run(t, name, kernel, checked)
         if ix.at_most(threads, capacity):
             return
         fewer = capacity
+
+
+def _run_on_gpu(t: Translator, name: str, kernel: Kernel, statements: Block) -> None:
+    if checks.can_fail(statements) and any(map(predication.has_meeting, statements)):
+        statements = checks.confined(t.unit, statements)
+    statements = predication.with_whole_waves(statements)
+    if is_real := ex.less(kernel.thread, ix.product(kernel.block)):
+        statements = predication.without_surplus(statements, is_real)
+    function, arguments = outline(name, kernel.task, kernel.thread, statements, kernel.capacity)
+    launch(t.unit, t.b, t.context, function, ix.product(kernel.grid), arguments)
 
 
 def _run_on_cpu(t: Translator, name: str, kernel: Kernel, statements: Block) -> None:
@@ -244,7 +271,7 @@ def _combine(t: Translator, op: Operation, left: Expr, right: Expr) -> Expr:
 def _alloc(t: Translator, op: Operation, *operands: Item) -> list[Item]:
     t.on_host()
     sizes = op.segments(operands)[1]
-    return [memref.on_heap(t, op.results[0], sizes, Root(is_heap=True)), *_tokens(op)]
+    return [memref.allocated(t, op.results[0], sizes), *_tokens(op)]
 
 
 @translates("gpu.dealloc")

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
+from treadle.frontends.mlir.indices import apply_map
 from treadle.frontends.mlir.launches import launch, per_thread_scratch
 from treadle.frontends.mlir.memrefs import Memref
 from treadle.frontends.mlir.syntax import AffineMap, Operation
 from treadle.frontends.mlir.translator import Item, Translator, translates
 from treadle.ir import expr as ex
-from treadle.ir import index as ix
 from treadle.ir import nodes as ir
 from treadle.ir.abi import Context
 from treadle.ir.buffer import Buffer
@@ -38,17 +39,15 @@ def _counts(t: Translator, maps: Sequence[AffineMap], operands: Sequence[Item]) 
                     size, counts.setdefault(loop, size), f"size {axis} of operand {number}"
                 )
                 counts[loop] = size if isinstance(size, int) else counts[loop]
-    extents = tuple(counts[loop] for loop in range(maps[0].inputs))
-    runs = ix.product(ix.minimum(each, 1) for each in extents)
-    for number, (map_, shape) in enumerate(zip(maps, shapes, strict=True)):
-        lasts = map_([each - 1 for each in extents])
-        for axis, (loop, size, last) in enumerate(zip(map_.positions, shape, lasts, strict=True)):
-            if loop is None:
-                message = f"size {axis} of operand {number} is ", size, ", but must be over ", last
-                t.require(
-                    ex.less(runs * (last + 1), size + 1), *message, ". Make the shapes agree."
-                )
-    return extents
+    return tuple(counts[loop] for loop in range(maps[0].inputs))
+
+
+def _agreed(operand: Item, map_: AffineMap, counts: Shape) -> Item:
+    """With the sizes that it has been found to have, so that no access needs a check for them."""
+    if not isinstance(operand, Memref):
+        return operand
+    axes = zip(map_.positions, operand.shape, strict=True)
+    return replace(operand, shape=tuple(size if x is None else counts[x] for x, size in axes))
 
 
 def _loop_order(
@@ -70,19 +69,21 @@ def _loop_order(
 def _loops(
     t: Translator, op: Operation, maps: Sequence[AffineMap], operands: Sequence[Item], counts: Shape
 ) -> None:
-    inputs, outputs = op.segments(list(zip(operands, maps, strict=True)))
+    inputs, outputs = op.segments(
+        [(_agreed(x, map_, counts), map_) for x, map_ in zip(operands, maps, strict=True)]
+    )
     order, outer = _loop_order(op, inputs, outputs), t.linalg_indices
     with t.loops([counts[loop] for loop in order]) as positions:
         t.linalg_indices = indices = tuple(positions[order.index(x)] for x in range(len(order)))
         used = {value for each in op.walk() for value in each.operands}
         elements = [
-            (t.load(each, map_(indices)) if argument in used else 0)
+            (t.load(each, apply_map(t, map_, indices)) if argument in used else 0)
             if isinstance(each, Memref)
             else each
             for (each, map_), argument in zip((*inputs, *outputs), op.body.arguments, strict=True)
         ]
         for (output, map_), result in zip(outputs, t.run(op.body, elements), strict=True):
-            t.store(output, map_(indices), result)
+            t.store(output, apply_map(t, map_, indices), result)
     t.linalg_indices = outer
 
 

@@ -9,15 +9,17 @@ from functools import partial
 
 import numpy as np
 
+from treadle.frontends.mlir import views
 from treadle.frontends.mlir.dialects.cf import run_region
+from treadle.frontends.mlir.lifetimes import DEALLOC
 from treadle.frontends.mlir.memrefs import Memref, Root, clock, layout_of, reach, row_major
+from treadle.frontends.mlir.ranges import MOST_ELEMENTS, SAFE
 from treadle.frontends.mlir.syntax import MemrefType, Operation, Value
 from treadle.frontends.mlir.translator import Item, Translator, translates
 from treadle.ir import abi
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir import nodes as ir
-from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Shape
 from treadle.ir.nodes import Expr, Scope
 from treadle.ir.program import Weight
@@ -28,8 +30,6 @@ _DYNAMIC = -(1 << 63)
 _MOST_ON_STACK, _STACK_SHARE = 64 << 10, 256 << 10
 #: AMD's limit for a thread is 128 KiB, with its spills.
 _MOST_PRIVATE = 112 << 10
-#: No machine has the memory for this many elements, and sizes below it cannot overflow.
-_MOST_ELEMENTS = 2.0**48
 
 
 def type_of(value: Value) -> MemrefType:
@@ -68,19 +68,21 @@ def in_device_memory(t: Translator, value: Value, scope: Scope) -> Memref:
     return Memref.dense(pointer, root, (count,)).laid_out(offset, shape, strides)
 
 
-def on_heap(t: Translator, value: Value, sizes: Sequence[Index], root: Root) -> Memref:
+def _on_heap(t: Translator, value: Value, sizes: Shape, root: Root) -> Memref:
     type_ = type_of(value)
     offset, shape, strides = _layout(t, type_, sizes)
-    elements = ex.as_expr(1, DType.f64)
-    for size in shape:
-        t.require(ex.less(-1, size), f"a size of %{value.name} is ", size, ". Use at least 0.")
-        elements = ex.mul(elements, ex.convert(ex.as_expr(size), DType.f64))
-    if not ix.at_most(ix.product(shape), int(_MOST_ELEMENTS)):
-        with t.b.if_(ex.apply("lt", _MOST_ELEMENTS, elements)):
-            t.b.return_(abi.OUT_OF_MEMORY)
     count = offset + reach(shape, strides)
+    if is_modest := t.unit.ranges.test([MOST_ELEMENTS - count]):
+        with t.b.if_(ex.apply("not", is_modest)):
+            t.b.return_(abi.OUT_OF_MEMORY)
     pointer = t.allocate(type_.dtype, count, value.name)
     return Memref.dense(pointer, root, (count,)).laid_out(offset, shape, strides)
+
+
+def allocated(t: Translator, value: Value, sizes: Sequence[Index]) -> Memref:
+    memref = _on_heap(t, value, views.checked_sizes(t, sizes, value.name), Root(is_heap=True))
+    t.unit.heap.add(memref.pointer)
+    return memref
 
 
 @translates("memref.alloca")
@@ -88,11 +90,12 @@ def _alloca(t: Translator, op: Operation, *sizes: Index) -> Memref:
     value, type_ = op.results[0], type_of(op.results[0])
     if t.kernel:
         return in_device_memory(t, value, "shared" if type_.space == "shared" else "private")
+    sizes = views.checked_sizes(t, sizes, value.name)
     offset, shape, strides = _layout(t, type_, sizes)
     count = offset + reach(shape, strides)
     room = min(_MOST_ON_STACK, _STACK_SHARE - t.stack_bytes) // type_.dtype.size
     if not isinstance(count, int) or not 0 <= count <= room:
-        memref = on_heap(t, value, sizes, Root(op))
+        memref = _on_heap(t, value, sizes, Root(op))
         t.borrowed.append(memref.pointer)
         return memref
     t.stack_bytes += count * type_.dtype.size
@@ -106,7 +109,7 @@ def _alloca(t: Translator, op: Operation, *sizes: Index) -> Memref:
 @translates("memref.alloc")
 def _alloc(t: Translator, op: Operation, *sizes: Index) -> Memref:
     if not t.kernel:
-        return on_heap(t, op.results[0], sizes, Root(is_heap=True))
+        return allocated(t, op.results[0], sizes)
     space = type_of(op.results[0]).space
     if space not in ("shared", "private"):
         raise t.error("device code has no heap", "Use memref.alloca, or pass the kernel a buffer.")
@@ -121,7 +124,7 @@ def dealloc(t: Translator, op: Operation, memref: Memref) -> None:
     if not (memref.root.is_heap or memref.root.is_unknown or memref.root.choices):
         cause = "it frees an argument, a global or an alloca"
         raise t.error(cause, "Free only what memref.alloc or gpu.alloc gave.")
-    t.free(memref.pointer)
+    t.b.call(DEALLOC, memref.pointer)
 
 
 @translates("memref.alloca_scope")
@@ -178,7 +181,7 @@ def copy(t: Translator, op: Operation, source: Memref, destination: Memref) -> N
     for axis, sizes in enumerate(zip(destination.shape, source.shape, strict=True)):
         t.require_equal(*sizes, f"size {axis} of the destination")
     with t.loops(source.shape) as indices:
-        t.store(destination, indices, t.load(source, indices))
+        t.store(replace(destination, shape=source.shape), indices, t.load(source, indices))
 
 
 @translates("memref.dim")
@@ -187,6 +190,7 @@ def _dim(t: Translator, op: Operation, memref: Memref, axis: Index) -> Index | E
         if not 0 <= axis < len(memref.shape):
             raise t.error(f"the memref has no axis {axis}", "Count the axes from 0.")
         return memref.shape[axis]
+    t.require_below(axis, len(memref.shape), "the memref has no axis ", axis, ". Count from 0.")
     size = ex.as_expr(0)
     for number, each in enumerate(memref.shape):
         size = ex.select(ex.apply("eq", axis, number), ex.as_expr(each), size)
@@ -203,6 +207,8 @@ def _subview(t: Translator, op: Operation, *operands: Item) -> Memref:
     (source,), *given = op.segments(operands)
     names = "static_offsets", "static_sizes", "static_strides"
     starts, sizes, steps = (mixed(op[name], each) for name, each in zip(names, given, strict=True))
+    sizes = views.checked_sizes(t, sizes, op.results[0].name)
+    views.check_slice(t, source, starts, sizes, steps)
     # An axis of size 1 may be dropped. Which of several is, changes no element's place.
     kept: list[int] = []
     wanted = type_of(op.results[0]).shape
@@ -221,10 +227,11 @@ def _cast(t: Translator, op: Operation, source: Memref) -> Memref:
     if len(type_.shape) != len(source.shape):
         raise t.error(f"the memref has rank {len(source.shape)}", "Cast it to that rank.")
     offset, shape, strides = layout_of(type_, iter(source.numbers(type_)[2:]))
+    has_elements = ix.product(ix.minimum(size, 1) for size in shape)
     for axis, size in enumerate(shape):
         t.require_equal(source.shape[axis], size, f"size {axis}")
         # A stride that is never stepped may be anything.
-        steps = ix.minimum(ix.maximum(size - 1, 0), 1) * ix.minimum(ix.product(shape), 1)
+        steps = ix.minimum(ix.maximum(size - 1, 0), 1) * has_elements
         t.require_equal(source.strides[axis] * steps, strides[axis] * steps, f"stride {axis}")
     base = source.base + source.offset - offset
     return replace(source, base=base, offset=offset, shape=shape, strides=strides)
@@ -263,16 +270,25 @@ def _reinterpret_cast(t: Translator, op: Operation, *operands: Item) -> Memref:
     (source,), *given = op.segments(operands)
     names = "static_offsets", "static_sizes", "static_strides"
     (offset,), shape, strides = (mixed(op[x], each) for x, each in zip(names, given, strict=True))
-    view: Memref = source.laid_out(offset, shape, strides)
+    view: Memref = source.laid_out(
+        offset, views.checked_sizes(t, shape, op.results[0].name), strides
+    )
+    views.check_layout(t, view)
     return view
 
 
 @translates("memref.expand_shape")
 def _expand_shape(t: Translator, op: Operation, source: Memref, *sizes: Index) -> Memref:
-    shape = mixed(op["static_output_shape"], sizes)
+    shape = views.checked_sizes(t, mixed(op["static_output_shape"], sizes), op.results[0].name)
+    if not source.shape:
+        t.require_inside(source, ())
     strides: list[Index] = []
     for axis, group in enumerate(op["reassociation"]):
         parts = tuple(shape[each] for each in group)
+        if not t.unit.ranges.fits(ix.product(parts)):
+            rooms = [SAFE // 2 - ix.product(parts)]
+            message = f"the parts of axis {axis} are too large. Make the shapes agree."
+            t.require(t.unit.ranges.test(rooms), message, rooms=rooms)
         t.require_equal(source.shape[axis], ix.product(parts), f"size {axis}")
         strides += [source.strides[axis] * each for each in row_major(parts)]
     return source.laid_out(source.offset, shape, tuple(strides) or row_major(shape))
@@ -285,6 +301,7 @@ def _collapse_shape(t: Translator, op: Operation, source: Memref) -> Memref:
         stride = source.strides[first]
         for axis in others:
             size, inner = source.shape[axis], source.strides[axis]
+            views.check_contiguous(t, source, source.shape[first:axis], stride, axis)
             # The innermost axis that is longer than 1 decides.
             is_long = 1 if stride == size * inner else ix.minimum(ix.maximum(size - 1, 0), 1)
             stride += is_long * (inner - stride)

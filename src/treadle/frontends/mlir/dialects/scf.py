@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from treadle.frontends.mlir.dialects.cf import run_region
 from treadle.frontends.mlir.dialects.memref import mixed
+from treadle.frontends.mlir.indices import compute, count_passes
 from treadle.frontends.mlir.memrefs import clock
 from treadle.frontends.mlir.scalars import TRUE, unsigned
 from treadle.frontends.mlir.slots import Slots
@@ -14,8 +15,40 @@ from treadle.frontends.mlir.syntax import Operation
 from treadle.frontends.mlir.translator import Item, Translator, translates
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
-from treadle.ir.index import Index
+from treadle.ir.index import Index, Symbol
 from treadle.ir.nodes import Expr
+
+
+class _Limits(NamedTuple):
+    start: Index
+    stop: Index
+    step: Index
+    passes: Index
+    is_signed: bool
+
+
+def _limits(t: Translator, op: Operation, *given: Index) -> _Limits:
+    start, stop, step = map(t.exact, given)
+    if ix.at_most(step, 0):
+        raise t.error("a loop's step must be positive", "Count upward, and subtract in the body.")
+    if not t.unit.ranges.is_nonnegative(step - 1):
+        is_sound = ex.apply("or", ex.apply("lt", 0, step), ex.apply("le", stop, start))
+        t.require(is_sound, "the loop's step is ", step, ". Make it positive.", rooms=[step - 1])
+    is_signed = "unsignedCmp" not in op.attributes
+    is_signed |= all(map(t.unit.ranges.is_nonnegative, (start, stop)))
+    step = ix.maximum(step, 1)
+    return _Limits(start, stop, step, count_passes(t, start, stop, step, is_signed), is_signed)
+
+
+def _variable(t: Translator, number: Index, limits: _Limits) -> Index:
+    """The loop's own variable, in the pass with this number."""
+    (start, stop, step, _, is_signed), ranges = limits, t.unit.ranges
+    variable = compute(t, "addi", start, compute(t, "muli", number, step))
+    if is_signed and isinstance(number, Symbol) and variable == start + number * step:
+        ranges.note(variable, ranges.low(start), ranges.high(stop) - 1)
+        ranges.note(stop - variable, 1, ranges.high(stop) - ranges.low(start))
+        t.unit.loop_facts[number] = stop - 1 - variable, stop - 1 - start
+    return variable
 
 
 def loop_nest(
@@ -30,14 +63,11 @@ def loop_nest(
     With `combine`, the loops are declared parallel, and it adds what the body yields to the
     results so far. Without it, the body takes those and yields the next.
     """
-    if any(ix.at_most(step, 0) for step in bounds[2]):
-        raise t.error("a loop's step must be positive", "Count upward, and subtract in the body.")
-    ranges = list(zip(*bounds, strict=True))
+    limits = [_limits(t, op, *each) for each in zip(*bounds, strict=True)]
     carried, since = Slots(t, op.results), next(clock)
     carried.set(initial)
-    counts = [ix.ceildiv(stop - start, step) for start, stop, step in ranges]
-    with t.loops(counts, is_parallel=combine is not None) as passes:
-        variables = [start + n * step for n, (start, _, step) in zip(passes, ranges, strict=True)]
+    with t.loops([each.passes for each in limits], is_parallel=combine is not None) as passes:
+        variables = [_variable(t, *each) for each in zip(passes, limits, strict=True)]
         so_far = carried.get()
         yielded = t.run(op.body, variables if combine else [*variables, *so_far])
         t.refuse_escapes(yielded, since, op.body.operations[-1])
