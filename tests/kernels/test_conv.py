@@ -93,6 +93,25 @@ def test_weights_that_are_an_input(groups):
     check(convolve, (1, 6, 8, 8), (6, 6 // groups, 3, 3))
 
 
+@pytest.mark.parametrize("target", runnable_targets())
+@pytest.mark.parametrize(
+    ("channels", "taps", "groups", "window", "channels_last"),
+    [
+        (208, (3, 3), 1, {"pads": (1, 1)}, False),
+        (32, (2, 5), 2, {"stride": 2, "dilation": 2, "pads": (2, 1)}, False),
+        (208, (3, 3), 1, {"pads": (1, 1)}, True),
+        (37, (1, 1), 1, {}, False),
+    ],
+)
+def test_weights_that_are_turned_in_blocks(channels, taps, groups, window, channels_last, target):
+    def convolve(x, kernel):
+        kernel = ops.move_axis(kernel, 3, 1) if channels_last else kernel
+        return ops.conv(x, kernel, *window_of(x, taps, **window), groups)
+
+    each = (*taps, channels) if channels_last else (channels // groups, *taps)
+    check(convolve, (2, channels, 5, 9), (70, *each), target=target)
+
+
 def test_padding_is_zero_after_the_prologue():
     check(lambda x: conv(ops.exp(x), 8, (1, 1), pads=(1, 1)), (1, 5, 6, 6))
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from treadle.ir import index as ix
 from treadle.kernels.cpu import tiling
-from treadle.kernels.cpu.product import ConstantColumns, Product
+from treadle.kernels.cpu.product import ConstantColumns, Product, VariableColumns
 from treadle.kernels.cpu.tiling import TileShape
 from treadle.kernels.frame import Frame
 
@@ -41,6 +41,9 @@ def choose_blocking(frame: Frame, product: Product) -> Blocking:
     segments = max(deepest // depth, 1)
     while left.segments % segments:
         segments -= 1
+    if isinstance(product.right, VariableColumns) and product.right.interleaved > 1:
+        segments = left.segments
+        deepest = max(deepest // segments // 16, 1) * 16
     steps = -(-depth // deepest)
     step_depth = min(-(-depth // (16 * steps)) * 16, depth)
     resident_rows = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial, reduce
 
@@ -23,6 +24,8 @@ from treadle.schedule.vectorize import Lanes
 
 #: Up to this many channel planes are interleaved with shuffles.
 MOST_PLANES = 4
+#: A panel with one vector of channels for each of so many taps still fits the cache.
+_MOST_TAPS = 49
 
 
 def keeps_pixels(node: g.Node) -> bool:
@@ -70,15 +73,26 @@ def _product(frame: Frame) -> Product:
     def arrange(array: Array) -> Array:
         return array.reshape(groups, -1, *array.shape[1:]).transpose(0, 3, 4, 2, 1)
 
-    def weight(batch: Index, k: Index, column: Index) -> Expr:
-        *taps, channel = ix.unravel(k, (*window.taps, channels))
-        return frame.read(weights, (batch % groups * columns + column, channel, *taps))
+    is_variable, taps = not frame.group.has_constant_weights, math.prod(window.taps)
+    has_whole_vectors, minor = channels % frame.lanes == 0, frame.group.minor[weights]
+    is_interleaved = is_variable and has_whole_vectors and minor > 1 and taps <= _MOST_TAPS
+
+    def weight(batch: Index, k: Index, column: Index) -> Shape:
+        if is_interleaved:
+            return batch % groups * columns + column, *ix.unravel(k, weights.shape[1:])
+        *tap, channel = ix.unravel(k, (*window.taps, channels))
+        return batch % groups * columns + column, channel, *tap
 
     dot = dot_for(frame)
     left: Rows = (
-        MatrixRows(frame, dot, x, 1, channels, source) if is_pointwise else _Band(frame, dot, op)
+        MatrixRows(frame, dot, x, 1, channels, source)
+        if is_pointwise
+        else _Band(frame, dot, op, may_join=not is_interleaved)
     )
-    right: ConstantColumns | VariableColumns = VariableColumns(weight, False)
+    is_transposed = is_interleaved or (minor == 1 and (taps == 1 or has_whole_vectors))
+    right: ConstantColumns | VariableColumns = VariableColumns(
+        weights, weight, is_transposed, taps if is_interleaved else 1
+    )
     if frame.group.has_constant_weights:
         right = ConstantColumns(weights, groups, arrange)
     batch, rows = ix.product(batch_shape), ix.product(row_shape)
@@ -94,11 +108,11 @@ class _Band:
 
     is_staged = True
 
-    def __init__(self, frame: Frame, dot: Dot, op: g.Conv) -> None:
+    def __init__(self, frame: Frame, dot: Dot, op: g.Conv, may_join: bool) -> None:
         self._frame, self._dot, self._window, self._groups = frame, dot, op.window, op.groups
         self._x, weights = frame.node.inputs
         self._channels, self._line = weights.shape[1], frame.result.shape[3]
-        joined = op.window.taps[1] if op.window.dilations[1] == 1 else 1
+        joined = op.window.taps[1] if may_join and op.window.dilations[1] == 1 else 1
         self._segment_columns = op.window.taps[1] // joined
         self.segments = op.window.taps[0] * self._segment_columns
         self._pixel_words = ix.ceildiv(self._channels, dot.group)

@@ -19,7 +19,7 @@ from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir.buffer import Buffer
 from treadle.ir.dtypes import Array, DType
-from treadle.ir.index import Index, Symbol
+from treadle.ir.index import Index, Shape, Symbol
 from treadle.ir.nodes import Expr, Var
 from treadle.kernels.cpu import epilogue, tiling
 from treadle.kernels.cpu.blocking import Blocking, choose_blocking
@@ -152,7 +152,8 @@ class _Gemm:
                 ahead = [Stream.over(b, following, self.width, tiles, usual)]
             else:
                 weights = self._copy_panel(batch, number, k, depth * self.blocking.step_segments)
-                panel, ahead = _Panel(number, step, weights, None), []
+                panel = _Panel(number, step, weights, None)
+                ahead = self._source(batch, number + 1, tiles)
             if is_resident:
                 ahead = [stream.after(nth * tiles * depth) for stream in next_block]
             columns = number * self.width, self.multiplier.columns_of(number)
@@ -338,16 +339,36 @@ class _Gemm:
         offset = ex.select(ex.less(panel, last), position(panel + 1, step), wrapped)
         return self.b.let(ex.address(matrix.pointer, self.b.symbol(offset, "next")), "following")
 
+    def _source(self, batch: Index, panel: Index, tiles: Index) -> list[Stream]:
+        """What a panel will be copied from, if that is one stretch of memory."""
+        right, column = self.product.right, Symbol("column")
+        assert isinstance(right, VariableColumns)
+        place = self.frame.locate(right.value, right.indices(batch, 0, column))
+        if not place or self.steps != 1 or ix.stride_of(place[1], column) != self.step_size:
+            return []
+        start = ex.address(place[0], ix.substitute(place[1], {column: panel * self.width}))
+        usual = self.width / tiling.usual_tiles(self.block_tiles)
+        return [Stream.over(self.b, start, self.width, tiles, usual)]
+
     def _copy_panel(self, batch: Index, panel: Index, first_k: Index, depth: Index) -> Expr:
         frame, right = self.frame, self.product.right
         assert isinstance(right, VariableColumns)
         buffer = frame.scratch("panel", [panel_rows(frame, self.step_size), self.width])
 
+        def at(k: Index, column: Index) -> Shape:
+            return right.indices(
+                batch, first_k * right.interleaved + k, panel * self.width + column
+            )
+
         def element(k: Index, column: Index) -> Expr:
-            return right.element(batch, first_k + k, panel * self.width + column)
+            return frame.read(right.value, at(k, column))
+
+        def prefetch(k: Index, column: Index) -> None:
+            frame.prefetch(right.value, at(k, column))
 
         columns = self.multiplier.columns_of(panel)
-        copy_panel(frame, buffer, depth, columns, element, right.is_transposed)
+        order = right.is_transposed, right.interleaved
+        copy_panel(frame, buffer, depth, columns, element, *order, prefetch)
         return buffer.pointer
 
 

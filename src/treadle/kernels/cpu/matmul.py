@@ -108,15 +108,15 @@ def build(frame: Frame) -> None:
     def indices(batch: Index, row: Index, last: Index) -> Shape:
         return *ix.unravel(batch, batch_shape), *ix.unravel(row, row_shape), last
 
-    def element(batch: Index, k: Index, column: Index) -> Expr:
-        return frame.read(right, (*ix.unravel(batch, batch_shape), k, column))
+    def weight(batch: Index, k: Index, column: Index) -> Shape:
+        return *ix.unravel(batch, batch_shape), k, column
 
     operand: ConstantColumns | VariableColumns
     if frame.group.has_constant_weights:
         matrices = ix.evaluate(ix.product(batch_shape), {})
         operand = ConstantColumns(right, matrices, lambda w: w.reshape(-1, *w.shape[-2:]))
     else:
-        operand = VariableColumns(element, frame.group.minor[right] == len(batch_shape))
+        operand = VariableColumns(right, weight, frame.group.minor[right] == len(batch_shape))
     dot = dot_for(frame)
     rows = MatrixRows(frame, dot, left, -1, depth, indices)
     batch, row_count = ix.product(batch_shape), ix.product(row_shape)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
@@ -17,6 +17,9 @@ from treadle.ir.index import Index, Symbol
 from treadle.ir.nodes import Expr, Function, Type, Var
 from treadle.kernels.frame import Frame
 from treadle.schedule.vectorize import Lanes, vector_loop
+
+#: Each row of a wide matrix is on a page of its own, so the processor does not fetch ahead.
+_ROWS_AHEAD = 16
 
 
 def pack_panels(matrix: Array, width: int) -> Array:
@@ -41,30 +44,47 @@ def copy_panel(
     columns: Index,
     element: Callable[[Index, Index], Expr],
     is_transposed: bool,
+    interleaved: int = 1,
+    prefetch: Callable[[Index, Index], None] | None = None,
 ) -> None:
     """Fills a panel at run time with `element(k, column)`, and with zeros after its columns.
 
     `is_transposed` says that elements lie side by side along k. Then square blocks are turned
-    in registers, which is several times faster than gathering them.
+    in registers, which is several times faster than gathering them. Its rows may be dealt out in
+    turn to `interleaved` parts of the panel. `prefetch` asks for an element, which need not exist.
     """
     b, count, width = frame.b, frame.lanes, panel.shape[1]
     zeros = ir.Const(Type(DType.f32, count), 0)
 
-    def copy_block(lanes: Lanes) -> None:
+    def copy_block(first: Index, lanes: Lanes) -> None:
         block = b.allocate(DType.f32, [count, count], "block")
-        with b.loop("vector", width // count) as vector:
-            with b.loop("column", count) as column:
-                b.write(block, [column, 0], zeros)
-                with b.if_(ex.less(vector * count + column, columns)):
-                    line = lanes.map(lambda k: element(k, vector * count + column))
-                    b.write(block, [column, 0], line)
-            destination = panel.address(lanes.first, vector * count)
-            b.call(frame.callee(transpose_function(count)), block.pointer, destination, width)
+        with b.loop("column", count) as column:
+            b.write(block, [column, 0], zeros)
+            with b.if_(ex.less(first + column, columns)):
+                b.write(block, [column, 0], lanes.map(lambda k: element(k, first + column)))
+            if prefetch:
+                prefetch(lanes.first, first + column + count)
+        transpose = frame.callee(transpose_function(count))
+        if interleaved == 1:
+            b.call(transpose, block.pointer, panel.address(lanes.first, first), width)
+            return
+        b.call(transpose, block.pointer, turned.pointer, count)
+        with b.loop("row", count) as row:
+            k, part = ix.unravel(lanes.first + row, (depth // interleaved, interleaved))
+            line = turned.load(row, 0, lanes=count)
+            b.write(panel, [part * (depth // interleaved) + k, first], line)
 
+    if interleaved > 1:
+        turned = frame.scratch("turned", [count, count])
     if is_transposed:
-        vector_loop(b, depth, count, copy_block)
+        with b.loop("vector", width // count) as vector:
+            vector_loop(b, depth, count, partial(copy_block, vector * count))
         return
     with b.loop("k", depth) as k:
+        if prefetch:
+            line = frame.target.line_bytes // 4
+            with b.loop("line", ix.ceildiv(width, line)) as nth:
+                prefetch(k + _ROWS_AHEAD, nth * line)
         if columns != width:
             with b.loop("vector", width // count, columns // count) as vector:
                 b.write(panel, [k, vector * count], zeros)

@@ -54,9 +54,13 @@ class ConstantColumns:
 class VariableColumns:
     """A right operand that each task packs for itself."""
 
-    #: Of (batch, k, column).
-    element: Callable[[Index, Index, Index], Expr]
+    value: Value
+    #: The index in `value` of (batch, k, column).
+    indices: Callable[[Index, Index, Index], Shape]
     is_transposed: bool
+    #: With more than one, k runs through that many segments of the left operand in turn, as it
+    #: runs through a filter's taps for each channel. A step of the sum then takes from them all.
+    interleaved: int = 1
 
 
 @dataclass(frozen=True)
