@@ -11,10 +11,11 @@ from benchmarks.processes import Contestant, Latency, take_turns
 from benchmarks.report import Table, milliseconds
 
 NAMES = "resnet50", "bert-base"
-TREADLE, EAGER = "Treadle", "Eager"
-#: The keywords of `torch.compile`. Like Treadle, Inductor can compile the weights in.
+TREADLE, FROZEN, EAGER = "Treadle", "Treadle, frozen", "Eager"
+#: The keywords of `torch.compile`. Both compilers read live weights unless they are frozen.
 BACKENDS = {
     TREADLE: {"backend": "treadle"},
+    FROZEN: {"backend": "treadle", "options": {"freezing": True}},
     "Inductor": {"backend": "inductor"},
     "Inductor, frozen": {"backend": "inductor", "options": {"freezing": True}},
     EAGER: None,
@@ -32,7 +33,7 @@ class TorchLatency(Latency):
         torch.set_grad_enabled(False)
         keywords, model = BACKENDS[backend], models.torch_model(name)
         # Inductor looks at this setting before it looks at its options.
-        config.freezing = "options" in (keywords or ())
+        config.freezing = backend == "Inductor, frozen"
         compiled = torch.compile(model, **keywords) if keywords else model
         self._run = lambda inputs: compiled(*inputs).numpy()
         self._inputs = [torch.from_numpy(array) for array in models.inputs(name).values()]
@@ -60,9 +61,10 @@ def pytorch(options):
                     contestant = Contestant(TorchLatency, name, backend, threads)
                     contestants[backend] = stack.enter_context(contestant)
                     first[backend] = contestant.call("first_call")
-                actual, expected = (contestants[each].call("warm_up") for each in (TREADLE, EAGER))
+                compared = TREADLE, FROZEN, EAGER
+                *actual, expected = (contestants[each].call("warm_up") for each in compared)
                 results = take_turns(contestants, options.rounds)
-            error = np.abs(actual - expected).max() / np.abs(expected).max()
+            error = np.abs(np.stack(actual) - expected).max() / np.abs(expected).max()
             cells = [
                 f"{milliseconds(statistics.median(results[backend]))} ({first[backend]:.0f} s)"
                 for backend in BACKENDS

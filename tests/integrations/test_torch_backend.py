@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch._inductor import config as inductor
 
 import treadle
 
@@ -61,26 +62,55 @@ def test_the_fused_layers_of_torch_nn():
     check(torch.compile(encode, backend="treadle"), encode, torch.randn(2, 5, 8), padding)
 
 
-def test_changed_weights_are_noticed(caplog):
-    model, twin, x = nn.Linear(4, 3), nn.Linear(4, 3), torch.randn(2, 4)
-    compiled, compiled_twin = (torch.compile(each, backend="treadle") for each in (model, twin))
-    for _ in range(2):
-        check(compiled, model, x)
-        check(compiled_twin, twin, x)
-    assert compiles(caplog) == 2
+def test_any_write_to_any_weight_shows_without_a_compile(caplog):
+    def build():
+        layers = nn.Conv2d(16, 32, 3), nn.BatchNorm2d(32), nn.Flatten(), nn.Linear(288, 1024)
+        return nn.Sequential(*layers).eval()
 
-    model.load_state_dict(twin.state_dict())
+    model, twin, x = build(), build(), torch.randn(2, 16, 5, 5)
+    compiled, linear = torch.compile(model, backend="treadle"), model[3]
     check(compiled, model, x)
-    model.weight.data[1, 2] += 1  # PyTorch does not count this write
+    linear.weight.data[517, 133] += 100
     check(compiled, model, x)
-    model.bias = nn.Parameter(torch.ones(3))
+    linear.weight.detach().numpy()[3, 5] = 50
+    model[0].weight.data[7, 9, 1, 2] = 3
+    model[1].running_var.numpy()[30] = 9
     check(compiled, model, x)
+    model(x).square().mean().backward()
+    torch.optim.SGD(model.parameters(), 0.01, fused=True).step()
+    check(compiled, model, x)
+    linear.weight.data, linear.bias = torch.randn(1024, 288) / 9, nn.Parameter(torch.ones(1024))
+    check(compiled, model, x)
+    check(torch.compile(twin, backend="treadle"), twin, x)
+    assert compiles(caplog) == 1
+
+    linear.weight.data = linear.weight.data.view(288, 1024).t()
+    check(compiled, model, x)
+
+
+@pytest.mark.parametrize("asked_by", ["freezing", "freeze", "config"])
+def test_frozen_weights_are_compiled_in(asked_by, caplog):
+    model, twin, x = nn.Linear(4, 3), nn.Linear(4, 3), torch.randn(2, 4)
+    options = {"threads": 1} if asked_by == "config" else {asked_by: True}
+    both = [torch.compile(each, backend="treadle", options=options) for each in (model, twin)]
+    with inductor.patch(freezing=asked_by == "config"):
+        for _ in range(2):
+            check(both[0], model, x)
+            check(both[1], twin, x)
+        assert compiles(caplog) == 2
+
+        model.load_state_dict(twin.state_dict())
+        check(both[0], model, x)
+        model.weight.data[1, 2] += 1  # PyTorch does not count this write
+        check(both[0], model, x)
+        model.bias = nn.Parameter(torch.ones(3))
+        check(both[0], model, x)
     assert "weights have changed" in caplog.text
 
 
-def test_changes_to_large_weights_are_noticed():
+def test_changes_to_large_frozen_weights_are_noticed():
     model, ids = nn.Embedding(3000, 100), torch.tensor([1234, 7])
-    compiled = torch.compile(model, backend="treadle")
+    compiled = torch.compile(model, backend="treadle", options={"freezing": True})
     check(compiled, model, ids)
     with torch.no_grad():
         model.weight[1234, 56] = 9
@@ -89,12 +119,14 @@ def test_changes_to_large_weights_are_noticed():
     check(compiled, model, ids)
 
 
-def test_weights_that_are_not_frozen_are_read_on_every_call(caplog):
+@pytest.mark.parametrize("name", ["freezing", "freeze"])
+def test_the_option_overrides_inductors_setting(name, caplog):
     model, x = nn.Linear(4, 3), torch.randn(2, 4)
-    compiled = torch.compile(model, backend="treadle", options={"freeze": False, "threads": 1})
-    for _ in range(2):
-        model.weight.data[0, 0] += 1
-        check(compiled, model, x)
+    compiled = torch.compile(model, backend="treadle", options={name: False})
+    with inductor.patch(freezing=True):
+        for _ in range(2):
+            model.weight.data[0, 0] += 1
+            check(compiled, model, x)
     assert compiles(caplog) == 1
 
 

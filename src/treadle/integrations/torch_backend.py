@@ -6,25 +6,30 @@ that at the first call, when the weights are real tensors.
 
 from __future__ import annotations
 
+import contextlib
 import logging
-import operator
 import threading
 import weakref
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
-from torch._guards import TracingContext
+from torch._guards import TracingContext, tracing
+from torch._inductor import config as inductor
+from torch._subclasses import FakeTensorMode
+from torch.utils._pytree import tree_map_only
 
 from treadle.compiler import compile
 from treadle.errors import InputError, ModelError
 from treadle.frontends.torch.registry import decompositions
 from treadle.frontends.torch.source import GraphSource
-from treadle.frontends.torch.tensors import to_array, to_tensor
+from treadle.frontends.torch.strided import addresses_an_input
+from treadle.frontends.torch.tensors import borrow, memory_order
+from treadle.integrations.torch_aliases import OverlapError, arrangement, check_apart
+from treadle.integrations.torch_results import split
 from treadle.integrations.torch_weights import WeightWatch
 from treadle.module import Module
 
@@ -32,7 +37,9 @@ __all__ = ["backend"]
 
 _log = logging.getLogger(__name__)
 
-_OPTIONS = "device", "freeze", "math", "precision", "target", "threads"
+_OPTIONS = "device", "freeze", "freezing", "math", "precision", "target", "threads"
+#: The kinds of result that AOTAutograd makes from an input.
+_OF_AN_INPUT = "alias_of_input", "is_input"
 
 
 def backend(
@@ -42,27 +49,71 @@ def backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Callable[..., Any]:
-    """`options` are those of `treadle.compile`, and `freeze`. Every `mode` compiles alike."""
+    """`options` are those of `treadle.compile`, and `freezing`. Every `mode` compiles alike."""
     settings = dict(options or {})
     if unknown := settings.keys() - _OPTIONS:
         raise InputError(f"there is no option {min(unknown)!r}. Use {', '.join(_OPTIONS)}.")
-    freeze = settings.pop("freeze", True)
-    results = graph.graph.output_node().all_input_nodes
-    examples = [node.meta.get("example_value") for node in results]
+    freezing = settings.pop("freezing", settings.pop("freeze", inductor.freezing))
+    results = fx.map_arg(graph.graph.output_node().args[0], lambda n: n.meta.get("example_value"))
     # This spares tracing a backward graph. AOTAutograd finds the subtler cases.
-    if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in examples):
+    if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in results):
         return _refuse_gradients
+    return _Traces(graph, example_inputs, results, freezing, settings)
 
-    def for_inference(aten: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
-        return _CompiledGraph(aten, _unchanging_inputs() if freeze else [], settings)
 
-    compiler = aot_autograd(
-        fw_compiler=lambda *_: _refuse_gradients,
-        inference_compiler=for_inference,
-        decompositions=dict(decompositions()),
-    )
-    compiled: Callable[..., Any] = compiler(graph, example_inputs)
-    return compiled
+class _Traces:
+    """PyTorch's guards do not notice where inputs lie in memory, so this does.
+
+    It matters to a graph with `as_strided`, and to one that writes to an input which shares memory
+    with another. Those are traced again for each arrangement of the inputs.
+    """
+
+    def __init__(
+        self,
+        graph: fx.GraphModule,
+        examples: Sequence[Any],
+        results: Sequence[Any],
+        freezing: bool,
+        settings: Mapping[str, Any],
+    ) -> None:
+        self._graph, self._freezing, self._settings = graph, freezing, settings
+        self._arranged: dict[Hashable, Callable[..., Any]] = {}
+        first, depends_on_arrangement = self._trace(examples, results)
+        self._usual = None if depends_on_arrangement else first
+
+    def __call__(self, *arguments: Any) -> Any:
+        if self._usual:
+            with contextlib.suppress(OverlapError):
+                return self._usual(*arguments)
+        key = arrangement(arguments)
+        if key not in self._arranged:
+            with FakeTensorMode(allow_non_fake_inputs=True) as mode:
+                results = self._graph(*tree_map_only(torch.Tensor, mode.from_tensor, arguments))
+            with tracing(TracingContext(FakeTensorMode(allow_non_fake_inputs=True))):
+                self._arranged[key], _ = self._trace(arguments, results)
+        return self._arranged[key](*arguments)
+
+    def _trace(
+        self, examples: Sequence[Any], results: Sequence[Any]
+    ) -> tuple[Callable[..., Any], bool]:
+        nodes: list[fx.Node] = []
+
+        def for_inference(aten: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+            nodes.extend(aten.graph.nodes)
+            known = TracingContext.get().fw_metadata
+            changed = known.mutated_inp_runtime_indices
+            frozen = {*known.static_input_indices} - {*changed} if self._freezing else set()
+            # The new values of the inputs come first.
+            kinds = enumerate(zip(results, known.output_info, strict=False), len(changed))
+            eager = {n: x for n, (x, info) in kinds if info.output_type.name not in _OF_AN_INPUT}
+            return _CompiledGraph(aten, eager, frozen, changed, self._settings)
+
+        compiler = aot_autograd(
+            fw_compiler=lambda *_: _refuse_gradients,
+            inference_compiler=for_inference,
+            decompositions=dict(decompositions()),
+        )
+        return compiler(self._graph, examples), any(map(addresses_an_input, nodes))
 
 
 def _refuse_gradients(*arguments: Any) -> NoReturn:
@@ -73,42 +124,49 @@ def _refuse_gradients(*arguments: Any) -> NoReturn:
     )
 
 
-def _unchanging_inputs() -> list[int]:
-    """The positions of the parameters and buffers that the graph only reads."""
-    known = TracingContext.get().fw_metadata
-    return sorted({*known.static_input_indices} - {*known.mutated_inp_runtime_indices})
-
-
 class _CompiledGraph:
-    """PyTorch shares one graph among all instances of a class, so it has a module for each."""
+    """PyTorch shares one graph among all instances of a class. Frozen, each has its own module."""
 
     #: Tells AOTAutograd to pass the arguments as one list.
     _boxed_call = True
 
     def __init__(
-        self, aten: fx.GraphModule, frozen: Sequence[int], settings: Mapping[str, Any]
+        self,
+        aten: fx.GraphModule,
+        eager: Mapping[int, torch.Tensor],
+        frozen: set[int],
+        changed: Sequence[int],
+        settings: Mapping[str, Any],
     ) -> None:
-        self._aten, self._settings = aten, settings
+        """`frozen` and `changed` are positions of inputs: those to compile in, and to write."""
+        self._aten, self._changed, self._settings = aten, changed, settings
         self._placeholders = aten.graph.find_nodes(op="placeholder")
-        computed, self._finish = _split(aten.graph)
+        computed, self._finish = split(aten.graph, eager)
         self._outputs = {f"output_{n}": node for n, node in enumerate(computed)}
         used = [n for n, node in enumerate(self._placeholders) if node.users]
         self._frozen = [n for n in used if n in frozen and _has_fixed_shape(self._placeholders[n])]
-        self._inputs = {
-            node.name: n
-            for n, node in enumerate(self._placeholders)
-            if n not in self._frozen and (n in used or isinstance(node.meta["val"], torch.SymInt))
-        }
+        #: The position of each input, and the order of its axes unless it is a number.
+        self._inputs: dict[str, tuple[int, tuple[int, ...] | None]] = {}
+        for n, node in enumerate(self._placeholders):
+            if isinstance(node.meta["val"], torch.SymInt):
+                self._inputs[node.name] = n, None
+            elif node.users and n not in self._frozen:
+                self._inputs[node.name] = n, memory_order(node.meta["val"])
         #: By the identities of the weights.
         self._modules: dict[tuple[int, ...], tuple[Module, WeightWatch]] = {}
         self._compiling = threading.Lock()
 
     def __call__(self, arguments: list[Any]) -> Any:
+        if self._changed:
+            check_apart(arguments, self._changed)
         if not self._outputs:
             return self._finish(arguments, ())
         module = self._module_for([arguments[n] for n in self._frozen])
-        outputs = module.run({name: _as_input(arguments[n]) for name, n in self._inputs.items()})
-        return self._finish(arguments, list(map(to_tensor, outputs.values())))
+        inputs = {
+            name: np.int64(arguments[n]) if order is None else borrow(arguments[n], order)
+            for name, (n, order) in self._inputs.items()
+        }
+        return self._finish(arguments, list(module.run(inputs).values()))
 
     def _module_for(self, weights: Sequence[torch.Tensor]) -> Module:
         key = tuple(map(id, weights))
@@ -119,8 +177,8 @@ class _CompiledGraph:
             if self._modules.get(key) is held:
                 if held:
                     _log.warning(
-                        "The model's weights have changed, so it is compiled again. If they "
-                        'change often, give torch.compile options={"freeze": False}.'
+                        "The model's frozen weights have changed, so it is compiled again. If "
+                        'they change often, give torch.compile options={"freezing": False}.'
                     )
                 watch = WeightWatch(weights)
                 self._modules[key] = self._compile(weights), watch
@@ -130,9 +188,11 @@ class _CompiledGraph:
 
     def _compile(self, weights: Sequence[torch.Tensor]) -> Module:
         nodes = self._placeholders
-        inputs = {nodes[n]: name for name, n in self._inputs.items()}
+        inputs = {nodes[n]: name for name, (n, _) in self._inputs.items()}
         frozen = {nodes[n]: weight for n, weight in zip(self._frozen, weights, strict=True)}
-        source = GraphSource("PyTorch's graph", self._aten, inputs, frozen, self._outputs)
+        source = GraphSource(
+            "PyTorch's graph", self._aten, inputs, frozen, self._outputs, in_memory_order=True
+        )
         return compile(source, **{"threads": torch.get_num_threads(), **self._settings})
 
 
@@ -144,52 +204,3 @@ def _forget(graph: weakref.ref[_CompiledGraph], key: tuple[int, ...]) -> None:
 def _has_fixed_shape(node: fx.Node) -> bool:
     example = node.meta["val"]
     return isinstance(example, torch.Tensor) and all(isinstance(n, int) for n in example.shape)
-
-
-def _as_input(argument: Any) -> Any:
-    return to_array(argument) if isinstance(argument, torch.Tensor) else np.int64(argument)
-
-
-def _split(graph: fx.Graph) -> tuple[list[fx.Node], Callable[..., Any]]:
-    """What Treadle computes, and a function from the arguments and those tensors to the results.
-
-    That function touches no element. It works out the results that are sizes, and makes those that
-    share memory with an input or with each other as the views that they are.
-    """
-    placeholders, results = graph.find_nodes(op="placeholder"), graph.output_node().args[0]
-    owners = Counter(_storage(node) for node in {*placeholders, *results})
-    rest = fx.Graph()
-    arguments, tensors = rest.placeholder("arguments"), rest.placeholder("tensors")
-    computed: list[fx.Node] = []
-    made: dict[fx.Node, fx.Node] = {}
-
-    def make(node: fx.Node) -> fx.Node:
-        if node in made:
-            return made[node]
-        if node.op == "placeholder":
-            made[node] = rest.call_function(operator.getitem, (arguments, placeholders.index(node)))
-        elif _is_size(node) or (_is_view(node) and owners[_storage(node)] > 1):
-            made[node] = rest.node_copy(node, make)
-        else:
-            made[node] = rest.call_function(operator.getitem, (tensors, len(computed)))
-            computed.append(node)
-        return made[node]
-
-    rest.output(fx.map_arg(list(results), make))
-    return computed, fx.GraphModule(torch.nn.Module(), rest).forward
-
-
-def _storage(node: object) -> int | None:
-    example = node.meta.get("val") if isinstance(node, fx.Node) else None
-    example = example[0] if isinstance(example, list | tuple) else example
-    return example.untyped_storage()._cdata if isinstance(example, torch.Tensor) else None
-
-
-def _is_size(node: fx.Node) -> bool:
-    """Not a number that is read from a tensor."""
-    return _storage(node) is None and "unbacked_bindings" not in node.meta
-
-
-def _is_view(node: fx.Node) -> bool:
-    maker = node.args[0] if node.target is operator.getitem else node
-    return getattr(maker.target, "is_view", False) or str(maker.target).startswith("aten._unsafe_v")

@@ -1,4 +1,4 @@
-"""Notices when weights that were compiled in have changed."""
+"""Notices when frozen weights have changed after all."""
 
 from __future__ import annotations
 

@@ -12,7 +12,10 @@ from torch import fx
 
 from treadle.errors import ModelError
 from treadle.frontends.onnx.arguments import printable
-from treadle.frontends.torch import operators  # noqa: F401  (it fills the table)
+from treadle.frontends.torch import (
+    operators,  # noqa: F401  (it fills the table)
+    strided,
+)
 from treadle.frontends.torch.registry import Result, find_operator
 from treadle.frontends.torch.sizes import Sizes, expression_of
 from treadle.frontends.torch.tensors import element_type
@@ -36,12 +39,16 @@ def import_graph(
     inputs: Mapping[fx.Node, str],
     constants: Mapping[fx.Node, Array],
     outputs: Mapping[str, fx.Node],
-    assumptions: Sequence[Any] = (),
+    assumptions: Sequence[Any],
+    orders: Mapping[fx.Node, Sequence[int]],
 ) -> Model:
-    """An input that is an integer becomes an i64 scalar. `assumptions` are SymPy relations."""
+    """An input that is an integer becomes an i64 scalar. `assumptions` are SymPy relations.
+
+    The model takes or gives a tensor transposed if it has an order of axes in `orders`.
+    """
     nodes = _needed(graph, outputs)
     _refuse_unsupported(nodes)
-    importer = _Importer()
+    importer = _Importer(orders)
     with building() as builder:
         declared = [importer.declare(node, name) for node, name in inputs.items()]
         for claim in assumptions:
@@ -55,13 +62,13 @@ def import_graph(
                         importer.call(node)
             except ModelError as error:
                 raise ModelError(f"node '{label(node)}' ({node.target}): {error}") from None
-        built = builder.finish(declared, [importer.values[node] for node in outputs.values()])
+        built = builder.finish(declared, [*map(importer.give, outputs.values())])
     return Model(built, tuple(inputs.values()), tuple(outputs))
 
 
 class _Importer:
-    def __init__(self) -> None:
-        self.sizes = Sizes()
+    def __init__(self, orders: Mapping[fx.Node, Sequence[int]]) -> None:
+        self.sizes, self._orders = Sizes(), orders
         self.values: dict[fx.Node, Any] = {}
 
     def declare(self, node: fx.Node, name: str) -> Value:
@@ -69,12 +76,18 @@ class _Importer:
         if isinstance(example, torch.SymInt):
             self.sizes.offer(example, scalar := Value(DType.i64, ()))
             return scalar
+        order = self._orders.get(node, range(example.ndim))
         try:
-            value = Value(element_type(example.dtype), self.sizes.declare(example.shape))
+            shape = self.sizes.declare([example.shape[axis] for axis in order])
+            value = Value(element_type(example.dtype), shape)
         except ModelError as error:
             raise ModelError(f"input '{printable(name)}': {error}") from None
-        self.values[node] = value
+        self.values[node] = ops.transpose(value, [*map(order.index, range(example.ndim))])
         return value
+
+    def give(self, node: fx.Node) -> Value:
+        value: Value = self.values[node]
+        return ops.transpose(value, self._orders[node]) if node in self._orders else value
 
     def call(self, node: fx.Node) -> None:
         if str(node.target) == _ASSERT:
@@ -86,8 +99,8 @@ class _Importer:
             if position >= len(results) or results[position] is None:
                 raise ModelError(f"result {position} of {node.args[0].target} is not supported")
             self.values[node] = self._as_inferred(results[position], node)
-        elif _only_restrides(node):
-            self.values[node] = self.values[node.args[0]]
+        elif strided.is_strided(node):
+            self.values[node] = strided.translate(node, self.values, self.sizes)
         elif function := find_operator(node.target):
             keywords = {k: v for k, v in node.kwargs.items() if k not in _STORAGE_KEYWORDS}
             arguments, keywords = fx.map_arg((node.args, keywords), self._operand)
@@ -130,20 +143,8 @@ def _needed(graph: fx.Graph, outputs: Mapping[str, fx.Node]) -> list[fx.Node]:
     return [node for node in graph.nodes if node in needed and str(node.target) not in _SETTLED]
 
 
-def _only_restrides(node: fx.Node) -> bool:
-    """Pooling marks its result as channels-last by changing the strides of axes of size 1."""
-    if str(node.target) != "aten.as_strided.default":
-        return False
-
-    def layout(x: torch.Tensor) -> str:
-        steps = [step for size, step in zip(x.shape, x.stride(), strict=True) if str(size) != "1"]
-        return str((x.shape, steps, x.storage_offset()))  # as text, which adds no guard
-
-    return layout(node.meta["val"]) == layout(node.args[0].meta["val"])
-
-
 def _is_supported(node: fx.Node) -> bool:
-    if node.op != "call_function" or node.target is operator.getitem or _only_restrides(node):
+    if node.op != "call_function" or node.target is operator.getitem or strided.is_strided(node):
         return True
     if isinstance(node.meta.get("val"), _NUMBERS):
         return "unbacked_bindings" not in node.meta  # unless it is read from a tensor

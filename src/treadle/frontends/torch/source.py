@@ -17,7 +17,8 @@ from treadle.frontends.binding import UNBOUND, Binding
 from treadle.frontends.onnx.files import hash_bytes
 from treadle.frontends.torch.importer import import_graph, label
 from treadle.frontends.torch.registry import decompositions
-from treadle.frontends.torch.tensors import to_array
+from treadle.frontends.torch.strided import addresses_an_input
+from treadle.frontends.torch.tensors import memory_order, to_array
 
 if TYPE_CHECKING:
     from treadle.graph.nodes import Model
@@ -35,13 +36,17 @@ class GraphSource:
     weights: Mapping[fx.Node, torch.Tensor]
     outputs: Mapping[str, fx.Node]
     assumptions: Sequence[Any] = ()
+    #: Whether the axes of inputs and outputs are in the order of their examples' strides.
+    in_memory_order: bool = False
 
     def fingerprint(self) -> str:
         graph = self.module.graph
         nodes = [(node.format_node(), label(node), _type_of(node)) for node in graph.nodes]
         constants = self._constants()
         layouts = [(node, array.shape, array.dtype) for node, array in constants.items()]
-        text = repr((nodes, layouts, self.inputs, self.outputs, self.assumptions))
+        text = repr(
+            (nodes, layouts, self.inputs, self.outputs, self.assumptions, self.in_memory_order)
+        )
         data = [np.ravel(array).view(np.uint8).data for array in constants.values()]
         return hash_bytes([memoryview(text.encode()), *data])
 
@@ -58,8 +63,13 @@ class GraphSource:
             raise InputError(
                 "input_shapes is for ONNX models. Give example_inputs of those shapes instead."
             )
-        graph = self.module.graph
-        return import_graph(graph, self.inputs, self._constants(), self.outputs, self.assumptions)
+        ends = self.inputs, self._constants(), self.outputs
+        return import_graph(self.module.graph, *ends, self.assumptions, self._orders())
+
+    def _orders(self) -> dict[fx.Node, tuple[int, ...]]:
+        ends = (*self.inputs, *self.outputs.values()) if self.in_memory_order else ()
+        examples = {node: node.meta["val"] for node in ends}
+        return {n: memory_order(x) for n, x in examples.items() if isinstance(x, torch.Tensor)}
 
     def _constants(self) -> dict[fx.Node, Array]:
         tensors = dict(self.weights)
@@ -70,7 +80,9 @@ class GraphSource:
 
 def _type_of(node: fx.Node) -> object:
     def describe(example: Any) -> object:
-        return (example.dtype, example.shape) if isinstance(example, torch.Tensor) else example
+        if not isinstance(example, torch.Tensor) or example.layout is not torch.strided:
+            return example
+        return example.dtype, example.shape, example.stride(), example.storage_offset()
 
     return pytree.tree_map(describe, node.meta.get("val"))
 
@@ -120,6 +132,11 @@ def _source_of(program: Any, name: str) -> GraphSource:
                 f"cannot compile the {name}: it changes {spec.target!r} in place\n"
                 '  Call model.eval() first, or use torch.compile(model, backend="treadle").'
             )
+    if any(map(addresses_an_input, program.graph.nodes)):
+        raise ModelError(
+            f"cannot compile the {name}: its as_strided depends on how an input lies in memory\n"
+            '  Use torch.compile(model, backend="treadle").'
+        )
     results = program.graph.output_node().args[0]
     outputs = {
         key: node

@@ -1,9 +1,13 @@
-"""PyTorch's tensors as arrays and back, through DLPack. Both show the same memory."""
+"""PyTorch's tensors as arrays and back. Both show the same memory."""
 
 from __future__ import annotations
 
+import functools
+from types import SimpleNamespace
+
 import numpy as np
 import torch
+from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from treadle.errors import InputError, ModelError
 from treadle.ir.dtypes import Array, DType
@@ -30,6 +34,39 @@ def to_array(tensor: torch.Tensor) -> Array:
     if element_type(tensor.dtype) is DType.bf16:
         return np.from_dlpack(tensor.view(torch.int16)).view(DType.bf16.numpy)
     return np.from_dlpack(tensor)
+
+
+def borrow(tensor: torch.Tensor, order: tuple[int, ...]) -> Array:
+    """A transposed array that is valid only while the tensor keeps its memory.
+
+    A model has hundreds of weights, and DLPack takes ten times as long for each.
+    """
+    is_plain = tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_neg()
+    if not (is_plain and (address := tensor.data_ptr())):
+        return to_array(tensor).transpose(order)
+    return _array_at(address, tensor.dtype, tensor.shape, tensor.stride(), order)
+
+
+@functools.lru_cache(maxsize=4096)
+def _array_at(
+    address: int,
+    dtype: torch.dtype,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    order: tuple[int, ...],
+) -> Array:
+    interface = {"version": 3, "data": (address, True), "typestr": f"u{dtype.itemsize}"}
+    interface |= {"shape": tuple(shape), "strides": tuple(n * dtype.itemsize for n in strides)}
+    words = np.asarray(SimpleNamespace(__array_interface__=interface))
+    return words.view(element_type(dtype).numpy).transpose(order)
+
+
+def memory_order(example: torch.Tensor) -> tuple[int, ...]:
+    """The axes from the longest stride to the shortest. Those that take no steps stay in place."""
+    sizes, strides = ([*map(optimization_hint, each)] for each in (example.shape, example.stride()))
+    moving = [axis for axis, size in enumerate(sizes) if size > 1 and strides[axis]]
+    ordered = iter(sorted(moving, key=lambda axis: -strides[axis]))
+    return tuple(next(ordered) if axis in moving else axis for axis in range(len(sizes)))
 
 
 def to_tensor(array: Array) -> torch.Tensor:

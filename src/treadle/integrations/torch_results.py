@@ -1,0 +1,142 @@
+"""Makes a graph's results lie in memory as in eager mode: their strides, and what they share."""
+
+from __future__ import annotations
+
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import fx
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+from treadle.frontends.torch.sizes import expression_of
+from treadle.frontends.torch.strided import is_view
+from treadle.frontends.torch.tensors import memory_order, to_tensor
+from treadle.ir.dtypes import Array
+
+#: Strides and an offset.
+Layout: TypeAlias = tuple[tuple[Any, ...], Any]
+
+
+def split(
+    graph: fx.Graph, eager: Mapping[int, torch.Tensor]
+) -> tuple[list[fx.Node], Callable[..., Any]]:
+    """What Treadle computes, and a function from the arguments and those arrays to the results.
+
+    Treadle computes only tensors that own their memory, with their axes in memory order. The
+    function works out the results that are sizes, and makes the views as the views that they are.
+
+    Making a graph functional and decomposing it can change layouts. So `eager` has, by position, an
+    example from before that of each result that is not a view of an input.
+    """
+    nodes, finish = graph.output_node().args[0], _Finish(graph)
+    results = list(fx.map_arg(nodes, finish.make))
+    traced = [node.meta["val"] if isinstance(node, fx.Node) else node for node in nodes]
+    owners = _by_storage(dict(enumerate([*traced, *finish.examples])))
+    for group in _by_storage(eager):
+        if group in owners and all(_is_alike(traced[n], eager[n]) for n in group):
+            continue
+        tensors, layouts = [results[n] for n in group], [finish.layout(eager[n]) for n in group]
+        moved = finish.call(_in_new_storage, tensors, layouts)
+        for nth, position in enumerate(group):
+            results[position] = finish.call(operator.getitem, moved, nth)
+    return finish.computed, finish.function(results)
+
+
+def _by_storage(examples: Mapping[int, Any]) -> list[list[int]]:
+    groups = defaultdict(list)
+    for position, example in examples.items():
+        if isinstance(example, torch.Tensor):
+            groups[example.untyped_storage()._cdata].append(position)
+    return list(groups.values())
+
+
+def _is_alike(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """As text, which adds no guard."""
+    return str((a.stride(), a.storage_offset())) == str((b.stride(), b.storage_offset()))
+
+
+class _Finish:
+    """Builds the function that runs after Treadle's module."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self._inputs, self._graph = graph.find_nodes(op="placeholder"), fx.Graph()
+        self._arguments, self._arrays = map(self._graph.placeholder, ("arguments", "arrays"))
+        self._made: dict[fx.Node, fx.Node] = {}
+        self.computed: list[fx.Node] = []
+        self.examples = [node.meta["val"] for node in self._inputs]
+        # PyTorch passes each symbol that the sizes and strides of the inputs have.
+        pairs = zip(self.examples, self._inputs, strict=True)
+        self._symbols = {expression_of(x): n for x, n in pairs if isinstance(x, torch.SymInt)}
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> fx.Node:
+        return self._graph.call_function(function, arguments)
+
+    def make(self, node: fx.Node) -> fx.Node:
+        if node in self._made:
+            return self._made[node]
+        if node.op == "placeholder":
+            made = self.call(operator.getitem, self._arguments, self._inputs.index(node))
+        elif _is_size(node) or is_view(node):
+            made = self._graph.node_copy(node, self.make)
+        else:
+            array = self.call(operator.getitem, self._arrays, len(self.computed))
+            self.computed.append(node)
+            order = memory_order(node.meta["val"])
+            axes = tuple(map(order.index, range(len(order))))
+            made = self.call(_laid_out, array, axes, self.layout(node.meta["val"]))
+        self._made[node] = made
+        return made
+
+    def layout(self, example: torch.Tensor) -> Layout:
+        return tuple(map(self._number, example.stride())), self._number(example.storage_offset())
+
+    def function(self, results: Sequence[Any]) -> Callable[..., Any]:
+        self._graph.output(results)
+        forward: Callable[..., Any] = fx.GraphModule(torch.nn.Module(), self._graph).forward
+        return forward
+
+    def _number(self, number: Any) -> Any:
+        if isinstance(number, int):
+            return number
+        expression, tracer = expression_of(number), fx.proxy.GraphAppendingTracer(self._graph)
+        known = {s: fx.Proxy(self.make(self._symbols[s]), tracer) for s in expression.free_symbols}
+        found = sympy_interp(PythonReferenceAnalysis, known, expression)
+        return found.node if isinstance(found, fx.Proxy) else int(found)
+
+
+def _is_size(node: fx.Node) -> bool:
+    """Not a number that is read from a tensor."""
+    is_tensor = isinstance(node.meta.get("val"), torch.Tensor | list | tuple)
+    return not is_tensor and "unbacked_bindings" not in node.meta
+
+
+def _laid_out(array: Array, axes: Sequence[int], layout: Layout) -> torch.Tensor:
+    """Only a tensor with gaps between its elements, which is rare, is copied."""
+    dense, (strides, offset) = to_tensor(array.transpose(axes)), layout
+    if not offset and dense.stride() == strides:
+        return dense
+    steps = zip(dense.shape, dense.stride(), strides, strict=True)
+    if not offset and all(old == new or size == 1 for size, old, new in steps):
+        return dense.as_strided_(dense.shape, strides)
+    return _in_new_storage([dense], [layout])[0]
+
+
+def _in_new_storage(
+    tensors: Sequence[torch.Tensor], layouts: Sequence[Layout]
+) -> list[torch.Tensor]:
+    """Copies that share one storage. Where they overlap, their elements are the same."""
+
+    def end(x: torch.Tensor, layout: Layout) -> int:
+        reach = sum((size - 1) * step for size, step in zip(x.shape, layout[0], strict=True))
+        return int((layout[1] + reach + 1) * x.itemsize if x.numel() else 0)
+
+    storage, copies = torch.UntypedStorage(max(map(end, tensors, layouts))), []
+    for x, (strides, offset) in zip(tensors, layouts, strict=True):
+        copies.append(x.new_empty(0).set_(storage, offset, x.shape, strides))
+        distinct = tuple(slice(None if stride else 1) for stride in strides)
+        copies[-1][distinct] = x[distinct]
+    return copies
