@@ -2,6 +2,7 @@
 
 import ctypes.util
 
+import numpy as np
 import pytest
 
 from tests.support import c_programs, needs
@@ -60,3 +61,15 @@ def test_without_the_library(library, monkeypatch):
     module = Module(artifact_of(model_of(ops.matmul, (2, 2), (2, 2)), BLAS))
     with pytest.raises(TargetError, match=r"needs a CBLAS library.*TREADLE_BLAS"):
         module.run({"x0": normal(2, 2), "x1": normal(2, 2)})
+
+
+@pytest.mark.parametrize("depth", [20000, "k"])
+def test_a_deep_product_takes_several_calls(depth):
+    sizes = [{"k": k} for k in (0, 8192, 8193, 20000)]
+    check(ops.matmul, (3, depth), (depth, 5), sizes=sizes, target=BLAS)
+
+
+def test_more_ones_than_f32_can_count():
+    ones = np.ones((1, 2 * 10**7), np.float32)
+    module = Module(artifact_of(model_of(ops.matmul, ones.shape, ones.T.shape), BLAS))
+    assert module.run({"x0": ones, "x1": ones.T})["y0"] == 2e7

@@ -12,6 +12,7 @@ from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Shape
 from treadle.ir.nodes import Expr
 from treadle.ir.operations import identity
+from treadle.kernels import sums
 from treadle.kernels.frame import Frame
 from treadle.schedule.axis import Axis
 from treadle.schedule.compute import Compute, Reduction
@@ -21,8 +22,6 @@ from treadle.schedule.vectorize import accumulator, vector_for
 
 #: Elements for a task: enough that handing it out costs little, and few enough to share out.
 TASK_ELEMENTS = 8192
-#: One f32 sum of more terms than this could be off by more than 1e-5.
-MOST_F32_TERMS = 1024
 
 
 def build(frame: Frame) -> None:
@@ -34,7 +33,7 @@ def build(frame: Frame) -> None:
         case g.Concat(axis):
             _run(frame, concat_parts(frame, axis))
         case _:
-            _run(frame, [_without_drift(frame, describe(frame))])
+            _run(frame, [describe(frame)])
 
 
 def describe(frame: Frame) -> Compute:
@@ -83,20 +82,47 @@ def describe(frame: Frame) -> Compute:
     return Compute(result.shape, term, frame.write, reduction)
 
 
-def _without_drift(frame: Frame, compute: Compute) -> Compute:
-    """A sum of f32 that may be long is kept in f64. Each step waits for the last in either type."""
+def _is_long_sum(compute: Compute) -> bool:
     total = compute.reduction
-    if not (isinstance(frame.node.op, g.Reduce) and isinstance(total, Reduction)):
-        return compute
-    is_short = ix.at_most(ix.product(total.shape), MOST_F32_TERMS)
-    if is_short or (total.operation, total.dtype) != ("add", DType.f32):
-        return compute
-    return Compute(
-        compute.shape,
-        lambda i, r: ex.convert(compute.terms(i, r)[0], DType.f64),
-        lambda i, element: compute.store(i, ex.convert(element, DType.f32)),
-        Reduction("add", DType.f64, total.shape),
-    )
+    if not isinstance(total, Reduction) or total.operation != "add" or not total.dtype.is_float:
+        return False
+    return not ix.at_most(ix.product(total.shape), sums.LONGEST_CHAIN)
+
+
+def _in_blocks(frame: Frame, compute: Compute) -> Compute:
+    """A sum as a computation with no reduction, whose every element has loops of its own."""
+    b, total, last = frame.b, compute.reduction, _contiguous_terms(frame)
+    assert isinstance(total, Reduction)
+    # Each addition waits for the last in either dtype, so with no product to make, f64 is free.
+    dtype = DType.f64 if isinstance(frame.node.op, g.Reduce) else total.dtype
+
+    def term(i: Shape, r: Shape) -> Expr:
+        return ex.convert(compute.terms(i, r)[0], dtype)
+
+    def along_lanes(i: Shape, _: Shape) -> Expr:
+        assert last is not None
+        shape = *total.shape[:last], *total.shape[last + 1 :], total.shape[last]
+        lanes = frame.machine.lanes(total.dtype)
+        whole = sums.reduce_in_lanes(
+            b, "add", dtype, shape, lanes, lambda r: term(i, (*r[:last], r[-1], *r[last:-1]))
+        )
+        return ex.convert(whole, total.dtype)
+
+    def in_turn(i: Shape, _: Shape) -> Expr:
+        part = accumulator(b, "add", dtype)
+        with sums.reducing(b, "add", [part], total.shape) as r:
+            b.assign(part, ex.add(part, term(i, r)))
+        return b.let(ex.convert(part, total.dtype))
+
+    return Compute(compute.shape, in_turn if last is None else along_lanes, compute.store)
+
+
+def _contiguous_terms(frame: Frame) -> int | None:
+    """The axis of a reduction along which its terms lie side by side, if there is one."""
+    op = frame.node.op
+    if isinstance(op, g.Reduce) and (minor := frame.group.minor[frame.node.inputs[0]]) in op.axes:
+        return op.axes.index(minor)
+    return None
 
 
 def _read_tap(
@@ -119,21 +145,24 @@ def concat_parts(frame: Frame, axis: int) -> list[Compute]:
     return [part(x, ix.total(sizes[:n])) for n, x in enumerate(frame.node.inputs)]
 
 
-def _schedule(frame: Frame, compute: Compute) -> Stage:
+def _schedule(frame: Frame, compute: Compute) -> tuple[Compute, Stage]:
     """Loops in memory order, vectors along the contiguous axis, and tasks of equal work."""
-    stage, node, minor = Stage.of(compute), frame.node, frame.group.minor
+    work = ix.product(compute.reduction.shape if compute.reduction else ())
+    if _is_long_sum(compute):
+        compute = _in_blocks(frame, compute)
+    stage, minor = Stage.of(compute), frame.group.minor
     lanes = frame.machine.lanes(frame.result.dtype)
     spatial = list(stage.axes)
     if spatial:
         spatial.append(spatial.pop(minor[frame.result]))
     spatial.sort(key=lambda axis: axis.extent != 1)
     stage.reorder(*spatial)
-    work = ix.product(axis.extent for axis in stage.reduce_axes)
 
-    if isinstance(node.op, g.Reduce) and minor[node.inputs[0]] in node.op.axes:
-        contiguous = stage.reduce_axes[node.op.axes.index(minor[node.inputs[0]])]
-        stage.reorder(*sorted(stage.reduce_axes, key=lambda axis: axis is contiguous))
-        stage.vectorize(contiguous, lanes)
+    if (last := _contiguous_terms(frame)) is not None:
+        if stage.reduce_axes:
+            contiguous = stage.reduce_axes[last]
+            stage.reorder(*sorted(stage.reduce_axes, key=lambda axis: axis is contiguous))
+            stage.vectorize(contiguous, lanes)
     elif spatial and spatial[-1].extent != 1:
         inner = _fuse_short_rows(frame, stage, spatial, lanes)
         spatial = [axis for axis in stage.loops if not axis.is_reduction and axis is not inner]
@@ -151,7 +180,7 @@ def _schedule(frame: Frame, compute: Compute) -> Stage:
         outer = stage.fuse(*spatial)
         if not ix.at_most(outer.extent, rows):
             stage.parallel(stage.split(outer, rows)[0])
-    return stage
+    return compute, stage
 
 
 def _fuse_short_rows(frame: Frame, stage: Stage, spatial: Sequence[Axis], lanes: int) -> Axis:
@@ -168,24 +197,30 @@ def _fuse_short_rows(frame: Frame, stage: Stage, spatial: Sequence[Axis], lanes:
 
 
 def _run(frame: Frame, computes: Sequence[Compute]) -> None:
-    stages = [_schedule(frame, compute) for compute in computes]
-    task = frame.split_into(ix.total(stage.tasks for stage in stages))
+    scheduled = [_schedule(frame, compute) for compute in computes]
+    task = frame.split_into(ix.total(stage.tasks for _, stage in scheduled))
     first: Index = 0
-    for compute, stage in zip(computes, stages, strict=True):
+    for compute, stage in scheduled:
         with frame.b.if_(ex.within(task - first, stage.tasks)):
             lower(compute, stage, frame.b, frame.b.symbol(task - first, "task", 0, stage.tasks - 1))
         first += stage.tasks
 
 
 def _scan(frame: Frame, op: g.Scan) -> None:
-    b, (x,) = frame.b, frame.node.inputs
+    (x,) = frame.node.inputs
     others = x.shape[: op.axis] + x.shape[op.axis + 1 :]
     line = ix.unravel(frame.split_into(ix.product(others)), others)
-    total = accumulator(b, op.reducer, x.dtype)
-    with b.loop("position", x.shape[op.axis]) as position:
-        indices = (*line[: op.axis], position, *line[op.axis :])
-        b.assign(total, ex.apply(op.reducer, total, frame.read(x, indices)))
-        frame.write(indices, total)
+    scan_line(frame, op, lambda position: (*line[: op.axis], position, *line[op.axis :]))
+
+
+def scan_line(frame: Frame, op: g.Scan, indices: Callable[[Index], Shape]) -> None:
+    """One line of a running sum or product, an element at a time."""
+    b, (x,) = frame.b, frame.node.inputs
+    part, length = accumulator(b, op.reducer, x.dtype), x.shape[op.axis]
+    totals = sums.Totals(b, [part], length, op.reducer)
+    with totals.loop("position", length) as position:
+        b.assign(part, ex.apply(op.reducer, part, frame.read(x, indices(position))))
+        frame.write(indices(position), totals.so_far(part))
 
 
 def _scatter(frame: Frame, op: g.Scatter) -> None:

@@ -14,7 +14,7 @@ from treadle.ir.nodes import Expr
 from treadle.kernels.cpu import tiling
 from treadle.kernels.cpu.panels import copy_panel, panel_rows
 from treadle.kernels.cpu.rowwise import exponentiate, fill_scores
-from treadle.kernels.cpu.tiling import Multiplier, Runs, named
+from treadle.kernels.cpu.tiling import DeepSums, Multiplier, Runs, call_factor, count_calls, named
 from treadle.kernels.frame import Frame
 from treadle.schedule.vectorize import vector_for
 
@@ -28,10 +28,10 @@ def build(frame: Frame) -> None:
     tile_rows = min(shape.rows for shape in shapes)
     heights = tiling.tile_heights(queries, tile_rows)
     scoring = Multiplier(
-        frame, shapes[0], keys, heights, depth, depth, ix.ceildiv(queries, tile_rows)
+        frame, shapes[0], keys, heights, call_factor(depth), depth, ix.ceildiv(queries, tile_rows)
     )
     mixing = Multiplier(
-        frame, shapes[1], features, heights, keys, keys, ix.ceildiv(queries, tile_rows)
+        frame, shapes[1], features, heights, call_factor(keys), keys, ix.ceildiv(queries, tile_rows)
     )
 
     # A head is cut only when there are too few to go round, because each part packs it again.
@@ -45,26 +45,34 @@ def build(frame: Frame) -> None:
 
     key_panels, value_panels = _pack(frame, k, head, scoring), _pack(frame, v, head, mixing)
     scaled = frame.scratch("queries", [tile_rows, depth])
-    scores = frame.scratch("scores", [tile_rows, scoring.panels * scoring.width + frame.lanes])
-    mixed = frame.scratch("mixed", [tile_rows, mixing.panels * mixing.width])
+    score_shape = tile_rows, scoring.panels * scoring.width + frame.lanes
+    score_sums = DeepSums(frame, "scores", score_shape, count_calls(depth))
+    mixed_shape = tile_rows, mixing.panels * mixing.width
+    mixed_sums = DeepSums(frame, "mixed", mixed_shape, count_calls(keys))
+    scores, mixed = score_sums.buffer, mixed_sums.buffer
     largest, scales = frame.scratch("largest", [tile_rows]), frame.scratch("scales", [tile_rows])
     next_head = [named(b, each, "next") for each in ix.unravel(task // parts + 1, head_shape)]
     offsets = {
         each: tiling.strided_table(frame, tile_rows, each.strides[0]) for each in (scaled, scores)
     }
 
-    def multiply(by: Multiplier, left: Buffer, length: Index, panels: Buffer, sums: Buffer) -> None:
-        with b.loop("panel", by.panels) as panel:
+    def multiply(
+        by: Multiplier, left: Buffer, length: Index, panels: Buffer, sums: DeepSums
+    ) -> None:
+        with b.loop("panel", by.panels) as panel, tiling.in_calls(b, length) as (call, k, count):
+            own = sums.tile(panel * by.width, height, by.columns_of(panel))
             by.multiply(
                 height=height,
                 panel=panel,
-                a=left.pointer,
+                a=left.address(0, k),
                 row_offsets=offsets[left].pointer,
                 segment_offsets=offsets[left].pointer,
-                depth=length,
-                weights=panels.address(panel, 0, 0),
-                sums=replace(sums, offset=panel * by.width),
+                depth=count,
+                weights=panels.address(panel, k, 0),
+                sums=own,
+                accumulate=call,
             )
+            sums.end_call(own, call)
 
     def fetch_query(i: Index) -> None:
         b.write(scaled, [row, i], ex.mul(frame.read(q, (*head, first + row, i)), op.scale))
@@ -76,7 +84,7 @@ def build(frame: Frame) -> None:
         first, height = rows.span(b, first_tile + tile)
         with b.loop("row", height) as row:
             vector_for(b, depth, frame.lanes, fetch_query)
-        multiply(scoring, scaled, depth, key_panels, scores)
+        multiply(scoring, scaled, depth, key_panels, score_sums)
         # Two loops, so that one row's long chain of latencies overlaps the next row's.
         with b.loop("row", height) as row:
             weights = replace(scores[row], shape=(keys,))
@@ -85,7 +93,7 @@ def build(frame: Frame) -> None:
             _prefetch_token(frame, tuple(next_head), first + row)
             weights = replace(scores[row], shape=(keys,))
             b.write(scales, [row], _weigh(frame, op, weights, b.let(largest.load(row))))
-        multiply(mixing, scores, keys, value_panels, mixed)
+        multiply(mixing, scores, keys, value_panels, mixed_sums)
         with b.loop("row", height) as row:
             vector_for(b, features, frame.lanes, write_result)
 

@@ -1,12 +1,13 @@
 """Matrix products by the CBLAS library, for `-libs=cblas`.
 
-Each task makes one call for a block of the result, and takes that block through the epilogue
+Each task calls it for a block of the result, and takes that block through the epilogue
 while it is in the cache. So the threads are Treadle's, and the library should start none.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from treadle.graph import nodes as g
@@ -17,6 +18,7 @@ from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Shape, Symbol
 from treadle.ir.nodes import Expr
 from treadle.kernels.frame import Frame
+from treadle.kernels.sums import block_span, carry_in_memory
 from treadle.schedule.vectorize import vector_for
 
 _FUNCTIONS = {DType.f32: "cblas_sgemm", DType.f64: "cblas_dgemm"}
@@ -26,6 +28,8 @@ _ROW_MAJOR, _AS_IT_IS, _TRANSPOSED = 101, 111, 112
 MOST_ROWS, MOST_COLUMNS = 256, 768
 #: A narrower block is not worth a thread.
 FEWEST_COLUMNS = 64
+#: A library may add all the terms of a call in one chain, so a deeper sum takes several calls.
+MOST_DEPTH = 8192
 
 
 class _Span(NamedTuple):
@@ -67,21 +71,29 @@ def build(frame: Frame) -> None:
     outer = ix.unravel(b.symbol(batch, "batch", 0, batches - 1), batch_shape)
     rows = _share(frame, height, row_block, row_blocks, MOST_ROWS)
     columns = _share(frame, width, column_block, column_blocks, MOST_COLUMNS)
-    inner = _Span(0, depth, depth, depth)
 
     def by_row(row: Index, last: Index) -> Shape:
         return *outer, *ix.unravel(row, row_shape), last
 
-    first = _operand(frame, left, rows, inner, by_row)
-    second = _operand(frame, right, inner, columns, lambda k, column: (*outer, k, column))
     product = frame.scratch("product", [rows.capacity, columns.capacity], dtype)
-    # Integers go as 64-bit words, which serves a library with either size of integer.
-    b.call(
-        _FUNCTIONS[dtype],
-        *(_ROW_MAJOR, first.order, second.order, rows.size, columns.size, depth),
-        *(ex.as_expr(1, dtype), first.pointer, first.leading, second.pointer, second.leading),
-        *(ex.as_expr(0, dtype), product.pointer, columns.capacity),
-    )
+    calls = 1 if ix.at_most(depth, MOST_DEPTH) else ix.maximum(ix.ceildiv(depth, MOST_DEPTH), 1)
+    with b.loop("call", calls) as call:
+        start, count = (0, depth) if calls == 1 else block_span(b, call, MOST_DEPTH, depth)
+        inner = _Span(start, count, ix.minimum(depth, MOST_DEPTH), depth)
+        first = _operand(frame, left, rows, inner, by_row)
+        second = _operand(frame, right, inner, columns, lambda k, column: (*outer, k, column))
+        beta = ex.select(ex.less(call, 1), ex.as_expr(0, dtype), 1)
+        # Integers go as 64-bit words, which serves a library with either size of integer.
+        b.call(
+            _FUNCTIONS[dtype],
+            *(_ROW_MAJOR, first.order, second.order, rows.size, columns.size, count),
+            *(ex.as_expr(1, dtype), first.pointer, first.leading, second.pointer, second.leading),
+            *(beta, product.pointer, columns.capacity),
+        )
+        if calls != 1:
+            earlier = frame.scratch("earlier", product.shape, dtype)
+            parts = replace(product, shape=(rows.size, columns.size))
+            carry_in_memory(b, parts, earlier, frame.machine.lanes(dtype), call, calls)
     with b.loop("row", rows.size) as row:
 
         def finish(column: Index) -> None:

@@ -28,7 +28,7 @@ from treadle.kernels.cpu.panels import copy_panel, pack_panels, panel_rows
 from treadle.kernels.cpu.product import ConstantColumns, Product, RowBlock, VariableColumns
 from treadle.kernels.cpu.saturation import LargePairs
 from treadle.kernels.cpu.tile import Factors, load_sums, store_sums
-from treadle.kernels.cpu.tiling import Multiplier, Runs, Stream, named
+from treadle.kernels.cpu.tiling import DeepSums, Multiplier, Runs, Stream, named
 from treadle.kernels.frame import Frame
 
 #: In a sum of up to this many words, calling the tile would be a tenth of the work or more.
@@ -134,7 +134,7 @@ class _Gemm:
 
         prepared = self._prepare(batch, first_row, row_count)
         held = self.blocking.tile.rows if self.steps == 1 else self.group_panels * self.capacity
-        sums = frame.scratch("sums", [held, self.width], product.dot.total)
+        sums = DeepSums(frame, "sums", (held, self.width), self.steps, product.dot.total)
         packed, is_resident = self._pack_constant(), bool(self.blocking.resident_rows)
         next_block = []
         if is_resident:
@@ -162,11 +162,14 @@ class _Gemm:
                 with b.if_(self._is_last(step)):
                     results.prefetch(self.width, has_first_output=is_resident)
                 waiting = 0 if self.steps == 1 else nth * self.capacity + row - first_row
-                compute = self._inline_tile if self.is_inlined else self._call_tile
+                own = sums.tile(waiting * self.width, height, results.width)
                 streams = [each.after(tile * self.step_size) for each in ahead]
-                compute(
-                    prepared, panel, results, replace(sums, offset=waiting * self.width), streams
-                )
+                if self.is_inlined:
+                    self._inline_tile(prepared, panel, results, own, streams)
+                else:
+                    self._call_tile(prepared, panel, results, own, streams)
+                    sums.end_call(own, step)
+                    self._finish_tile(prepared, panel, results, own)
 
     def _prepare(self, batch: Index, first_row: Index, count: Index) -> _Block:
         frame, product = self.frame, self.product
@@ -202,8 +205,7 @@ class _Gemm:
     def _call_tile(
         self, block: _Block, panel: _Panel, results: TileResults, sums: Buffer, ahead: list[Stream]
     ) -> None:
-        b, row = self.b, results.row - block.first_row
-        multiply = self._tile_call(block, panel, results, sums)
+        b, multiply = self.b, self._tile_call(block, panel, results, sums)
         # With a single tile of rows, fetching the weights is all the work.
         readers = self.tiles if panel.whole and not self.blocking.resident_rows else 2
         with self._unless_careful(block, lambda: multiply(is_careful=True)):
@@ -213,7 +215,12 @@ class _Gemm:
             if not ix.at_most(readers, 1):
                 with b.if_(ex.less(1, readers)):
                     multiply(ahead=ahead)
-        with b.if_(self._is_last(panel.step)):
+
+    def _finish_tile(
+        self, block: _Block, panel: _Panel, results: TileResults, sums: Buffer
+    ) -> None:
+        row = results.row - block.first_row
+        with self.b.if_(self._is_last(panel.step)):
             if block.large_pairs and panel.whole:
                 with block.large_pairs.if_any(row, results.height) as repair:
                     repair(panel.whole, sums)

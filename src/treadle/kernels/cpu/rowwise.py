@@ -14,9 +14,8 @@ from treadle.ir.index import Index, Shape
 from treadle.ir.nodes import Expr
 from treadle.kernels.frame import Frame
 from treadle.kernels.generic import TASK_ELEMENTS
-from treadle.schedule.vectorize import Lanes, accumulator, vector_for, vector_loop, vector_reduce
-
-_VECTORS_PER_BLOCK = 256
+from treadle.kernels.sums import reduce_in_lanes
+from treadle.schedule.vectorize import Lanes, accumulator, vector_for, vector_loop
 
 
 def softmax(frame: Frame) -> None:
@@ -104,18 +103,7 @@ def _keep(frame: Frame, row: Buffer, position: Index, element: Expr) -> Expr:
 
 
 def _sum(frame: Frame, length: Index, lanes: int, term: Callable[[Index], Expr]) -> Expr:
-    """A row that may be long is summed in blocks, so that rounding errors do not pile up."""
-    b, block = frame.b, _VECTORS_PER_BLOCK * lanes
-    total = accumulator(b, "add", DType.f32, lanes)
-    if ix.at_most(length, block):
-        vector_reduce(b, length, lanes, total, "add", term)
-    else:
-        with b.loop("block", ix.ceildiv(length, block)) as number:
-            part, first = accumulator(b, "add", DType.f32, lanes), number * block
-            count = b.symbol(ix.minimum(length - first, block), "count", 0, block)
-            vector_reduce(b, count, lanes, part, "add", lambda i: term(first + i))
-            b.assign(total, ex.add(total, part))
-    return b.let(ex.reduce_lanes("add", total))
+    return reduce_in_lanes(frame.b, "add", DType.f32, (length,), lanes, lambda at: term(*at))
 
 
 def _write_row(frame: Frame, at: Shape, element: Callable[[Index], Expr]) -> None:

@@ -170,10 +170,12 @@ def tile_intrinsic(tile: Tile) -> TensorIntrinsic:
 
     def body(b: Builder) -> None:
         sums = zero_sums(b, tile)
-        with b.if_(adding):
-            load_sums(b, sums, c, c_stride)
         rows = [b.let(ex.address(a, _offset(b, row_offsets, row))) for row in range(tile.rows)]
         add_products(b, tile, sums, Factors(rows, segment_offsets, segments, depth, panel), streams)
+        # Last, so that each call is a chain of its own, which rounds at the size of its own sums.
+        with b.if_(adding):
+            for offset, total in _placed(sums, c_stride):
+                b.assign(total, ex.add(total, ex.load(c, offset, lanes)))
         store_sums(b, sums, c, c_stride)
 
     parameters = (a, row_offsets, segment_offsets, segments, depth, panel, c, c_stride, accumulate)

@@ -13,17 +13,20 @@ from treadle.ir import nodes as ir
 from treadle.ir.buffer import Buffer
 from treadle.ir.builder import Builder
 from treadle.ir.dtypes import DType
-from treadle.ir.index import Index, Symbol
+from treadle.ir.index import Index, Shape, Symbol
 from treadle.ir.nodes import Expr, Var
 from treadle.kernels.cpu.dots import F32, Dot
 from treadle.kernels.cpu.tile import Factors, Tile, add_products, tile_function, zero_sums
 from treadle.kernels.frame import Frame
+from treadle.kernels.sums import LONGEST_CHAIN, block_span, carry_in_memory
 from treadle.targets.target import Target
 
 #: Each row of a tile keeps its address in a general register.
 MOST_ROWS = 8
 #: Among so many columns, a narrow last panel costs nothing to speak of.
 _MANY_VECTORS = 256
+#: The sums of this many calls of a tile are added as they are. Those of more are carried.
+CALLS_PER_CARRY = 64
 
 
 @dataclass(frozen=True)
@@ -181,6 +184,51 @@ class Stream:
         return replace(self, pointer=ex.address(self.pointer, steps * self.step))
 
 
+class DeepSums:
+    """Scratch memory in which each tile's sums build up over some calls."""
+
+    def __init__(
+        self, frame: Frame, name: str, shape: Shape, calls: Index, dtype: DType = DType.f32
+    ) -> None:
+        self._frame, self._calls = frame, calls
+        self.buffer = frame.scratch(name, shape, dtype)
+        is_long = dtype.is_float and not ix.at_most(calls, CALLS_PER_CARRY)
+        self._earlier = frame.scratch("earlier", shape, dtype) if is_long else None
+
+    def tile(self, offset: Index, height: Index, columns: Index) -> Buffer:
+        return replace(self.buffer, offset=offset, shape=(height, columns))
+
+    def end_call(self, tile: Buffer, call: Index) -> None:
+        """Follows every call. After the last one, `tile` holds the whole sums."""
+        if self._earlier is None:
+            return
+        b, earlier = self._frame.b, replace(tile, pointer=self._earlier.pointer)
+        block, blocks = call // CALLS_PER_CARRY, ix.ceildiv(self._calls, CALLS_PER_CARRY)
+        with b.if_(ex.less(ix.minimum((block + 1) * CALLS_PER_CARRY, self._calls) - 2, call)):
+            carry_in_memory(b, tile, earlier, self._frame.lanes, block, blocks)
+
+
+def count_calls(depth: Index) -> Index:
+    """For `in_calls`. A sum of no terms takes a call too, which stores its zeros."""
+    is_short = ix.at_most(depth, LONGEST_CHAIN)
+    return 1 if is_short else ix.maximum(ix.ceildiv(depth, LONGEST_CHAIN), 1)
+
+
+def call_factor(depth: Index) -> Index:
+    """A number that divides the depth of each of `in_calls`."""
+    if count_calls(depth) == 1:
+        return depth
+    return math.gcd(LONGEST_CHAIN, *(factor for _, factor in ix.terms_of(depth)))
+
+
+@contextmanager
+def in_calls(b: Builder, depth: Index) -> Iterator[tuple[Index, Index, Index]]:
+    """A loop that cuts a sum into calls of a tile. Gives each one's number, start and depth."""
+    calls = count_calls(depth)
+    with b.loop("call", calls) as call:
+        yield (0, 0, depth) if calls == 1 else (call, *block_span(b, call, LONGEST_CHAIN, depth))
+
+
 class Multiplier:
     """Calls the right tile for each height and for each panel of a product's columns."""
 
@@ -199,7 +247,7 @@ class Multiplier:
         `panel_depth` rows of a panel.
         """
         self._frame, self._columns, self._heights = frame, columns, sorted(heights)
-        self.width = shape.vectors * frame.lanes
+        self.width, self.tallest = shape.vectors * frame.lanes, self._heights[-1]
         # Where another thread shares the core, every instruction of the loop's own counts.
         is_small = shape.rows * shape.vectors <= 12 and ix.at_most(128, panel_depth)
         exact = [count for count in (8 if is_small else 4, 4, 3) if depth_factor % count == 0]
@@ -278,7 +326,7 @@ class Multiplier:
 
     def _by_height(self, height: Index, tile: Tile) -> Expr:
         frame, chosen = self._frame, None
-        for rows in self._heights:
+        for rows in [height] if isinstance(height, int) else self._heights:
             function = tile_function(replace(tile, rows=rows))
             address: Expr = ir.FunctionAddress(ir.I64, frame.callee(function))
             chosen = ex.select(ex.apply("eq", height, rows), address, chosen) if chosen else address

@@ -19,6 +19,7 @@ from treadle.ir.nodes import Expr, Var
 from treadle.ir.operations import identity
 from treadle.kernels.frame import Frame
 from treadle.kernels.group import Group
+from treadle.kernels.sums import BLOCK, Totals
 from treadle.schedule.vectorize import Lanes, accumulator, vector_loop
 
 #: A row of the window is unrolled, so wider ones are left to the generic kernel.
@@ -94,8 +95,9 @@ def build_line(frame: Frame, image: Index, y: Index) -> None:
                 with b.if_(ex.within(top + row * window.dilations[0], x.shape[2])):
                     add_line(lanes, totals, start, row)
         else:
-            with b.loop("tap", last_tap, first_tap) as tap:
-                add_line(lanes, totals, start, tap)
+            sums = Totals(b, totals, math.prod(window.taps), operation)
+            with sums.loop("tap", last_tap - first_tap, BLOCK // window.taps[1]) as tap:
+                add_line(lanes, totals, start, first_tap + tap)
         for n, total in enumerate(totals):
             with b.if_(ex.less(left + n, width)):
                 lanes.run(lambda c, value, n=n: frame.write((image, c, y, left + n), value), total)

@@ -24,6 +24,7 @@ from treadle.kernels.gpu.gemm.kernel import drain
 from treadle.kernels.gpu.gemm.registers import new_sums
 from treadle.kernels.gpu.gemm.staging import SharedTile, Stager, bounded
 from treadle.kernels.gpu.operands import Factor, multiplied_as, strided_factor, vector_width
+from treadle.kernels.sums import LONGEST_CHAIN, Totals
 from treadle.schedule.vectorize import Lanes
 
 #: A block of each, with up to 64 of the depth and of the features, fits in 48 KiB.
@@ -64,9 +65,10 @@ def build(frame: Frame) -> None:
     steps = ix.ceildiv(depth, scoring.depth)
     if steps == 1:
         stage_queries(top, 0)
-    with b.loop("keys", ix.ceildiv(keys, KEYS)) as block:
+    totals = mixed.totals(keys, softmax.total)
+    with totals.loop("keys", ix.ceildiv(keys, KEYS), mixed.steps_per_block) as block:
         scores = new_sums(b, scoring, dtype, scoring_axes, thread)
-        with b.loop("step", steps) as step:
+        with scores.totals(depth).loop("step", steps, scores.steps_per_block) as step:
             if steps != 1:
                 b.barrier()
                 stage_queries(top, step * scoring.depth)
@@ -78,9 +80,9 @@ def build(frame: Frame) -> None:
         )
         b.barrier()
         stage_values(left, block * KEYS)
-        softmax.weigh(block * KEYS)
+        softmax.weigh(totals, block * KEYS)
         b.barrier()
-        mixed.scale_rows(softmax.factors.load)
+        mixed.scale_rows(totals, softmax.factors.load)
         mixed.accumulate(softmax.weights, value_tile)
 
     def write(row: Index, column: Index, total: Expr) -> None:
@@ -154,21 +156,26 @@ class _Softmax:
         self.factors = b.allocate(F32, [QUERIES], "factors", "shared")
         self._totals = b.allocate(F32, [QUERIES], "totals", "shared")
         self._largest = b.variable(Const(Type(F32), F32.lowest), "largest")
-        self._total = b.variable(Const(Type(F32), 0), "total")
+        #: Of this thread's own weights.
+        self.total = b.variable(Const(Type(F32), 0), "total")
 
-    def weigh(self, first_key: Index) -> None:
+    def weigh(self, totals: Totals, first_key: Index) -> None:
         """Turns a block of scores into weights, and sets the factors."""
         b, function = self._frame.b, "exp" if self._frame.machine.math == "strict" else "exp_flush"
         starts = ((part * QUERIES + self._row) * self.stride for part in range(self._parts))
         products = reduce(ex.add, [ex.load(self.scores, at + self._key, OWN_KEYS) for at in starts])
         scores = Lanes(b, OWN_KEYS, first_key + self._key).map(self._score, products)
         own = ex.apply("max", self._largest, ex.reduce_lanes("max", scores))
+        if totals.is_long:
+            # Each factor but 1 rounds, so slowly rising scores must not bring one for every block.
+            own = ex.select(ex.less(first_key, LONGEST_CHAIN), b.let(own), ex.apply("ceil", own))
         largest = self._across_sharers("max", own)
         # While every score is minus infinity, the weights must be 0 and not NaN.
         shift = b.let(ex.select(ex.apply("ne", largest, F32.lowest), largest, 0), "shift")
         weights = b.let(ex.apply(function, ex.sub(scores, shift)), "weights")
         factor = b.let(ex.apply(function, ex.sub(self._largest, shift)), "factor")
-        b.assign(self._total, ex.fma(self._total, factor, ex.reduce_lanes("add", weights)))
+        totals.scale(self.total, factor)
+        b.assign(self.total, ex.add(self.total, ex.reduce_lanes("add", weights)))
         b.assign(self._largest, largest)
         if self._op.zero_nan:
             # The total keeps a NaN of the scores, and what is mixed only one of the values.
@@ -178,7 +185,7 @@ class _Softmax:
         b.store(self.factors.pointer, self._row, factor, ex.less(self._key, 1))
 
     def finish(self) -> None:
-        total = self._across_sharers("add", self._total)
+        total = self._across_sharers("add", self.total)
         self._frame.b.store(self._totals.pointer, self._row, total, ex.less(self._key, 1))
 
     def normalized(self, row: Index, mixed: Expr) -> Expr:

@@ -8,10 +8,11 @@ from treadle.ir import index as ix
 from treadle.ir.index import Index, Shape
 from treadle.ir.nodes import Expr
 from treadle.kernels.frame import Frame
-from treadle.kernels.generic import concat_parts, describe
+from treadle.kernels.generic import concat_parts, describe, scan_line
 from treadle.kernels.gpu import grid, reduction
 from treadle.kernels.gpu.access import along, contiguity
 from treadle.kernels.gpu.grid import THREADS, Job
+from treadle.kernels.sums import Totals
 from treadle.schedule.compute import Compute
 from treadle.schedule.vectorize import accumulator
 from treadle.schedule.workgroup import Team
@@ -76,21 +77,18 @@ def _scan(frame: Frame, op: g.Scan) -> Job:
     lines, length, minor = along(x.shape, axis, 1), x.shape[axis], frame.group.minor[frame.result]
 
     def scan_alone(at: Shape) -> None:
-        total = accumulator(b, op.reducer, x.dtype)
-        with b.loop("position", length) as position:
-            indices = along(at, axis, position)
-            b.assign(total, ex.apply(op.reducer, total, frame.read(x, indices)))
-            frame.write(indices, total)
+        scan_line(frame, op, lambda position: along(at, axis, position))
 
     def scan_together(team: Team, at: Shape, is_wanted: Expr | None) -> None:
-        carried = accumulator(b, op.reducer, x.dtype)
-        with b.loop("turn", ix.ceildiv(length, team.size)) as turn:
+        carried, turns = accumulator(b, op.reducer, x.dtype), ix.ceildiv(length, team.size)
+        totals = Totals(b, [carried], turns, op.reducer)
+        with totals.loop("turn", turns) as turn:
             position = turn * team.size + team.member
             # What lies past the end comes after every result, so its value does not matter.
             indices = along(at, axis, b.symbol(ix.minimum(position, length - 1), "position"))
             running, total = team.scan(op.reducer, frame.read(x, indices))
             with b.if_(ex.both(is_wanted, ex.less(position, length))):
-                frame.write(indices, ex.apply(op.reducer, carried, running))
+                frame.write(indices, totals.so_far(carried, ex.apply(op.reducer, carried, running)))
             b.assign(carried, ex.apply(op.reducer, carried, total))
 
     count = ix.product(lines)

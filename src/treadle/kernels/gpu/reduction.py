@@ -7,20 +7,20 @@ column only if there are too few columns to keep the GPU busy.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable
 
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
+from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Shape
 from treadle.ir.nodes import Expr
-from treadle.ir.operations import identity
 from treadle.kernels.frame import Frame
 from treadle.kernels.gpu import grid
 from treadle.kernels.gpu.access import along, contiguity, map_lanes, vector_width
+from treadle.kernels.sums import Totals, reducing
 from treadle.schedule.compute import Compute, Reduction
 from treadle.schedule.vectorize import accumulator
-from treadle.schedule.workgroup import Team, combining
+from treadle.schedule.workgroup import Team
 
 #: A row with fewer terms than this is left to one thread, which reads less than a line.
 SHORTEST_SHARED_ROW = 8
@@ -47,12 +47,25 @@ def job(frame: Frame, compute: Compute) -> grid.Job:
     return grid.one_team_each(frame, shape, minor, layout, _together(frame, compute, inner, lanes))
 
 
+def reduce_by_team(
+    team: Team, operation: str, dtype: DType, extent: Index, term: Callable[[Index], Expr]
+) -> Expr:
+    """Gives every member the terms of `range(extent)` combined. The members take turns."""
+    b, turns = team.b, ix.ceildiv(extent, team.size)
+    total = accumulator(b, operation, dtype)
+    with Totals(b, [total], turns, operation).loop("turn", turns) as turn:
+        position = turn * team.size + team.member
+        with b.if_(None if extent % team.size == 0 else ex.less(position, extent)):
+            element = term(b.symbol(position, "position", 0, extent - 1))
+            b.assign(total, ex.apply(operation, total, element))
+    return team.reduce_by(operation, total)
+
+
 def _reduce_alone(frame: Frame, compute: Compute, at: Shape) -> None:
     b, reduction = frame.b, compute.reduction
     assert isinstance(reduction, Reduction)
     total = accumulator(b, reduction.operation, frame.result.dtype)
-    with ExitStack() as loops:
-        position = tuple(loops.enter_context(b.loop("term", size)) for size in reduction.shape)
+    with reducing(b, reduction.operation, [total], reduction.shape) as position:
         b.assign(total, ex.apply(reduction.operation, total, *compute.terms(at, position)))
     compute.store(at, total)
 
@@ -70,16 +83,15 @@ def _together(
     vectors = along(terms, inner, terms[inner] // lanes)
 
     def reduce(team: Team, at: Shape, is_wanted: Expr | None) -> None:
-        def term(flat: Index) -> Sequence[Expr]:
+        def term(flat: Index) -> Expr:
             r = grid.unravel(flat, vectors, inner)
             first = r[inner] * lanes
             vector = map_lanes(
                 frame, lanes, first, lambda i: compute.terms(at, along(r, inner, i))[0]
             )
-            return [ex.reduce_lanes(operation, vector)]
+            return ex.reduce_lanes(operation, vector)
 
-        start = ex.as_expr(identity(operation, dtype), dtype)
-        (total,) = team.reduce_over(ix.product(vectors), [start], combining(operation), term)
+        total = reduce_by_team(team, operation, dtype, ix.product(vectors), term)
         with frame.b.if_(ex.both(is_wanted, ex.less(team.member, 1))):
             compute.store(at, total)
 

@@ -14,7 +14,8 @@ from treadle.ir.operations import identity
 from treadle.kernels.frame import Frame
 from treadle.kernels.gpu import grid
 from treadle.kernels.gpu.access import along, contiguity, map_lanes, vector_width, write_lanes
-from treadle.schedule.workgroup import Team, combining
+from treadle.kernels.gpu.reduction import reduce_by_team
+from treadle.schedule.workgroup import Team
 
 #: The elements of a row that one thread may hold in registers.
 MOST_HELD = 16
@@ -102,9 +103,9 @@ class _Row:
         if self._held:
             terms = [ex.select(exists, combined(x), start) for _, exists, x in self._held]
             return self._team.reduce_by(operation, reduce(partial(ex.apply, operation), terms))
-        return self._team.reduce_over(
-            self._vectors, [start], combining(operation), lambda at: [combined(self._read(at))]
-        )[0]
+        return reduce_by_team(
+            self._team, operation, dtype, self._vectors, lambda at: combined(self._read(at))
+        )
 
     def write(self) -> None:
         def store(position: Index, vector: Expr) -> None:

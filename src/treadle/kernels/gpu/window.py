@@ -18,6 +18,7 @@ from treadle.kernels.frame import Frame
 from treadle.kernels.gpu import grid
 from treadle.kernels.gpu.access import map_lanes, vector_width, write_lanes
 from treadle.kernels.group import constant_of
+from treadle.kernels.sums import reducing
 from treadle.schedule.vectorize import accumulator
 
 #: A row of the window is unrolled, so wider ones are left to the generic kernel.
@@ -54,7 +55,7 @@ def build(frame: Frame) -> None:
         image, first, y, left = at[0], at[1] * lanes, at[2], at[3] * strip
         start = left * window.strides[1] - window.before[1]
         totals = [accumulator(b, operation, x.dtype, lanes) for _ in range(strip)]
-        with b.loop("tap", window.taps[0]) as tap:
+        with reducing(b, operation, totals, window.taps[:1], window.taps[1]) as (tap,):
             row = y * window.strides[0] - window.before[0] + tap * window.dilations[0]
 
             @cache

@@ -13,6 +13,7 @@ from treadle.ir.dtypes import DType
 from treadle.ir.index import Index
 from treadle.ir.nodes import Expr
 from treadle.kernels.frame import Frame
+from treadle.kernels.sums import reducing
 from treadle.kernels.ve.product import Product, column_block, multiply, row_tiles
 from treadle.schedule.vectorize import Lanes, accumulator
 
@@ -86,7 +87,7 @@ def _weigh(frame: Frame, op: g.Attention, lanes: Lanes, scores: Buffer, scales: 
         b.assign(largest, ex.select(ex.apply("lt", largest, new), new, largest))
     if op.zero_masked:
         b.assign(largest, ex.select(ex.apply("ne", largest, DType.f32.lowest), largest, 0))
-    with b.loop("key", scores.shape[0]) as key:
+    with reducing(b, "add", [total], scores.shape[:1]) as (key,):
 
         def weight(query: Index, largest: Expr) -> Expr:
             power = b.let(ex.apply(function, ex.sub(scores.load(key, query), largest)))

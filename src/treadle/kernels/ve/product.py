@@ -9,7 +9,7 @@ by side, which is why a tile's rows are first copied, transposed, to scratch mem
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
@@ -19,6 +19,7 @@ from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Shape
 from treadle.ir.nodes import Expr, Type
 from treadle.kernels.frame import Frame
+from treadle.kernels.sums import LONGEST_CHAIN, block_span, carry_in_memory
 from treadle.schedule.vectorize import Lanes, vector_for
 from treadle.targets.processors import PACKED_MULTIPLY_ADD
 
@@ -71,7 +72,8 @@ def multiply(frame: Frame, product: Product, tile: Index, lanes: Lanes) -> None:
 
     packed = Type(DType.u64, lanes.count)
     sums = [b.variable(ir.Const(packed, 0), "sums") for _ in range(pairs)]
-    with b.loop("k", ix.product(product.depth)) as step:
+
+    def add_products(step: Index) -> None:
         k = ix.unravel(step, product.depth)
         factors = lanes.map(lambda column: product.vector(column, *k))
         bits = b.let(ex.convert(ex.reinterpret(factors, Type(DType.u32, lanes.count)), DType.u64))
@@ -83,8 +85,22 @@ def multiply(frame: Frame, product: Product, tile: Index, lanes: Lanes) -> None:
     # Through memory, so that the epilogue's code appears once and not for every row.
     results = frame.scratch("results", [pairs, lanes.count, 2])
     result_pairs = ex.reinterpret(results.pointer, ir.pointer_to(DType.u64))
-    for pair, total in enumerate(sums):
-        b.store(result_pairs, pair * lanes.count, total, lanes.mask)
+    depth = ix.product(product.depth)
+    blocks = 1 if ix.at_most(depth, LONGEST_CHAIN) else ix.ceildiv(depth, LONGEST_CHAIN)
+    # A sum of no terms has a block too, which stores its zeros.
+    with b.loop("block", ix.maximum(blocks, 1)) as block:
+        start, count = (0, depth) if blocks == 1 else block_span(b, block, LONGEST_CHAIN, depth)
+        with b.loop("k", count) as nth:
+            add_products(nth if blocks == 1 else b.symbol(start + nth, "k", 0, depth - 1))
+        for pair, total in enumerate(sums):
+            b.store(result_pairs, pair * lanes.count, total, lanes.mask)
+        if blocks != 1:
+            earlier = frame.scratch("earlier", [pairs, 2 * lanes.count])
+            columns = ix.minimum(product.columns - lanes.first, lanes.count)
+            parts = replace(earlier, pointer=results.pointer, shape=(pairs, 2 * columns))
+            carry_in_memory(b, parts, earlier, frame.lanes, block, blocks)
+            for pair, total in enumerate(sums):
+                b.assign(total, ex.load(result_pairs, pair * lanes.count, lanes.count, lanes.mask))
     with b.loop("row", height) as row:
 
         def finish(column: Index) -> None:

@@ -13,7 +13,8 @@ from treadle.ir.index import Index, Shape
 from treadle.ir.nodes import Expr
 from treadle.kernels.frame import Frame
 from treadle.kernels.generic import TASK_ELEMENTS
-from treadle.schedule.vectorize import accumulator, vector_for, vector_reduce
+from treadle.kernels.sums import reduce_in_lanes
+from treadle.schedule.vectorize import vector_for
 
 
 class _Row:
@@ -34,10 +35,8 @@ class _Row:
         return self.keep(position, self._frame.read(x, (*self._at, position)))
 
     def reduce(self, operation: str, term: Callable[[Index], Expr]) -> Expr:
-        b = self._frame.b
-        total = accumulator(b, operation, DType.f32, self._lanes)
-        vector_reduce(b, self._length, self._lanes, total, operation, term)
-        return b.let(ex.reduce_lanes(operation, total))
+        b, shape = self._frame.b, (self._length,)
+        return reduce_in_lanes(b, operation, DType.f32, shape, self._lanes, lambda at: term(*at))
 
     def mean(self, term: Callable[[Index], Expr]) -> Expr:
         count = ex.convert(ex.as_expr(self._length), DType.f32)

@@ -7,7 +7,13 @@ from dataclasses import replace
 from treadle.ir import index as ix
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index
-from treadle.kernels.gpu.gemm.tiling import VECTOR_BYTES, Tiling, shared_bytes, widest
+from treadle.kernels.gpu.gemm.tiling import (
+    CROWDED_CHAIN,
+    VECTOR_BYTES,
+    Tiling,
+    shared_bytes,
+    widest,
+)
 from treadle.targets.matrix import INSTRUCTIONS, MatrixInstruction
 from treadle.targets.target import Gpu, Target
 
@@ -37,7 +43,7 @@ def choose_tiling(
     gpu = target.gpu
     assert gpu
     batch, rows, columns, depth = map(typical, sizes)
-    tile = choose_tile(target, dtype, batch, rows, columns, depth)
+    tile = choose_tile(target, dtype, batch, rows, columns, sizes[3])
     matrix = instruction_for(gpu, dtype, may_flush) if min(tile) >= 16 else None
     tiling = spread(tile, THREADS, matrix, dtype)
     # A step takes a whole cache line of each row, and gives every thread something to load.
@@ -111,7 +117,7 @@ def typical(size: Index) -> int:
 
 
 def choose_tile(
-    target: Target, dtype: DType, batch: int, rows: int, columns: int, depth: int
+    target: Target, dtype: DType, batch: int, rows: int, columns: int, depth: Index
 ) -> tuple[int, int]:
     gpu = target.gpu
     assert gpu
@@ -126,11 +132,13 @@ def choose_tile(
         # The long operand is read once whatever the tile, so have many, each a cache line wide.
         return clipped(target.line_bytes // 4, target.line_bytes // 4)
     # A large tile of f64 would take half of the registers for its sums alone.
-    for tile in (clipped(128, 128), clipped(128, 64)) if dtype.size < 8 else ():
+    large = [clipped(128, 128), clipped(128, 64)] if dtype.size < 8 else []
+    # So would the largest of any dtype, where a deep sum needs two sets of them.
+    for tile in large if ix.at_most(depth, CROWDED_CHAIN) else large[1:]:
         is_full = count(tile) * tile[0] * tile[1] <= 1.25 * batch * rows * columns
         if is_full and count(tile) >= min(gpu.compute_units, ENOUGH_LARGE_TILES):
             return tile
-    is_cached = batch * (rows + columns) * depth * dtype.size <= CACHED_BYTES
+    is_cached = batch * (rows + columns) * typical(depth) * dtype.size <= CACHED_BYTES
     if is_cached and 2 * count(clipped(64, 64)) <= gpu.compute_units:
         return clipped(32, 32)
     return clipped(64, 64)

@@ -204,7 +204,7 @@ def _walk_depth(
     if tiling.prefetch == 2:
         stage(tiles_of(0), ahead)
         fetch_ahead(1)
-    with b.loop("step", steps) as step:
+    with sums.totals(product.depth).loop("step", steps, sums.steps_per_block) as step:
         tiles = tiles_of(step)
         if tiling.prefetch < 2:
             stage(tiles, ahead or fetch(step))

@@ -15,6 +15,7 @@ from treadle.ir.index import Index
 from treadle.ir.nodes import Const, Expr, Type, Var
 from treadle.kernels.gpu.gemm.staging import SharedTile, bounded
 from treadle.kernels.gpu.gemm.tiling import VECTOR_BYTES, Tiling, widest
+from treadle.kernels.sums import LONGEST_CHAIN, Totals
 from treadle.targets.matrix import Layout, accumulator_of
 
 #: A vector, and one of its lanes.
@@ -39,11 +40,22 @@ class Sums(ABC):
     def accumulate(self, left: SharedTile, right: SharedTile) -> None:
         """Adds the product of two tiles."""
 
-    def scale_rows(self, factor: Callable[[Index], Expr]) -> None:
+    def totals(self, depth: Index, *others: Var) -> Totals:
+        """For a loop that accumulates over this depth, and adds to the `others` too."""
+        # In f64, no depth that fits in memory loses as much as one rounding of f32.
+        terms = depth if self.accumulator is DType.f32 else 1
+        return Totals(self.b, [*self._places, *others], terms, longest=self.tiling.plain_depth)
+
+    @property
+    def steps_per_block(self) -> int:
+        """How many calls of `accumulate` make a block of a long sum."""
+        return max(LONGEST_CHAIN // self.tiling.depth, 1)
+
+    def scale_rows(self, totals: Totals, factor: Callable[[Index], Expr]) -> None:
         rows = sorted({row for places in self._places.values() for row, _ in places})
         factors = {row: self.b.let(factor(self.row + row)) for row in rows}
         for vector, places in self._places.items():
-            self.b.assign(vector, ex.mul(vector, _join([(factors[row], 0) for row, _ in places])))
+            totals.scale(vector, _join([(factors[row], 0) for row, _ in places]))
 
     def store(self, pointer: Expr, start: Index, stride: int, rows: range) -> None:
         """Stores some whole bands of rows, the first of them at `start`."""

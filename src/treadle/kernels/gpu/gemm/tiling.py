@@ -17,6 +17,9 @@ VECTOR_BYTES = 16
 DTYPES = DType.f32, DType.f64, DType.f16, DType.bf16, DType.i8
 #: What addresses, counters and masks take, beside the tiles.
 SPARE_REGISTERS = 32
+#: The most terms that a thread adds in one chain, if it has few sums and if it has more.
+_CHAIN, CROWDED_CHAIN = 8192, 32768
+_FEW_SUMS = 16
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,17 @@ class Tiling:
     def threads(self) -> int:
         lanes = self.matrix.wave_size if self.matrix else 1
         return self.grid[0] * self.grid[1] * self.local_split * lanes
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether a second set of sums, to add in blocks, would cost resident waves or spill."""
+        return self.tile[0] * self.tile[1] * self.local_split > _FEW_SUMS * self.threads
+
+    @property
+    def plain_depth(self) -> int:
+        """Up to this depth, each sum is one chain in one register."""
+        chain = CROWDED_CHAIN * self.local_split if self.is_crowded else _CHAIN
+        return chain // self.depth * self.depth
 
     def staged(self, side: int, along_depth: bool) -> int:
         """The elements of an operand's shared tile, up to a whole number of the widest loads."""
