@@ -108,7 +108,7 @@ def subject(types, transposes, changes):
         for each in (solution, second)
     }
     tile = *tiling.tile[::-1], tiling.depth
-    entry = Entry(name, name, "", tile, tiling.threads, solution.global_split, solution.predicates)
+    entry = Entry(name, name, "", tile, tiling.threads, solution.global_split, solution.conditions)
     return Subject(kind, entry, tiling.mapping, second.name, texts)
 
 

@@ -113,7 +113,7 @@ def _product(solution: Solution, name: str) -> ir.Function:
     b = Builder("gemm")
     written = kind.result_dtype if parts == 1 else accumulator_of(kind.dtype)
     dtypes = {"d": written, "c": kind.result_dtype, "a": kind.dtype, "b": kind.dtype}
-    given = _Arguments(b, dtypes, solution.predicates)
+    given = _Arguments(b, dtypes, solution.conditions)
     m, n, batches, k = given["m"], given["n"], given["batch"], given["k"]
     workgroup, thread = Symbol("workgroup"), Symbol("thread", 0, tiling.threads - 1)
     part = bounded(b, workgroup % parts, "part", parts)
@@ -147,7 +147,8 @@ def _share_of_depth(b: Builder, k: Index, part: Index, solution: Solution) -> tu
     unit = math.gcd(step, *[factor for _, factor in ix.terms_of(k)])
     share = ix.ceildiv(k, parts * step) * (step // unit)
     first = b.symbol(ix.minimum(part * share, k // unit), "first", 0, MAX_SIZE // unit)
-    length = b.symbol(ix.minimum(share, k // unit - first), "length", 0, MAX_SIZE // unit)
+    longest = ix.ceildiv(allowed_values("k", solution.conditions)[1], parts * step) * step
+    length = b.symbol(ix.minimum(share, k // unit - first), "length", 0, longest // unit)
     return first * unit, length * unit
 
 

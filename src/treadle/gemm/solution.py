@@ -16,7 +16,7 @@ from treadle.ir.dtypes import DType
 from treadle.kernels.gpu.gemm import Tiling, choose_tiling, shared_bytes, why_invalid
 from treadle.kernels.gpu.gemm.tiling import VECTOR_BYTES, widest
 from treadle.targets import Target
-from treadle.targets.matrix import INSTRUCTIONS
+from treadle.targets.matrix import INSTRUCTIONS, accumulator_of
 
 #: Values by Tensile's names. Lists are tuples, and a map is a tuple of its pairs.
 Parameters: TypeAlias = Mapping[str, Any]
@@ -88,6 +88,15 @@ class Solution:
         words += map(_abbreviate, self.predicates)
         return "_".join(words).replace("-", "n")
 
+    @property
+    def conditions(self) -> tuple[Predicate, ...]:
+        """Its predicates, and a limit on K if it lacks the registers to sum in blocks."""
+        most = self.tiling.plain_depth * self.global_split
+        least, greatest, _ = allowed_values("k", self.predicates)
+        is_crowded = self.tiling.is_crowded and accumulator_of(self.kind.dtype) is DType.f32
+        is_limited = is_crowded and least <= most < greatest
+        return (*self.predicates, Predicate("k", "<", most + 1)) if is_limited else self.predicates
+
 
 def _pair(widths: Pair) -> str:
     return str(widths[0]) if widths[0] == widths[1] else f"{widths[1]}_{widths[0]}"
@@ -104,10 +113,10 @@ def _abbreviate(predicate: Predicate) -> str:
 
 
 def fallback(kind: ProblemType, target: Target) -> Solution:
-    """For any size: the tiling that a model's product of a middling size would get."""
+    """For any size: a model's tiling for a narrow product, which has room to sum in blocks."""
     width = VECTOR_BYTES // kind.dtype.size
     widths = width, width, min(width, 4)
-    tiling = choose_tiling(target, kind.dtype, (1, 512, 512, 4096), along_depth(kind), widths)
+    tiling = choose_tiling(target, kind.dtype, (1, 512, 64, 1 << 16), along_depth(kind), widths)
     return Solution(kind, replace(tiling, splits_edges=True))
 
 

@@ -60,7 +60,7 @@ class Unit:
         tiling, file = solution.tiling, f"{self.plan.stem}.hsaco"
         shape = (tiling.tile[1], tiling.tile[0], tiling.depth), tiling.threads
         return Entry(
-            name, self.kernel_of[name], file, *shape, solution.global_split, solution.predicates
+            name, self.kernel_of[name], file, *shape, solution.global_split, solution.conditions
         )
 
 
