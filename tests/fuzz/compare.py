@@ -27,8 +27,8 @@ TOLERANCE = 2e-4
 def compare(seed):
     graph = RandomGraph(seed)
     proto = graph.model()
-    # Otherwise, Winograd may turn an infinity into NaN, and the GELU of -inf is 0 and not NaN.
-    is_delicate = any(node.op_type in ("Conv", "Erf") for node in proto.graph.node)
+    # Otherwise, the GELU of -inf is 0 and not NaN.
+    is_delicate = any(node.op_type == "Erf" for node in proto.graph.node)
     math = "strict" if graph.is_special and is_delicate else "default"
     model = optimize(import_model(proto), math)
     module = Module(artifact_of(model, graph.pick(*TARGETS), math), graph.pick(1, 2))

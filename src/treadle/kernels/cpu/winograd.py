@@ -2,7 +2,7 @@
 
 The output is cut into small patches. A task transforms the input under a block of patches,
 multiplies each point of the transform as a matrix of its own, and transforms the products back,
-all within the second-level cache.
+all within the second-level cache. In floats, `outliers` keeps one input from spoiling a patch.
 
 Bytes are transformed into 16-bit integers, and their results are exact. The transforms then have
 no fractions, and give a multiple of each result. That may wrap around, and is divided at the end.
@@ -11,8 +11,10 @@ no fractions, and give a multiple of each result. That may wrap around, and is d
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import astuple, dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -21,12 +23,13 @@ from treadle.graph.quantized import weight_range
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir.buffer import Buffer
-from treadle.ir.builder import Builder
 from treadle.ir.dtypes import Array, DType
 from treadle.ir.index import Index, Shape
 from treadle.ir.nodes import Expr, Type
 from treadle.kernels.cpu import tiling, toom_cook
-from treadle.kernels.cpu.dots import F32, Dot, choose_dot, integer_dot, multiply_add
+from treadle.kernels.cpu.combine import combine
+from treadle.kernels.cpu.dots import F32, Dot, choose_dot, integer_dot
+from treadle.kernels.cpu.outliers import Footprint, Outliers
 from treadle.kernels.cpu.panels import pack_panels
 from treadle.kernels.cpu.tiling import Multiplier, Runs, Stream, named
 from treadle.kernels.frame import Frame, Machine
@@ -70,6 +73,8 @@ def choose_patch(group: Group, machine: Machine) -> Patch | None:
     height, width = (size if isinstance(size, int) else USUAL_SIZE for size in space)
     channels, vectors = int(weights.shape[1]), -(-len(weights) // lanes)
     if channels < lanes or max(window.taps) >= toom_cook.MOST_POINTS:
+        return None
+    if not ix.at_most(tiling.count_calls(channels), tiling.CALLS_PER_CARRY):
         return None
 
     # The transforms would magnify the rounding of bf16, so only direct convolution uses it.
@@ -143,6 +148,8 @@ class _Winograd:
         self.points = len(self.down.input), len(self.across.input)
         images, _, height, width = frame.result.shape
         self.grid = images, ix.ceildiv(height, patch.height), ix.ceildiv(width, patch.width)
+        #: None for integers, whose results are exact.
+        self.outliers: Outliers | None = None
 
     def build(self) -> None:
         b, frame = self.b, self.frame
@@ -155,9 +162,8 @@ class _Winograd:
         most = frame.pick("block_tiles", STREAMING_TILES if is_streamed else 2, (1, 4, 6, 12))
         block_tiles = ix.minimum(most, tiles)
         heights = tiling.tile_heights(patches, shape.rows)
-        multiplier = Multiplier(
-            frame, shape, self.filters, heights, self.depth, self.depth, block_tiles, self.dot
-        )
+        depths = tiling.call_factor(self.depth), self.depth
+        multiplier = Multiplier(frame, shape, self.filters, heights, *depths, block_tiles, self.dot)
         width, panels = multiplier.width, ix.evaluate(multiplier.panels, {})
 
         blocks, groups = self._share_out((ix.ceildiv(tiles, block_tiles), tiles), panels)
@@ -173,6 +179,9 @@ class _Winograd:
         inputs = self._planes("inputs", capacity, ix.round_up(self.depth, frame.lanes))
         products = self._planes("products", capacity, width)
         row_offsets = tiling.strided_table(frame, shape.rows, inputs.strides[1])
+        if self.dot is F32:
+            footprint = Footprint(astuple(self.patch), (self.window.taps[0], self.window.taps[1]))
+            self.outliers = Outliers(frame, footprint, capacity, multiplier, self._read)
         packed = frame.packed(
             self.weights, [panels, points, self.depth, width], self._pack(width), self.dot.total
         )
@@ -189,38 +198,47 @@ class _Winograd:
 
         with b.loop("patch", patch_count) as patch:
             corner = self._corner(first_patch + patch)
-            vector_loop(
-                b,
-                self.channels,
-                frame.lanes * self.dot.group,
-                lambda v: self._transform_in(v, corner, inputs, patch),
-            )
+            with self.outliers.watching(patch, corner) if self.outliers else nullcontext():
+                vector_loop(
+                    b,
+                    self.channels,
+                    frame.lanes * self.dot.group,
+                    lambda v: self._transform_in(v, corner, inputs, patch),
+                )
         with b.loop("panel", first_panel + panel_count, first_panel) as panel:
             with b.loop("point", points) as point:
                 ahead = next_point(panel, point) if is_streamed else []
-                with tile_rows.each(b, first_tile, tile_count) as (tile, row, height):
+                with (
+                    tile_rows.each(b, first_tile, tile_count) as (tile, row, height),
+                    tiling.in_calls(b, self.depth) as (call, k, depth),
+                ):
                     start = products.position((point, row - first_patch, 0))
                     multiplier.multiply(
                         height=height,
                         panel=panel,
-                        a=inputs.address(point, row - first_patch, 0),
+                        a=inputs.address(point, row - first_patch, k),
                         row_offsets=row_offsets.pointer,
                         segment_offsets=row_offsets.pointer,
-                        depth=self.depth,
-                        weights=packed.address(panel, point, 0, 0),
+                        depth=depth,
+                        weights=packed.address(panel, point, k, 0),
                         sums=replace(products[point], offset=start),
-                        ahead=[stream.after(tile * self.depth) for stream in ahead],
+                        accumulate=call,
+                        ahead=[stream.after(tile * self.depth + k) for stream in ahead],
                     )
             columns = multiplier.columns_of(panel)
             with b.loop("patch", patch_count) as patch:
-                image, *pixel = self._corner(first_patch + patch)
-                origin = image, panel * width, *pixel
+                corner = self._corner(first_patch + patch)
+                origin = corner[0], panel * width, *corner[1:]
+                spoiled = self.outliers.spoiled(patch) if self.outliers else None
                 vector_loop(
                     b,
                     columns,
                     frame.lanes,
-                    lambda v: self._transform_out(v, origin, products, patch),
+                    lambda v: self._transform_out(v, origin, products, patch, spoiled),
                 )
+                if self.outliers and spoiled:
+                    with b.if_(ex.apply("ne", spoiled, 0)):
+                        self.outliers.mend(patch, corner, panel, ahead)
 
     def _share_out(self, blocks: tuple[Index, Index], panels: int) -> tuple[Index, Index]:
         """Where one block holds every patch, threads divide the weights, which are the traffic."""
@@ -245,8 +263,9 @@ class _Winograd:
 
         def pack(weights: Array) -> Array:
             panels = pack_panels(weights.transpose(2, 3, 1, 0), width)
-            # Whole numbers of this size are exact in f32.
-            points = both @ panels.reshape(len(panels), both.shape[1], -1)
+            # Whole numbers of this size are exact in f32. What is not finite, no output will use.
+            with np.errstate(all="ignore"):
+                points = both @ panels.reshape(len(panels), both.shape[1], -1)
             return dot.words(points.reshape(len(panels), len(both), -1, width))
 
         return pack
@@ -256,28 +275,39 @@ class _Winograd:
         image, y, x = (named(self.b, each, "patch") for each in ix.unravel(patch, self.grid))
         return image, y * self.patch.height, x * self.patch.width
 
+    def _read(self, corner: Shape, row: Index, column: Index, channel: Index) -> Expr:
+        """One of the inputs of a patch."""
+        y, x = corner[1] + row - self.window.before[0], corner[2] + column - self.window.before[1]
+        inside = ex.both(*map(ex.within, (y, x), self.x.shape[2:]))
+        return self.frame.read_or(self.x, (corner[0], channel, y, x), inside, 0)
+
     def _transform_in(self, lanes: Lanes, corner: Shape, inputs: Buffer, patch: Index) -> None:
         b, frame, (rows, columns) = self.b, self.frame, self.points
         dot = self.dot
-        image, top, left = corner[0], *(corner[1 + a] - self.window.before[a] for a in (0, 1))
         half_done = b.allocate(dot.left, [rows, columns, lanes.count], "half_done")
 
-        def load(y: Index, x: Index) -> Expr:
-            inside = ex.both(*map(ex.within, (y, x), self.x.shape[2:]))
-            vector = lanes.map(lambda c: frame.read_or(self.x, (image, c, y, x), inside, 0))
-            return b.let(ex.convert(vector, dot.left))
+        def load(row: Index, column: Index) -> Expr:
+            return b.let(ex.convert(lanes.map(partial(self._read, corner, row, column)), dot.left))
 
-        with b.loop("column", columns) as column:
-            line = [load(top + row, left + column) for row in range(rows)]
-            for n, vector in enumerate(_combine(b, self.down.input, line)):
+        with (
+            self.outliers.adding(lanes) if self.outliers else nullcontext() as add_energy,
+            b.loop("column", columns) as column,
+        ):
+            line = [load(row, column) for row in range(rows)]
+            if add_energy:
+                add_energy(column, line)
+            for n, vector in enumerate(combine(b, self.down.input, line)):
                 b.write(half_done, [n, column, 0], vector)
         with b.loop("row", rows) as row:
             line = [b.let(half_done.load(row, n, 0, lanes=lanes.count)) for n in range(columns)]
-            for column, vector in enumerate(_combine(b, self.across.input, line)):
+            for column, vector in enumerate(combine(b, self.across.input, line)):
                 words = ex.reinterpret(vector, Type(dot.total, frame.lanes))
                 b.write(inputs, [row * columns + column, patch, lanes.first // dot.group], words)
 
-    def _transform_out(self, lanes: Lanes, origin: Shape, products: Buffer, patch: Index) -> None:
+    def _transform_out(
+        self, lanes: Lanes, origin: Shape, products: Buffer, patch: Index, spoiled: Expr | None
+    ) -> None:
+        """Leaves the `spoiled` outputs unwritten, because an epilogue may overwrite its operand."""
         b, frame, (rows, columns) = self.b, self.frame, self.points
         image, first_filter, top, left = origin
         height, width = frame.result.shape[2:]
@@ -293,32 +323,18 @@ class _Winograd:
                 b.let(products.load(n * columns + column, patch, lanes.first, lanes=lanes.count))
                 for n in range(rows)
             ]
-            for n, vector in enumerate(_combine(b, self.down.output, line)):
+            for n, vector in enumerate(combine(b, self.down.output, line)):
                 b.write(half_done, [n, column, 0], vector)
         is_even = height % self.patch.height == 0
         lines = self.patch.height if is_even else ix.minimum(self.patch.height, height - top)
         with b.loop("row", lines) as row:
             line = [b.let(half_done.load(row, n, 0, lanes=lanes.count)) for n in range(columns)]
-            for column, vector in enumerate(_combine(b, self.across.output, line)):
+            of_row = spoiled and b.let(ex.apply("shr", spoiled, row * self.patch.width))
+            for column, vector in enumerate(combine(b, self.across.output, line)):
                 is_inside = ix.at_most(column, (width - 1) % self.patch.width)
-                with b.if_(None if is_inside else ex.less(left + column, width)):
+                is_sound = of_row and ex.apply("eq", ex.apply("and", of_row, 1 << column), 0)
+                with b.if_(None if is_inside else ex.less(left + column, width)), b.if_(is_sound):
                     write(top + row, left + column, vector)
-
-
-def _combine(b: Builder, matrix: Array, vectors: Sequence[Expr]) -> list[Expr]:
-    """`matrix @ vectors`, with no work for a coefficient of 0 and no product for one of 1."""
-    results = []
-    for row in matrix.tolist():
-        terms = sorted(((c, x) for c, x in zip(row, vectors, strict=True) if c), key=_is_scaled)
-        first, total = terms[0]
-        total = total if first == 1 else ex.mul(total, first)
-        for coefficient, vector in terms[1:]:
-            if abs(coefficient) == 1:
-                total = ex.apply("add" if coefficient == 1 else "sub", total, vector)
-            else:
-                total = multiply_add(vector, coefficient, total)
-        results.append(b.let(total))
-    return results
 
 
 def _divided(multiple: Expr, divisor: int) -> Expr:
@@ -327,7 +343,3 @@ def _divided(multiple: Expr, divisor: int) -> Expr:
     if (odd := divisor >> twos) > 1:
         multiple = ex.mul(multiple, int(np.uint32(pow(odd, -1, 1 << 32)).view(np.int32)))
     return ex.apply("shr", multiple, twos) if twos else multiple
-
-
-def _is_scaled(term: tuple[float, Expr]) -> bool:
-    return term[0] != 1
