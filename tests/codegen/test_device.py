@@ -130,7 +130,7 @@ def test_arithmetic_needs_no_device_library(dtype, target):
             assert_same(found, meaning(a, b), name)
         else:
             ours, theirs = (operations.cast(each, DType.f64) for each in (found, meaning(a, b)))
-            defined, atol = domains.get(name, ...), 5e-5 if name == "gelu_tanh" else 1e-7
+            defined, atol = domains.get(name, ...), 3e-6 if name == "gelu_tanh" else 1e-7
             np.testing.assert_allclose(
                 ours[defined], theirs[defined], rtol=32.0**-a.itemsize * 8, atol=atol, err_msg=name
             )
