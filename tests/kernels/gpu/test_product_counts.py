@@ -94,11 +94,12 @@ def test_gfx90a_keeps_subnormal_operands(dtype):
     graphs.check(ops.matmul, a, np.full((32, 32), 64, dtype.numpy), target="gfx90a", tolerance=0)
 
 
-@pytest.mark.parametrize("asked", [{"math": "fast"}, {"precision": "f16"}], ids=str)
-def test_gfx90a_multiplies_halves_as_such_when_asked_to(asked):
-    a = np.ones((32, 32), np.float16)
-    [kernel] = artifact_of(model_of(ops.matmul, a, a), "gfx90a", **asked).kernels
-    assert "mfma.f32.16x16x16f16" in kernel.llvm_ir
+@pytest.mark.parametrize("asked", [{}, {"math": "fast"}, {"precision": "f16"}], ids=str)
+def test_gfx90a_multiplies_halves_as_such_only_when_asked_to(asked):
+    a, x = np.ones((32, 32), np.float16), np.ones((1, 32, 1, 32), np.float16)
+    for model in (model_of(ops.matmul, a, a), model_of(attend, x, x, x)):
+        [kernel] = artifact_of(model, "gfx90a", **asked).kernels
+        assert f"mfma.f32.16x16x{'16f16' if asked else '4f32'}" in kernel.llvm_ir
 
 
 def test_f32_is_never_rounded_for_the_matrix_cores():

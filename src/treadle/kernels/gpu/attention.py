@@ -23,7 +23,13 @@ from treadle.kernels.gpu.gemm.choice import fit_vectors, instruction_for, spread
 from treadle.kernels.gpu.gemm.kernel import drain
 from treadle.kernels.gpu.gemm.registers import new_sums
 from treadle.kernels.gpu.gemm.staging import SharedTile, Stager, bounded
-from treadle.kernels.gpu.operands import Factor, multiplied_as, strided_factor, vector_width
+from treadle.kernels.gpu.operands import (
+    Factor,
+    may_flush,
+    multiplied_as,
+    strided_factor,
+    vector_width,
+)
 from treadle.kernels.sums import LONGEST_CHAIN, Totals
 from treadle.schedule.vectorize import Lanes
 
@@ -101,7 +107,8 @@ def _block(size: Index) -> int:
 def _tiling(frame: Frame, dtype: DType, columns: int, depth: int) -> Tiling:
     """Both products need every thread, so waves that are left over split the depth."""
     assert frame.target.gpu
-    tiling = spread((QUERIES, columns), THREADS, instruction_for(frame.target.gpu, dtype), dtype)
+    matrix = instruction_for(frame.target.gpu, dtype, may_flush(dtype, frame.machine))
+    tiling = spread((QUERIES, columns), THREADS, matrix, dtype)
     return replace(tiling, depth=depth, local_split=THREADS // tiling.threads)
 
 
