@@ -131,7 +131,8 @@ class Module:
         """Each launch that ran, in the program's order, averaged over `repeat` warm runs."""
         repeat = _count("repeat", repeat)
         executable, sites = self._model(), self._artifact.manifest.sites
-        arrays, sizes = self._signature.bind(inputs)
+        arrays, dimensions = self._signature.bind(inputs)
+        sizes = self._artifact.manifest.all_sizes(dimensions)
         totals = np.zeros((len(sites), 2), np.int64)
         executable.run(arrays)
         for _ in range(repeat):

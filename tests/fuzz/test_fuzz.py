@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.fuzz import deep
 from tests.fuzz.compare import compare
 
 
@@ -11,6 +12,11 @@ from tests.fuzz.compare import compare
 def test_a_random_graph_matches_another_engine(seed):
     pytest.importorskip("onnxruntime")
     compare(seed)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_deep_random_graph_matches_numpy(seed):
+    deep.compare(seed)
 
 
 def test_mutated_files_never_crash_the_process():

@@ -48,6 +48,7 @@ def test_valid_programs_pass(name):
         ("prefetch(x, 0, level=4)", "a cache level is 1, 2 or 3"),
         ("call(x)", "the address of the function is global_f32"),
         ("launch(x, 'k', 1, v, site=0)", "is f32x4, but must be i64"),
+        (f"store(x, {2**63}, f32(1))", f"{2**63} in an index does not fit"),
         ("return v", "the function returns None, not f32x4"),
     ],
 )

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from treadle.artifact.formula import Formula
+from treadle.artifact.formula import Formula, evaluate
 from treadle.ir.dtypes import DType
 from treadle.ir.program import ArenaMap, FunctionInfo, Parameter, Tenant, TensorInfo
 from treadle.targets import Gpu, MathMode, Target
@@ -70,6 +71,15 @@ class Manifest:
     #: For reports alone.
     operators: tuple[tuple[str, int], ...] = ()
     arena: ArenaMap[Formula] | None = None
+    #: Sizes that the formulas of `sites` and `arena` know by name, each after those that it needs.
+    derived_sizes: tuple[tuple[str, Formula], ...] = ()
+
+    def all_sizes(self, dimensions: Mapping[str, int]) -> dict[str, int]:
+        """The inputs' named dimensions, and the sizes that follow from them."""
+        sizes = dict(dimensions)
+        for name, definition in self.derived_sizes:
+            sizes[name] = evaluate(definition, sizes)
+        return sizes
 
     def to_json(self) -> str:
         fields = {"format": FORMAT, "format_version": FORMAT_VERSION, **vars(self)}
@@ -96,6 +106,7 @@ class Manifest:
             functions=tuple(map(_function, data.get("functions", ()))),
             operators=tuple(map(tuple, data.get("operators", ()))),
             arena=_arena(data["arena"]) if data.get("arena") else None,
+            derived_sizes=tuple(map(tuple, data.get("derived_sizes", ()))),
         )
 
 

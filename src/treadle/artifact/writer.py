@@ -16,6 +16,7 @@ from treadle.ir import abi
 from treadle.ir.device import DeviceKernel
 from treadle.ir.index import Index
 from treadle.ir.program import ArenaMap, FunctionInfo, LaunchSite, Parameter, Program, Tenant
+from treadle.ir.sizes import names_in
 from treadle.targets import MathMode, Target, host_target
 
 __all__ = ["ObjectCode", "write"]
@@ -71,6 +72,7 @@ def write(
             functions=tuple(map(_stored, program.exports)),
             operators=program.operators,
             arena=_arena(program.arena) if program.arena else None,
+            derived_sizes=_derived_sizes(program),
         )
         archive.writestr(_member(MANIFEST), manifest.to_json())
 
@@ -83,6 +85,13 @@ def _site(site: LaunchSite) -> Site:
 def _arena(arena: ArenaMap[Index]) -> ArenaMap[formula.Formula]:
     tenants = tuple(Tenant(x.slot, formula.encode(x.size), x.start, x.stop) for x in arena.tenants)
     return ArenaMap(formula.encode(arena.scratch), tuple(map(formula.encode, arena.slots)), tenants)
+
+
+def _derived_sizes(program: Program) -> tuple[tuple[str, formula.Formula], ...]:
+    sizes = [n for site in program.sites for n in (site.flops, site.traffic) if n is not None]
+    if arena := program.arena:
+        sizes += (arena.scratch, *arena.slots, *(tenant.size for tenant in arena.tenants))
+    return tuple((each.name, formula.encode(each.definition)) for each in names_in(*sizes))
 
 
 def _write_kernel(archive: zipfile.ZipFile, kernel: DeviceKernel, target: Target) -> Kernel:

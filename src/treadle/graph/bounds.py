@@ -6,14 +6,13 @@ from typing import TypeAlias
 from treadle.graph import nodes
 from treadle.graph.nodes import Value
 from treadle.ir.dtypes import DType
-from treadle.ir.index import Index, is_nonnegative, maximum, minimum, terms_of
+from treadle.ir.index import Index, is_nonnegative, maximum, minimum
+from treadle.ir.sizes import MOST_COEFFICIENT, bounded, may_overflow
 
 Bounds: TypeAlias = tuple[Index, Index]
 
 #: Index computations are short. Looking no deeper keeps the cost of a question constant.
 _DEPTH = 12
-#: Arithmetic on numbers below this cannot have wrapped around.
-_SAFE = 1 << 62
 
 
 def bounds_of(value: Value) -> Bounds | None:
@@ -24,10 +23,16 @@ def bounds_of(value: Value) -> Bounds | None:
 def _bounds(value: Value, depth: int, seen: dict[Value, Bounds | None]) -> Bounds | None:
     if value not in seen:
         found = _derive(value, depth, seen) if depth and value.dtype.is_integer else None
-        if found and any(abs(factor) > _SAFE for end in found for _, factor in terms_of(end)):
-            found = None
-        seen[value] = found
+        is_sound = found and not any(map(_may_have_wrapped, found))
+        seen[value] = (bounded(found[0]), bounded(found[1])) if found and is_sound else None
     return seen[value]
+
+
+def _may_have_wrapped(end: Index) -> bool:
+    """A product of sizes counts elements, and so has not."""
+    if isinstance(end, int):
+        return not DType.i64.lowest <= end <= DType.i64.highest
+    return any(abs(n) > MOST_COEFFICIENT for each in may_overflow(end) for _, n in each.terms)
 
 
 def _derive(value: Value, depth: int, seen: dict[Value, Bounds | None]) -> Bounds | None:
@@ -83,4 +88,5 @@ def _hull(parts: list[Bounds | None]) -> Bounds | None:
     if not known or len(known) < len(parts):
         return None
     lows, highs = zip(*known, strict=True)
-    return functools.reduce(minimum, lows), functools.reduce(maximum, highs)
+    low = functools.reduce(lambda a, b: bounded(minimum(a, b)), lows)
+    return low, functools.reduce(lambda a, b: bounded(maximum(a, b)), highs)

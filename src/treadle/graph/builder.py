@@ -6,11 +6,22 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import NamedTuple
 
 from treadle.graph.liveness import prune
 from treadle.graph.nodes import Graph, Node, Op, Value
 from treadle.ir.dtypes import DType
-from treadle.ir.index import Index, Shape, Symbol, is_nonnegative, symbols_of
+from treadle.ir.index import Atom, Index, Shape, Symbol, is_nonnegative, symbols_of, terms_of
+
+#: How many of the latest checks on a symbol are tried, so that a question's cost is bounded.
+_MOST_FACTS = 16
+
+
+class Entry(NamedTuple):
+    """An element of a small integer tensor. It is `value` if each of `narrowed` fits in an i32."""
+
+    value: Index
+    narrowed: tuple[Index, ...] = ()
 
 
 class Builder:
@@ -23,10 +34,18 @@ class Builder:
         self.results: dict[Hashable, Value] = {}
         #: The symbol that stands for each scalar that has been read.
         self.symbols: dict[Value, Symbol] = {}
+        #: How many simplifications are under way.
+        self.nesting = 0
         #: During a rewrite, how often the finished graph will read each value.
         self.readers: Counter[Value] = Counter()
         #: Indices that earlier checks have shown not to be negative, by the symbols they mention.
         self._facts: dict[Symbol, tuple[Index, ...]] = dict(outer._facts) if outer else {}
+        #: The least value that earlier checks leave an atom.
+        self._floors: dict[Atom, int] = dict(outer._floors) if outer else {}
+        #: The elements of tensors that depend on a size which was cast to i32.
+        self.entries: dict[Value, list[Entry]] = outer.entries if outer else {}
+        #: For the size that several open sizes broadcast to: those.
+        self.stretched: dict[Index, list[Index]] = outer.stretched if outer else {}
 
     def append(
         self, op: Op, inputs: Sequence[Value], types: Iterable[tuple[DType, Shape]] = ()
@@ -42,16 +61,23 @@ class Builder:
     def assume(self, left: Index, right: Index) -> None:
         """Notes that `left <= right` from here on."""
         slack = right - left
-        for symbol in symbols_of(slack):
-            self._facts[symbol] = (*self._facts.get(symbol, ()), slack)
+        match [term for term in terms_of(slack) if term[0]]:
+            case [((atom,), factor)] if factor > 0:
+                rest = slack - atom * factor
+                assert isinstance(rest, int)
+                floor = -(rest // factor)
+                self._floors[atom] = max(floor, self._floors.get(atom, floor))
+            case _:
+                for symbol in symbols_of(slack):
+                    self._facts[symbol] = (slack, *self._facts.get(symbol, ()))[:_MOST_FACTS]
 
     def proves(self, left: Index, right: Index) -> bool:
-        """Whether `left <= right` follows from the symbols' bounds and one earlier check."""
+        """Whether `left <= right` follows from the floors and one other earlier check."""
         slack = right - left
-        if is_nonnegative(slack):
+        if is_nonnegative(slack, self._floors):
             return True
         facts = {fact for symbol in symbols_of(slack) for fact in self._facts.get(symbol, ())}
-        return any(is_nonnegative(slack - fact) for fact in facts)
+        return any(is_nonnegative(slack - fact, self._floors) for fact in facts)
 
     def finish(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> Graph:
         """The graph, without its dead nodes."""

@@ -15,6 +15,7 @@ from treadle.graph.nodes import Graph, Model, Node, Op, Reducer, Value, Window
 from treadle.ir import index, operations
 from treadle.ir.dtypes import Array, DType
 from treadle.ir.index import Index, Symbol
+from treadle.ir.sizes import Named, Values
 
 Bindings: TypeAlias = dict[Symbol, int]
 #: Is shown each tensor that a graph's own nodes make, and gives the one to go on with.
@@ -53,14 +54,14 @@ def _bind(values: Sequence[Value], arrays: Sequence[Array], sizes: Bindings) -> 
     """Gives each dimension that is a symbol with no value yet the size that it has here."""
     for value, array in zip(values, arrays, strict=True):
         for size, actual in zip(value.shape, array.shape, strict=False):
-            if isinstance(size, Symbol):
+            if isinstance(size, Symbol) and not isinstance(size, Named):
                 sizes.setdefault(size, actual)
 
 
 def _run(
     graph: Graph, arguments: Sequence[Array], outer: Bindings, inspect: Inspect | None = None
 ) -> list[Array]:
-    sizes = dict(outer)
+    sizes = Values(outer)
     _bind(graph.inputs, arguments, sizes)
     arrays = dict(zip(graph.inputs, arguments, strict=True))
     last_reader = {value: node for node in graph.nodes for value in node.inputs}

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from treadle.graph.nodes import (
     Conv,
     Elementwise,
     Op,
+    Origin,
     Pad,
     Pool,
     Reshape,
@@ -36,34 +38,53 @@ from treadle.graph.nodes import (
 from treadle.graph.sizes import fold_sizes
 from treadle.ir.dtypes import Array, DType
 from treadle.ir.index import Index, Shape, at_most, symbols_of
+from treadle.ir.sizes import bounded, bounded_shape
 
 #: A folded constant has at most this many elements, or as many as its inputs have together.
 MAX_FOLDED = 4096
+#: Nor does it outgrow the constants that it all comes from by more than this factor.
+_MOST_GROWTH = 2
+#: Two slices are one only up to this step, which multiplies a stride.
+_MOST_MERGED_STEP = 1 << 16
+#: One simplification may lead to the next this often, as a slice moves up a chain of nodes.
+_MOST_NESTED = 48
 #: Constants up to this size are the same value if they have the same bytes.
 _MAX_COMPARED = 64
 
 
 def emit(op: Op, inputs: Sequence[Value], dtype: DType, shape: Shape) -> Value:
-    """The output of an operator that has exactly one. Its operands must already be valid."""
+    """The output of an operator that has exactly one. Its operands must already be valid.
+
+    Every size enters the graph here, and a costly one is given a name.
+    """
     if isinstance(op, Constant):
-        return constant(op.array, dtype)
-    builder, inputs = current(), tuple(inputs)
+        return constant(op.array, dtype, op.origins)
+    builder, inputs, op, shape = current(), tuple(inputs), _bounded(op), bounded_shape(shape)
     key = op, inputs, dtype, shape
     result = builder.results.get(key)
     if result is None:
-        result = _simplify(op, inputs, dtype, shape)
+        if builder.nesting < _MOST_NESTED:
+            builder.nesting += 1
+            try:
+                result = _simplify(op, inputs, dtype, shape)
+            finally:
+                builder.nesting -= 1
         result = builder.results[key] = result or builder.append(op, inputs, [(dtype, shape)])[0]
     return result
 
 
-def constant(array: Array, dtype: DType | None = None) -> Value:
+def constant(
+    array: Array, dtype: DType | None = None, origins: frozenset[Origin] = frozenset()
+) -> Value:
     """A constant, which keeps the array without copying it. `dtype` converts it first."""
     builder = current()
     dtype = dtype or DType.of(array)
     array = np.asarray(array, dtype.numpy)
     key = (dtype, array.shape, array.tobytes()) if array.size <= _MAX_COMPARED else id(array)
     if key not in builder.results:
-        (builder.results[key],) = builder.append(Constant(array), (), [(dtype, array.shape)])
+        is_own = not origins or array.size <= MAX_FOLDED
+        op = Constant(array, frozenset([Origin(array.size)]) if is_own else origins)
+        (builder.results[key],) = builder.append(op, (), [(dtype, array.shape)])
     return builder.results[key]
 
 
@@ -72,7 +93,7 @@ def sizes(values: Sequence[Index], shape: tuple[int, ...], dtype: DType = DType.
     if not symbols_of(*values):
         wrapped = [value % (1 << 64) for value in values]
         return constant(np.array(wrapped, np.uint64).view(np.int64).reshape(shape), dtype)
-    result = _append_once(Sizes(tuple(values)), (), DType.i64, shape)
+    result = _append_once(_bounded(Sizes(tuple(values))), (), DType.i64, shape)
     return result if dtype is DType.i64 else _append_once(Cast(), (result,), dtype, shape)
 
 
@@ -80,6 +101,19 @@ def full(shape: Shape, number: match.Scalar, dtype: DType) -> Value:
     with np.errstate(over="ignore"):
         one = constant(np.array(number, dtype.numpy, ndmin=len(shape)), dtype)
     return _broadcast(one, shape)
+
+
+def _bounded(op: Op) -> Op:
+    match op:
+        case Sizes(values):
+            return Sizes(tuple(map(bounded, values)))
+        case Slice(starts, steps):
+            return Slice(tuple(map(bounded, starts)), steps)
+        case Pad(before):
+            return Pad(tuple(map(bounded, before)))
+        case Conv(window=window) | Pool(window=window):
+            return replace(op, window=replace(window, before=tuple(map(bounded, window.before))))
+    return op
 
 
 def _append_once(op: Op, inputs: tuple[Value, ...], dtype: DType, shape: Shape) -> Value:
@@ -102,30 +136,38 @@ def _simplify(op: Op, inputs: tuple[Value, ...], dtype: DType, shape: Shape) -> 
         return result
     if numbers is None or isinstance(op, (Broadcast, Sizes)):
         return None
-    if (array := _fold_constants(op, inputs, dtype, numbers)) is not None:
-        return constant(array, dtype)
-    values = fold_sizes(op, inputs, dtype, numbers)
-    return None if values is None else sizes(values, numbers, dtype)
+    if folded := _fold_constants(op, inputs, dtype, numbers):
+        return folded
+    entries = fold_sizes(op, inputs, dtype, numbers)
+    if entries is None:
+        return None
+    if not any(entry.narrowed for entry in entries):
+        return sizes([entry.value for entry in entries], numbers, dtype)
+    result = _append_once(op, inputs, dtype, shape)
+    current().entries[result] = entries
+    return result
 
 
 def _fold_constants(
     op: Op, inputs: tuple[Value, ...], dtype: DType, shape: tuple[int, ...]
-) -> Array | None:
-    arrays, stored = [], 0
+) -> Value | None:
+    arrays, stored, origins = [], [], frozenset[Origin]()
     for value in inputs:
-        array = match.constant(value)
-        if array is None or (expanded := static(value.shape)) is None:
+        source = producer(unbroadcast(value))
+        if not isinstance(source, Constant) or (expanded := static(value.shape)) is None:
             return None
+        array, origins = source.array, origins | source.origins
         arrays.append(array if array.shape == expanded else np.broadcast_to(array, expanded))
-        stored += array.size
-    if max([math.prod(shape), *(array.size for array in arrays)]) > max(stored, MAX_FOLDED):
+        stored.append(array.size)
+    most = min(sum(stored), _MOST_GROWTH * sum(origin.elements for origin in origins))
+    if max([math.prod(shape), *(array.size for array in arrays)]) > max(most, MAX_FOLDED, *stored):
         return None
     match op:
         case Slice(offsets) | Pad(offsets) if symbols_of(*offsets):
             return None
         case Conv(window=window) | Pool(window=window) if symbols_of(*window.before):
             return None
-    return compute(op, arrays, dtype, shape, {})
+    return constant(compute(op, arrays, dtype, shape, {}), dtype, origins)
 
 
 def _compact(value: Value) -> Value:
@@ -258,7 +300,9 @@ def _slice(op: Slice, inputs: tuple[Value, ...], dtype: DType, shape: Shape) -> 
         return x
     inner = x.node.inputs if x.node else ()
     match producer(x):
-        case Slice(starts, steps):
+        case Slice(starts, steps) if all(
+            abs(a * b) <= _MOST_MERGED_STEP for a, b in zip(steps, op.steps, strict=True)
+        ):
             starts = tuple(
                 a + b * step for a, b, step in zip(starts, op.starts, steps, strict=True)
             )

@@ -19,7 +19,8 @@ from treadle.graph.nodes import (
     Slice,
     Value,
 )
-from treadle.ir.index import Index, IndexExpr, Symbol
+from treadle.ir.index import Index, Symbol
+from treadle.ir.sizes import roots_of
 
 
 def subgraphs(op: Op) -> tuple[Graph, ...]:
@@ -36,12 +37,15 @@ def defined_symbols(op: Op) -> tuple[Symbol, ...]:
 
 
 def used_symbols(node: Node) -> set[Symbol]:
-    """Every symbol that the node or one of its subgraphs mentions."""
-    indices = (index for index in _indices(node) if isinstance(index, IndexExpr))
-    return {symbol for index in indices for symbol in index.symbols}
+    """Every symbol behind the sizes that the node or one of its subgraphs mentions."""
+    symbols = set(roots_of(*indices_in(node)))
+    for graph in subgraphs(node.op):
+        symbols.update(*map(used_symbols, graph.nodes))
+    return symbols
 
 
-def _indices(node: Node) -> Iterator[Index | str | None]:
+def indices_in(node: Node) -> Iterator[Index]:
+    """Those of its results and of its operator."""
     for value in node.outputs:
         yield from value.shape
     match node.op:
@@ -50,12 +54,9 @@ def _indices(node: Node) -> Iterator[Index | str | None]:
         case Conv(window=window) | Pool(window=window):
             yield from window.before
         case ReadSize(symbol):
-            yield from (symbol.low, symbol.high)
+            yield from (bound for bound in (symbol.low, symbol.high) if bound is not None)
         case Require(left, _, right, message):
-            yield from (left, right, *message)
-    for graph in subgraphs(node.op):
-        for inner in graph.nodes:
-            yield from _indices(inner)
+            yield from (left, right, *(part for part in message if not isinstance(part, str)))
 
 
 def prune(nodes: Sequence[Node], outputs: Sequence[Value]) -> tuple[Node, ...]:

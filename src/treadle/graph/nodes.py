@@ -65,10 +65,19 @@ class Op:
 
 
 @dataclass(frozen=True, eq=False)
+class Origin:
+    """A constant that was not folded from larger ones."""
+
+    elements: int
+
+
+@dataclass(frozen=True, eq=False)
 class Constant(Op):
     """() -> the array, which may be a read-only or strided view."""
 
     array: Array
+    #: What it was folded from, which bounds what may be folded from it.
+    origins: frozenset[Origin] = frozenset()
 
 
 @dataclass(frozen=True)

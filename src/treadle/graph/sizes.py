@@ -1,18 +1,19 @@
 """Shape arithmetic: small integer tensors whose elements are known as index expressions.
 
-Such a tensor is a constant, a `Sizes` node, or one of them cast to i32 or bool. A size is taken
-to fit in an i32 if the model puts it in one. A bool is the index 0 or 1.
+Such a tensor is a constant, a `Sizes` node, or one of them cast to i32 or bool. A bool is the
+index 0 or 1. A size that is cast to i32 may wrap, so what follows from it is computed as any
+tensor is. Its `Entry` says what it is if nothing wraps, which an operator that needs a size checks.
 """
 
 from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from treadle.graph.builder import current
+from treadle.graph.builder import Entry, current
 from treadle.graph.evaluator import compute
 from treadle.graph.match import producer, static, unbroadcast
 from treadle.graph.nodes import (
@@ -29,36 +30,60 @@ from treadle.graph.nodes import (
     Transpose,
     Value,
 )
+from treadle.ir import intervals
 from treadle.ir.dtypes import Array, DType
-from treadle.ir.index import Index, maximum, minimum, product, symbols_of, total
+from treadle.ir.index import Index, maximum, minimum, product, range_of, symbols_of, total
+from treadle.ir.sizes import MOST_COEFFICIENT, bounded, bounded_shape, may_overflow
 
 SIZE_DTYPES = (DType.i64, DType.i32, DType.bool_)
 #: Enough for two entries for each axis of any tensor.
 MAX_ELEMENTS = 128
+#: An entry rests on at most this many casts. Past that, it is read when the model runs.
+_MOST_NARROWED = 16
 
 
 def indices_of(value: Value) -> list[Index] | None:
     """The value's elements in row-major order, if they are known."""
+    entries = entries_of(value)
+    if entries is None or any(entry.narrowed for entry in entries):
+        return None
+    return [entry.value for entry in entries]
+
+
+def entries_of(value: Value) -> list[Entry] | None:
     shape = static(value.shape) if value.dtype in SIZE_DTYPES else None
     if shape is None or math.prod(shape) > MAX_ELEMENTS:
         return None
     source = unbroadcast(value)
-    op = producer(source)
-    if isinstance(op, Cast) and source.node:
-        op = producer(source.node.inputs[0])
-        if not isinstance(op, Sizes):
-            return None
-    if isinstance(op, Constant):
-        entries: list[Index] = [int(entry) for entry in op.array.ravel().tolist()]
-    elif isinstance(op, Sizes):
-        entries = list(op.values)
-        if value.dtype is DType.bool_:
-            entries = [is_nonzero(entry) for entry in entries]
-    else:
-        return None
-    if source is value:
+    entries = current().entries.get(source) or _stated_entries(source)
+    if entries is None or source is value:
         return entries
     return [entries[i] for i in np.broadcast_to(_positions(source), shape).flat]
+
+
+def _stated_entries(value: Value) -> list[Entry] | None:
+    op = producer(value)
+    if isinstance(op, Constant):
+        return [Entry(int(entry)) for entry in op.array.ravel().tolist()]
+    if isinstance(op, Cast) and value.node:
+        op = producer(value.node.inputs[0])
+    if not isinstance(op, Sizes):
+        return None
+    return [_converted(Entry(each), value.dtype) for each in op.values]
+
+
+def _converted(entry: Entry, dtype: DType) -> Entry:
+    index, narrowed = entry
+    if dtype is DType.bool_:
+        is_bit = intervals.holds((0, 1), range_of(index))
+        return Entry(index if is_bit else bounded(is_nonzero(index)), narrowed)
+    within = intervals.INT32 if dtype is DType.i32 else intervals.INT64
+    if isinstance(index, int):
+        return Entry(intervals.wrapped(index, within), narrowed)
+    index = bounded(index)
+    if dtype is DType.i64 or index in narrowed or intervals.holds(within, range_of(index)):
+        return Entry(index, narrowed)
+    return Entry(index, (*narrowed, index))
 
 
 def is_less(left: Index, right: Index) -> Index:
@@ -112,29 +137,27 @@ _LOGIC: dict[str, Callable[..., Index | None]] = {
 
 def fold_sizes(
     op: Op, inputs: Sequence[Value], dtype: DType, shape: tuple[int, ...]
-) -> list[Index] | None:
+) -> list[Entry] | None:
     """The elements of the operator's output, if they follow from those of its inputs."""
     if dtype not in SIZE_DTYPES or math.prod(shape) > MAX_ELEMENTS:
         return None
     known = []
     for value in inputs:
-        if (entries := indices_of(value)) is None:
+        if (entries := entries_of(value)) is None:
             return None
         known.append(entries)
     match op:
         case Cast() | Reshape():
-            return known[0]
+            return [_converted(entry, dtype) for entry in known[0]]
         case Elementwise(name):
             function = _ARITHMETIC.get(name) or (_LOGIC.get(name) if dtype is DType.bool_ else None)
-            results = list(map(function, *known)) if function else [None]
-            return None if None in results else [each for each in results if each is not None]
-        case Reduce("add" | "mul" as reducer) if math.prod(shape) == 1:
-            return [total(known[0]) if reducer == "add" else product(known[0])]
-        case Gather() if not symbols_of(*known[1]):
-            arrays = [
-                _positions(inputs[0]),
-                np.array(known[1], np.int64).reshape(_shape(inputs[1])),
-            ]
+            return _computed(function, zip(*known, strict=True), dtype) if function else None
+        case Reduce("add") if math.prod(shape) == 1:
+            return _computed(lambda *terms: total(terms), known, dtype)
+        case Reduce("mul") if math.prod(shape) == 1:
+            return _computed(lambda *factors: product(bounded_shape(factors)), known, dtype)
+        case Gather() if (chosen := indices_of(inputs[1])) is not None and not symbols_of(*chosen):
+            arrays = [_positions(inputs[0]), np.array(chosen, np.int64).reshape(_shape(inputs[1]))]
         case Slice(starts) if not symbols_of(*starts):
             arrays = [_positions(inputs[0])]
         case Transpose() | Concat():
@@ -145,6 +168,26 @@ def fold_sizes(
     # An operator that only moves elements is run on their positions.
     table = [entry for entries in known for entry in entries]
     return [table[i] for i in compute(op, arrays, DType.i64, shape, {}).flat]
+
+
+def _computed(
+    function: Callable[..., Index | None], operands: Iterable[Sequence[Entry]], dtype: DType
+) -> list[Entry] | None:
+    """Arithmetic on huge numbers, as in a hash, is meant to wrap, and an index cannot.
+
+    With small coefficients it counts elements, and the host checks that it does not overflow.
+    """
+    results = []
+    for entries in operands:
+        index = function(*[entry.value for entry in entries])
+        narrowed = tuple(dict.fromkeys(each for entry in entries for each in entry.narrowed))
+        if index is None or len(narrowed) > _MOST_NARROWED:
+            return None
+        factors = (factor for each in may_overflow(index) for _, factor in each.terms)
+        if any(abs(factor) > MOST_COEFFICIENT for factor in factors):
+            return None
+        results.append(_converted(Entry(index, narrowed), dtype))
+    return results
 
 
 def _shape(value: Value) -> tuple[int, ...]:

@@ -6,6 +6,10 @@ A remainder is `a - a // b * b`, so splitting an index and joining it again canc
 
 Division rounds down and takes its divisor to be positive. Dividing by zero does not trap, and
 gives an unspecified value: it happens only in the arithmetic of tensors that are empty.
+
+Generated code computes an index in 64 bits. Sums and products may wrap on the way, which changes
+no result that fits, but the operands of a quotient, minimum or maximum must fit themselves. No
+rewrite here makes an operand that could overflow where the one that it was given does not.
 """
 
 from __future__ import annotations
@@ -14,7 +18,12 @@ import itertools
 import math
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any, Literal, TypeAlias
+
+from treadle.ir import intervals, samples
+from treadle.ir.intervals import INT64, Range
+from treadle.ir.samples import Samples
 
 Index: TypeAlias = "int | IndexExpr"
 Shape: TypeAlias = "tuple[Index, ...]"
@@ -22,7 +31,13 @@ Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "tuple[tuple[Monomial, int], ...]"
 Kind: TypeAlias = Literal["floordiv", "min", "max"]
 
+#: A symbol with a lower bound alone counts something in memory, and is taken to be at most this.
+MOST_SIZE = 1 << 49
+#: A proof gives up once it has looked at this many terms, or replaced this many atoms in a row.
+PROOF_STEPS, _PROOF_DEPTH = 400, 12
+
 _serials = itertools.count()
+_atom_key, _atom_range = attrgetter("key"), attrgetter("range")
 
 
 class IndexExpr:
@@ -80,8 +95,12 @@ class IndexExpr:
 class Atom(IndexExpr):
     """A factor of a term. Equal atoms are the same object."""
 
-    __slots__ = ("is_nonnegative", "key")
+    __slots__ = ("cost", "is_nonnegative", "key", "range", "samples")
     is_nonnegative: bool
+    #: How many symbols and operations it has, when it is written out.
+    cost: int
+    range: Range
+    samples: Samples
     #: Orders atoms, so that an atom comes after everything that it or its bounds mention.
     key: tuple[Any, ...]
 
@@ -89,14 +108,25 @@ class Atom(IndexExpr):
 class Symbol(Atom):
     """A named 64-bit integer, with inclusive bounds where they are known."""
 
-    __slots__ = ("high", "low", "name")
+    __slots__ = ("definition", "high", "low", "name", "names")
 
     def __init__(self, name: str, low: Index | None = 0, high: Index | None = None) -> None:
-        self.name, self.low, self.high = name, low, high
-        self.key = (next(_serials), 0)
+        self.name, self.key, self.cost = name, (next(_serials), 0), 1
         self.terms = (((self,), 1),)
         self.symbols = frozenset((self,))
+        #: For `sizes`: what a name stands for, and the names whose newest symbol this is.
+        self.definition: IndexExpr | None = None
+        self.names: dict[Index, Symbol] = {}
+        self.bound(low, high)
+
+    def bound(self, low: Index | None, high: Index | None) -> None:
+        self.low, self.high = low, high
         self.is_nonnegative = low is not None and is_nonnegative(low)
+        least = INT64[0] if low is None else range_of(low)[0]
+        most = INT64[1] if low is None else max(least, 0) + MOST_SIZE
+        self.range = intervals.common((least, most if high is None else range_of(high)[1]), INT64)
+        last = None if high is None else terms_of(high)
+        self.samples = samples.of_symbol(self.name, terms_of(0 if low is None else low), last)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Symbol, (self.name, self.low, self.high)
@@ -145,6 +175,14 @@ def symbols_of(*indices: Index) -> frozenset[Symbol]:
     return frozenset().union(*[index.symbols for index in indices if isinstance(index, IndexExpr)])
 
 
+def cost_of(index: Index) -> int:
+    return sum([atom.cost for atoms, _ in terms_of(index) for atom in atoms])
+
+
+def range_of(index: Index) -> Range:
+    return intervals.of_polynomial(terms_of(index), _atom_range)
+
+
 def total(indices: Iterable[Index]) -> Index:
     terms: dict[Monomial, int] = {}
     for index in indices:
@@ -161,6 +199,8 @@ def product(indices: Iterable[Index]) -> Index:
 
 
 def ceildiv(dividend: Index, divisor: Index) -> Index:
+    if may_be_extreme(dividend) or may_be_extreme(divisor):
+        return dividend // divisor + minimum(dividend % divisor, 1)
     return (dividend + divisor - 1) // divisor
 
 
@@ -171,13 +211,13 @@ def round_up(index: Index, multiple: int) -> Index:
 def minimum(left: Index, right: Index) -> Index:
     if at_most(left, right):
         return left
-    return right if at_most(right, left) else _derived("min", left, right)
+    return right if at_most(right, left) else _extreme("min", left, right)
 
 
 def maximum(left: Index, right: Index) -> Index:
     if at_most(right, left):
         return left
-    return right if at_most(left, right) else _derived("max", left, right)
+    return right if at_most(left, right) else _extreme("max", left, right)
 
 
 def ravel(indices: Sequence[Index], shape: Sequence[Index]) -> Index:
@@ -213,10 +253,14 @@ def substitute(index: Index, values: Mapping[Symbol, Index]) -> Index:
 
 
 def evaluate(index: Index, values: Mapping[Symbol, int]) -> int:
-    result = substitute(index, values)
-    if not isinstance(result, int):
-        raise KeyError(f"no value for the symbols of {result}")
-    return result
+    if isinstance(index, int):
+        return index
+    if isinstance(index, Symbol):
+        return values[index]
+    if isinstance(index, Derived):
+        left, right = evaluate(index.left, values), evaluate(index.right, values)
+        return samples.apply(index.kind, left, right)
+    return sum(n * math.prod([evaluate(a, values) for a in atoms]) for atoms, n in index.terms)
 
 
 def stride_of(index: Index, symbol: Symbol) -> Index | None:
@@ -232,40 +276,61 @@ def at_most(left: Index, right: Index) -> bool:
     return is_nonnegative(right - left)
 
 
-def is_nonnegative(index: Index, depth: int = 12) -> bool:
-    """Whether `index >= 0` can be proved, by replacing each atom in turn with its worst case."""
-    if isinstance(index, int):
-        return index >= 0
-    if all(factor > 0 and all(a.is_nonnegative for a in atoms) for atoms, factor in index.terms):
-        return True
-    if depth == 0:
-        return False
-    atom = max((atoms[-1] for atoms, _ in index.terms if atoms), key=_atom_key)
-    slope, rest = _split(index, atom)
-    rising = is_nonnegative(slope, depth - 1)
-    if not rising and not is_nonnegative(-slope, depth - 1):
-        return False
+def is_nonnegative(index: Index, floors: Mapping[Atom, int] | None = None) -> bool:
+    """Whether `index >= 0` can be proved, given that some atoms are at least their `floors`.
 
-    def holds_at(bound: Index | None) -> bool:
-        return bound is not None and is_nonnegative(slope * bound + rest, depth - 1)
+    The effort is counted in steps and not in time, so the answer is the same on every machine.
+    """
+    return index >= 0 if isinstance(index, int) else _Proof(floors or {}).holds(index, _PROOF_DEPTH)
 
-    if isinstance(atom, Symbol):
-        return holds_at(atom.low if rising else atom.high)
-    assert isinstance(atom, Derived)
-    if atom.kind != "floordiv":
-        needs = all if rising == (atom.kind == "min") else any
-        return needs(map(holds_at, (atom.left, atom.right)))
-    if rising and atom.is_nonnegative and holds_at(0):
-        return True
-    # The quotient times its divisor lies in (dividend - divisor, dividend].
-    divisor = atom.right
-    worst = atom.left - divisor + 1 if rising else atom.left
-    if isinstance(divisor, int):
-        return is_nonnegative(slope * worst + rest * divisor + divisor - 1, depth - 1)
-    multiple, remainder = _divide(slope, divisor)
-    if remainder == 0:
-        return is_nonnegative(multiple * worst + rest, depth - 1)
-    return not rising and atom.is_nonnegative and holds_at(atom.left)
+
+class _Proof:
+    """Replaces each atom in turn with its worst case."""
+
+    def __init__(self, floors: Mapping[Atom, int]) -> None:
+        self._floors, self._steps = floors, PROOF_STEPS
+
+    def holds(self, index: Index, depth: int) -> bool:
+        if isinstance(index, int):
+            return index >= 0
+        if all(n > 0 and all(a.is_nonnegative for a in atoms) for atoms, n in index.terms):
+            return True
+        self._steps -= len(index.terms)
+        is_spent = depth == 0 or self._steps < 0
+        if is_spent or samples.can_be_negative(index.terms, only_large=bool(self._floors)):
+            return False
+        atom = max((atoms[-1] for atoms, _ in index.terms if atoms), key=_atom_key)
+        slope, rest = _split(index, atom)
+        rising = self.holds(slope, depth - 1)
+        is_monotonic = rising or self.holds(-slope, depth - 1)
+        if is_monotonic and self._at_worst(atom, slope, rest, rising, depth - 1):
+            return True
+        exact = atom.definition if isinstance(atom, Symbol) else None
+        return exact is not None and self.holds(slope * exact + rest, depth - 1)
+
+    def _at_worst(self, atom: Atom, slope: Index, rest: Index, rising: bool, depth: int) -> bool:
+        def holds_at(bound: Index | None) -> bool:
+            return bound is not None and self.holds(slope * bound + rest, depth)
+
+        if rising and holds_at(self._floors.get(atom)):
+            return True
+        if isinstance(atom, Symbol):
+            return holds_at(atom.low if rising else atom.high)
+        assert isinstance(atom, Derived)
+        if atom.kind != "floordiv":
+            needs = all if rising == (atom.kind == "min") else any
+            return needs(map(holds_at, (atom.left, atom.right)))
+        if rising and atom.is_nonnegative and holds_at(0):
+            return True
+        # The quotient times its divisor lies in (dividend - divisor, dividend].
+        divisor = atom.right
+        worst = atom.left - divisor + 1 if rising else atom.left
+        if isinstance(divisor, int):
+            return self.holds(slope * worst + rest * divisor + divisor - 1, depth)
+        multiple, remainder = _divide(slope, divisor)
+        if remainder == 0:
+            return self.holds(multiple * worst + rest, depth)
+        return not rising and atom.is_nonnegative and holds_at(atom.left)
 
 
 def show(index: Index, names: Mapping[Symbol, str] | None = None) -> str:
@@ -287,10 +352,6 @@ def show(index: Index, names: Mapping[Symbol, str] | None = None) -> str:
             factors.append(str(abs(factor)))
         text += (" - " if factor < 0 else " + ") + " * ".join(factors)
     return text[3:] if text[1] == "+" else "-" + text[3:]
-
-
-def _atom_key(atom: Atom) -> tuple[Any, ...]:
-    return atom.key
 
 
 def _term_key(term: tuple[Monomial, int]) -> tuple[Any, ...]:
@@ -333,8 +394,49 @@ def _derived(kind: Kind, left: Index, right: Index) -> Derived:
         atom.key = (serial, nesting + 1, kind, keys)
         signs = is_nonnegative(left), kind == "floordiv" or is_nonnegative(right)
         atom.is_nonnegative = any(signs) if kind == "max" else all(signs)
+        atom.cost = 1 + cost_of(left) + cost_of(right)
+        ranges = (intervals.common(range_of(side), INT64) for side in (left, right))
+        low, high = intervals.of_operation(kind, *ranges)
+        atom.range = max(low, 0) if atom.is_nonnegative else low, high
+        atom.samples = samples.of_operation(kind, terms_of(left), terms_of(right))
         atom = _interned.setdefault((kind, left, right), atom)
     return atom
+
+
+def _extreme(kind: Kind, left: Index, right: Index) -> Index:
+    """A chain of clamps is one clamp: `max(max(n - 1, 0) - 1, 0)` is `max(n - 2, 0)`."""
+    limit, other = (left, right) if isinstance(left, int) else (right, left)
+    atoms, factor = terms_of(other)[-1]
+    inner, shift = atoms[0], other - atoms[0]
+    is_shifted = isinstance(limit, int) and isinstance(shift, int) and factor == 1
+    if is_shifted and isinstance(inner, Derived) and inner.kind == kind:
+        choose, moved = minimum if kind == "min" else maximum, inner.left + shift
+        if isinstance(inner.right, int) and _fits(moved, inner.right + shift):
+            return choose(moved, choose(inner.right + shift, limit))
+    return _derived(kind, left, right)
+
+
+def _fits(*indices: Index) -> bool:
+    return all(intervals.holds(INT64, range_of(index)) for index in indices)
+
+
+def may_be_extreme(index: Index) -> bool:
+    """Whether it has a number, or a symbol, that is nothing like a size."""
+    numbers = [factor for _, factor in terms_of(index)]
+    for atom in (atom for atoms, _ in terms_of(index) for atom in atoms):
+        if not isinstance(atom, Derived) or may_be_extreme(atom.left) or may_be_extreme(atom.right):
+            numbers += atom.range
+    return any(abs(number) > 1 << 61 for number in numbers)
+
+
+def _stays_in_range(part: Index, whole: Index) -> bool:
+    """Whether some of an index's terms, with a small constant, fit if the index does."""
+    if _fits(part):
+        return True
+    varying = [(atoms, factor) for atoms, factor in terms_of(whole) if atoms]
+    is_rising = all(n > 0 and all(a.is_nonnegative for a in atoms) for atoms, n in varying)
+    is_all = len(varying) == sum(1 for atoms, _ in terms_of(part) if atoms)
+    return (is_rising or is_all) and not may_be_extreme(whole) and not may_be_extreme(part)
 
 
 def _split(index: Index, atom: Atom) -> tuple[Index, Index]:
@@ -365,7 +467,13 @@ def _divide(dividend: Index, divisor: Index) -> tuple[Index, Index]:
 
 
 def _is_below(index: Index, limit: Index) -> bool:
-    return index == 0 or (is_nonnegative(index) and at_most(index + 1, limit))
+    return index == 0 or (at_most(index + 1, limit) and is_nonnegative(index))
+
+
+def _is_modest(divisor: Index) -> bool:
+    """Whether it fits. A product of sizes does, as it counts the elements of some tensor."""
+    is_small = all(abs(factor) <= MOST_SIZE for _, factor in terms_of(divisor))
+    return _fits(divisor) or (is_small and not may_be_extreme(divisor))
 
 
 def _floordiv(dividend: Index, divisor: Index) -> Index:
@@ -378,7 +486,7 @@ def _floordiv(dividend: Index, divisor: Index) -> Index:
     whole, rest = _divide(dividend, divisor)
     if _is_below(rest, divisor):
         return whole
-    if not isinstance(divisor, int):
+    if not isinstance(divisor, int) or (whole != 0 and not _stays_in_range(rest, dividend)):
         return _derived("floordiv", dividend, divisor)
     # (16 * vector + lane) // 64 is vector // 4, which keeps a vector's lanes side by side.
     for unit in sorted({math.gcd(factor, divisor) for _, factor in terms_of(rest)}, reverse=True):
@@ -386,6 +494,6 @@ def _floordiv(dividend: Index, divisor: Index) -> Index:
             coarse, fine = _divide(rest, unit)
             if _is_below(fine, unit):
                 return whole + coarse // (divisor // unit)
-    if isinstance(rest, Derived) and rest.kind == "floordiv":
+    if isinstance(rest, Derived) and rest.kind == "floordiv" and _is_modest(rest.right * divisor):
         return whole + rest.left // (rest.right * divisor)
     return whole + _derived("floordiv", rest, divisor)

@@ -9,7 +9,7 @@ from treadle.errors import InternalError
 from treadle.ir import nodes as ir
 from treadle.ir import traverse
 from treadle.ir.dtypes import DType
-from treadle.ir.index import Index, IndexExpr, Symbol
+from treadle.ir.index import Derived, Index, IndexExpr, Symbol, terms_of
 from treadle.ir.nodes import BOOL, I64, Block, Expr, Function, Stmt, Type, Var
 from treadle.ir.operations import OPERATIONS
 
@@ -107,6 +107,12 @@ def _expect(found: Type, wanted: Type, what: str) -> None:
         raise _Invalid(f"{what} is {found}, but must be {wanted}")
 
 
+def _expect_64_bits(*numbers: int) -> None:
+    for number in numbers:
+        if not DType.i64.lowest <= number <= DType.i64.highest:
+            raise _Invalid(f"the number {number} in an index does not fit in 64 bits")
+
+
 def _size(type_: Type) -> int:
     return 8 if type_.scope else type_.dtype.size * type_.lanes
 
@@ -118,6 +124,7 @@ class _Checker:
         #: What is visible, in the order of definition.
         self._defined: dict[Var | Symbol, None] = {}
         self._checked: set[Expr] = set()
+        self._computable: set[Derived] = set()
 
     def signature(self) -> None:
         function, parameters = self.function, self.function.parameters
@@ -157,10 +164,22 @@ class _Checker:
                 if not index.symbols <= self._defined.keys():
                     name = min(each.name for each in index.symbols if each not in self._defined)
                     raise _Invalid(f"{name} is not defined here")
+                self._atoms(index)
             elif not isinstance(index, int):
                 raise _Invalid(
                     f"an index must be an int or a polynomial, not {type(index).__name__}"
                 )
+            else:
+                _expect_64_bits(index)
+
+    def _atoms(self, index: Index) -> None:
+        """A sum may wrap on its way to a result that fits. What is divided or compared may not."""
+        for atom in (atom for atoms, _ in terms_of(index) for atom in atoms):
+            if isinstance(atom, Derived) and atom not in self._computable:
+                self._computable.add(atom)
+                for side in (atom.left, atom.right):
+                    _expect_64_bits(*(factor for _, factor in terms_of(side)))
+                    self._atoms(side)
 
     def _statement(self, statement: Stmt) -> None:
         check = self._expression

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from treadle.graph import nodes as g
+from treadle.graph.liveness import indices_in
 from treadle.graph.nodes import Node, Value
 from treadle.ir import index as ix
 from treadle.ir.dtypes import Array
@@ -56,7 +57,8 @@ class Group:
     @property
     def symbols(self) -> tuple[Symbol, ...]:
         """The sizes that the kernel must be told."""
-        indices = [index for node in self.nodes for index in _indices_of(node)]
+        indices = [index for node in self.nodes for index in indices_in(node)]
+        indices += [size for node in self.nodes for x in node.inputs for size in x.shape]
         indices += [size for value in self.tensors for size in self.wholes.get(value, ())]
         return tuple(sorted(ix.symbols_of(*indices), key=lambda symbol: symbol.key))
 
@@ -110,13 +112,3 @@ class Kernel:
 
 def constant_of(value: Value) -> Array | None:
     return value.node.op.array if value.node and isinstance(value.node.op, g.Constant) else None
-
-
-def _indices_of(node: Node) -> Iterator[Index]:
-    for value in (*node.inputs, *node.outputs):
-        yield from value.shape
-    match node.op:
-        case g.Sizes(indices) | g.Slice(starts=indices) | g.Pad(before=indices):
-            yield from indices
-        case g.Conv(window=window) | g.Pool(window=window):
-            yield from window.before

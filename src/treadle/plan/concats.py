@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 from treadle.graph import nodes as g
 from treadle.graph.nodes import Node, Value
-from treadle.ir import index as ix
 from treadle.ir.buffer import dense_strides
 from treadle.ir.index import Index
+from treadle.ir.sizes import bounded
 from treadle.kernels.group import Group
 
 
@@ -42,9 +42,10 @@ def remove_concats(
             continue
         home = pieces.get(result, Piece(result, 0))
         stride = dense_strides(home.whole.shape, step.minor[result])[op.axis] * result.dtype.size
-        for count, part in enumerate(parts):
-            start = ix.total(x.shape[op.axis] for x in parts[:count])
-            pieces[part] = Piece(home.whole, home.offset_bytes + start * stride)
+        offset = home.offset_bytes
+        for part in parts:
+            pieces[part] = Piece(home.whole, offset)
+            offset = bounded(offset + part.shape[op.axis] * stride)
     wholes = {part: piece.whole.shape for part, piece in pieces.items()}
     kept = [replace(step, wholes=wholes) if isinstance(step, Group) else step for step in kept]
     return kept[::-1], pieces

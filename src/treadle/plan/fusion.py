@@ -13,7 +13,9 @@ from collections.abc import Mapping
 from treadle.graph import nodes as g
 from treadle.graph.nodes import Graph, Node, Value
 from treadle.ir import index as ix
+from treadle.ir.index import Shape
 from treadle.kernels.group import Group
+from treadle.plan import indexing
 from treadle.plan.layout import axis_after_reshape
 
 VIEWS = g.Reshape, g.Transpose, g.Slice, g.Broadcast
@@ -26,6 +28,8 @@ WITHOUT_EPILOGUE = g.Concat, g.Scatter
 
 #: Bounds the code for one element, which a chain of shared operands would make exponential.
 MOST_INLINED = 96
+#: Of the different indices at which a value is read, the costliest few stand for all.
+_MOST_FOLLOWED = 4
 
 
 def fuse(
@@ -49,11 +53,15 @@ class _Fusion:
         self.place: dict[Value, tuple[Node, Value]] = {}
         self.epilogues: dict[Node, list[Node]] = {}
         self.stored = {*graph.inputs, *graph.outputs}
+        self.indexing = indexing.Indexing()
+        #: For an epilogue's result: its element that an element of the anchor becomes.
+        self.written: dict[Value, Shape] = {}
 
     def steps(self, epilogues: bool) -> list[Group | Node]:
         self._grow_epilogues(epilogues)
         self._store_shared_values()
         self._store_large_expressions()
+        self._store_costly_views()
         ordered: list[tuple[tuple[int, bool, int], Group | Node]] = []
         groups = self._groups()
         for node, position in self.position.items():
@@ -87,6 +95,8 @@ class _Fusion:
         place = places.pop() if len(places) == 1 else None
         if place is None or isinstance(place[0].op, WITHOUT_EPILOGUE):
             return
+        if len(self.epilogues[place[0]]) == MOST_INLINED:
+            return
         (result,), x = node.outputs, node.inputs[0]
         if isinstance(node.op, g.Cast) and x.dtype.size == 1 and len(self.readers[x]) > 1:
             # These bytes are stored anyway, and are cheaper to read than their wider copy.
@@ -94,7 +104,10 @@ class _Fusion:
         if isinstance(node.op, g.Elementwise | g.Cast | g.Reinterpret):
             self.place[result] = place
         elif self._is_free_to_store_as(node):
-            self.place[result] = place[0], result
+            indices = self.written.get(place[1]) or self.indexing.plain(x.shape)
+            if not indexing.is_cheap(indices := indexing.forward(node, indices)):
+                return
+            self.place[result], self.written[result] = (place[0], result), indices
         else:
             return
         self.epilogues[place[0]].append(node)
@@ -139,6 +152,25 @@ class _Fusion:
                 size[result] = 1 + sum(size.get(x, 0) for x in set(node.inputs) - self.stored)
                 if size[result] > MOST_INLINED:
                     self.stored.add(result)
+
+    def _store_costly_views(self) -> None:
+        """From the last node to the first, as a kernel's indices go."""
+        read_at: dict[Value, dict[Shape, None]] = defaultdict(dict)
+        for node in reversed(self.graph.nodes):
+            if not isinstance(node.op, INLINABLE) or (result := node.outputs[0]) in self.place:
+                continue
+            plain = self.indexing.plain(result.shape)
+            places = sorted(read_at.pop(result, ()), key=indexing.cost)[-_MOST_FOLLOWED:]
+            places = [plain] if result in self.stored or not places else places
+            reads = [self.indexing.backward(node, indices) for indices in places]
+            if places != [plain] and not all(
+                indexing.is_cheap(at) for each in reads for at in each
+            ):
+                self.stored.add(result)
+                reads = [self.indexing.backward(node, plain)]
+            for each in reads:
+                for operand, indices in zip(node.inputs, each, strict=True):
+                    read_at[operand][indices] = None
 
     def _groups(self) -> dict[Node, Group]:
         roots = {

@@ -18,6 +18,7 @@ from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Symbol
 from treadle.ir.nodes import Expr, Function, Var
 from treadle.ir.program import ArenaMap
+from treadle.ir.sizes import roots_of
 from treadle.kernels.choices import Tuning
 from treadle.kernels.frame import Machine
 from treadle.kernels.group import Group, Kernel, Operand, constant_of
@@ -30,6 +31,7 @@ from treadle.plan.probes import Probe
 from treadle.plan.regions import Region, refuse_if_too_large
 from treadle.plan.selection import Kernels
 from treadle.plan.sites import Sites
+from treadle.plan.sizes import MOST_MAGNITUDE, Risks, risks_of, with_names_defined
 
 BYTES, WORDS = ir.pointer_to(DType.u8), ir.pointer_to(DType.i64)
 
@@ -74,6 +76,9 @@ class Host:
                     self._known[size] = f"axis {position - word - 1} of input {name!r}"
                     self.define(size, ex.load(inputs, position))
             word += 1 + len(value.shape)
+        self.refuse_overflow(
+            Risks([size * (MOST_MAGNITUDE // ix.MOST_SIZE) for size in self._known])
+        )
         with self._captured() as body:
             results, word = _Run(self, graph, pointers).outputs(probed), 0
             copies = [(probe.memory, block) for probe, block in self.probes.items()]
@@ -87,13 +92,13 @@ class Host:
         self.region.place(self._memory_from(Context.RESERVE, starts[-1]), starts)
         b.add(*body)
         parameters = self.context, self.weights_pointer, inputs, outputs
-        return Function(abi.ENTRY, parameters, b.finish(), ir.I64)
+        return Function(abi.ENTRY, parameters, with_names_defined(b.finish()), ir.I64)
 
     def define(self, symbol: Symbol, value: Expr) -> None:
         self.b.add(ir.Let(symbol, value, source=self.b.source))
 
     def is_known(self, *sizes: Index) -> bool:
-        return ix.symbols_of(*sizes) <= self._known.keys()
+        return roots_of(*sizes) <= self._known.keys()
 
     def take_slot(self, value: Value) -> Slot:
         self.region.shapes[value.shape] = None
@@ -131,9 +136,22 @@ class Host:
         self.b.source = outer
         self.checks.append(tuple(pieces))
 
+    def refuse_overflow(self, risks: Risks) -> None:
+        conditions = list(risks.is_too_large())
+        if not conditions:
+            return
+        b, outer, self.b.source = self.b, self.b.source, "check"
+        found: Expr = ex.FALSE
+        for condition in conditions:
+            found = b.let(ex.apply("or", found, condition), "overflows")
+        with b.if_(found):
+            b.return_(abi.FIRST_CHECK + len(self.checks))
+        b.source = outer
+        self.checks.append((risks.message,))
+
     def _causes(self, op: g.Require) -> list[str | Index]:
         """The part of a failed check's message that names the inputs' dimensions behind it."""
-        involved = ix.symbols_of(op.left, op.right)
+        involved = roots_of(op.left, op.right)
         parts: list[str | Index] = []
         for size, place in self._known.items():
             if size in involved:
@@ -196,7 +214,7 @@ class Host:
         if self._is_device:
             yield ()
         elif self.is_known(size):
-            self.region.scratch.size = ix.maximum(self.region.scratch.size, size)
+            self.region.scratch.widen(size)
             yield self.region.scratch.pointer, self.region.scratch_stride
         else:
             block = self._memory_from(Context.ALLOCATE, size * self.machine.threads)
@@ -261,7 +279,13 @@ class _Run:
         graph, host, outer = self.graph, self.host, self.b.source
         steps = self._steps()
         last_step = {value: step for step in steps for value in self._touched(step)}
+        risks = risks_of(graph)
+        unchecked = risks[None]
         for step in steps:
+            # The model's own checks come first, because they say more.
+            if not (isinstance(step, Node) and isinstance(step.op, g.Require)):
+                host.refuse_overflow(unchecked)
+                unchecked = risks[step] if isinstance(step, Node) else Risks()
             ending = [
                 x for x in self._touched(step) if last_step[x] is step and x not in graph.outputs
             ]
@@ -281,6 +305,7 @@ class _Run:
                     host.region.arena.release(slot, len(host.sites))
                 else:
                     host.free(self.pointers[value])
+        host.refuse_overflow(unchecked)
         self.b.source = outer
         return [self._hand_over(value) for value in graph.outputs]
 

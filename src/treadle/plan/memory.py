@@ -15,10 +15,14 @@ from treadle.ir.buffer import dense_strides
 from treadle.ir.dtypes import Array, DType
 from treadle.ir.index import Index
 from treadle.ir.program import ArenaMap, Tenant, Weight
+from treadle.ir.sizes import Values, roots_of
 from treadle.kernels.group import Group, constant_of
+from treadle.plan.sizes import largest
 
 #: Stands in for a symbol when sizes are compared to choose a slot. Any choice is correct.
 USUAL_SIZE = 64
+#: Of the free slots, so that a choice takes no longer in a larger model.
+_MOST_CONSIDERED = 64
 
 
 def bytes_of(value: Value) -> Index:
@@ -58,8 +62,20 @@ class Weights:
 class Slot:
     """A stretch of the arena that holds one tensor after another."""
 
-    size: Index = 0
+    number: int = 0
+    #: What it must hold, and the largest of those for a usual input.
+    sizes: list[Index] = field(default_factory=list)
+    usual: int = 0
     pointer: ir.Var = field(default_factory=lambda: ir.Var(ir.pointer_to(DType.u8), "slot"))
+
+    def widen(self, size: Index) -> None:
+        if not self.sizes or not ix.at_most(size, self.sizes[-1]):
+            if self.sizes and ix.at_most(self.sizes[-1], size):
+                self.sizes.pop()
+            self.sizes.append(size)
+
+    def size(self) -> Index:
+        return largest([0, *dict.fromkeys(self.sizes)])
 
 
 class Arena:
@@ -70,40 +86,39 @@ class Arena:
         self._free: list[Slot] = []
         self._past: list[Tenant[Index]] = []
         self._present: dict[Slot, Tenant[Index]] = {}
+        self._usual = Values()
 
     def take(self, size: Index) -> Slot:
         """The last slot freed that is large enough, as it is the likeliest to be in the cache."""
-        fitting = [slot for slot in self._free if _usual(slot.size) >= _usual(size)]
-        if self._free:
-            snug = [slot for slot in fitting if _usual(slot.size) <= 4 * _usual(size)]
-            nearest = min(fitting or self._free, key=lambda s: abs(_usual(s.size) - _usual(size)))
-            slot = snug[-1] if snug else nearest
-            self._free.remove(slot)
+        self._usual.update(dict.fromkeys(roots_of(size), USUAL_SIZE))
+        usual = ix.evaluate(size, self._usual)
+        if recent := self._free[-_MOST_CONSIDERED:]:
+            fitting = [slot for slot in recent if slot.usual >= usual]
+            snug = [slot for slot in fitting if slot.usual <= 4 * usual]
+            slot = snug[-1] if snug else min(fitting or recent, key=lambda s: abs(s.usual - usual))
+            del self._free[len(self._free) - len(recent) + recent.index(slot)]
         else:
-            slot = Slot()
+            slot = Slot(len(self.slots))
             self.slots.append(slot)
-        slot.size = ix.maximum(slot.size, size)
+        slot.widen(size)
+        slot.usual = max(slot.usual, usual)
         return slot
 
     def hold(self, slot: Slot, size: Index, site: int) -> None:
         """Notes that from this launch on, a slot that has been taken holds another tensor."""
         self._vacate(slot, site)
-        self._present[slot] = Tenant(self.slots.index(slot), size, site, site)
+        self._present[slot] = Tenant(slot.number, size, site, site)
 
     def release(self, slot: Slot, site: int) -> None:
         self._vacate(slot, site)
         self._free.append(slot)
 
     def map(self, scratch: Index) -> ArenaMap[Index]:
-        return ArenaMap(scratch, tuple(slot.size for slot in self.slots), tuple(self._past))
+        return ArenaMap(scratch, tuple(slot.size() for slot in self.slots), tuple(self._past))
 
     def _vacate(self, slot: Slot, site: int) -> None:
         if tenant := self._present.pop(slot, None):
             self._past.append(replace(tenant, stop=site))
-
-
-def _usual(size: Index) -> int:
-    return ix.evaluate(size, dict.fromkeys(ix.symbols_of(size), USUAL_SIZE))
 
 
 def can_overwrite(group: Group, old: Value, new: Value) -> bool:

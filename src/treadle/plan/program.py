@@ -11,6 +11,7 @@ from treadle.graph.nodes import Graph, Model, Value
 from treadle.graph.quantized import Operands, narrow_products
 from treadle.ir.index import Symbol
 from treadle.ir.program import Program, TensorInfo
+from treadle.ir.sizes import spelled
 from treadle.kernels.choices import Tuning
 from treadle.kernels.cpu.dots import integer_dot, paired_byte_dot
 from treadle.kernels.frame import Machine
@@ -92,6 +93,6 @@ def _build(model: Model, machine: Machine, tuning: Tuning | None, probed: bool) 
 
 def describe(names: Sequence[str], values: Sequence[Value]) -> tuple[TensorInfo, ...]:
     return tuple(
-        TensorInfo(name, x.dtype, tuple(n if isinstance(n, int) else str(n) for n in x.shape))
+        TensorInfo(name, x.dtype, tuple(n if isinstance(n, int) else spelled(n) for n in x.shape))
         for name, x in zip(names, values, strict=True)
     )

@@ -14,6 +14,7 @@ from treadle.ir import index as ix
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index
 from treadle.ir.nodes import Function
+from treadle.ir.sizes import spelled
 from treadle.kernels import generic
 from treadle.kernels.choices import Tuning
 from treadle.kernels.cpu import (
@@ -184,7 +185,7 @@ def _describe(group: Group) -> str:
     """What a kernel's best choices depend on. Tuning records name kernels so, across releases."""
 
     def stage(node: Node) -> str:
-        shapes = (f"{x.dtype}[{','.join(map(str, x.shape))}]" for x in node.inputs)
+        shapes = (f"{x.dtype}[{','.join(map(spelled, x.shape))}]" for x in node.inputs)
         text = f"{type(node.op).__name__} {' '.join(shapes)}"
         if isinstance(node.op, g.Conv | g.Pool):
             window = node.op.window

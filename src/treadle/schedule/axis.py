@@ -125,7 +125,7 @@ def as_extent(value: object, action: str) -> Index:
     """A variable that is used as an extent is from then on known not to be negative."""
     index = as_index(value, action)
     if isinstance(value, Variable) and isinstance(index, Symbol) and index.low is None:
-        index.low, index.is_nonnegative = 0, True
+        index.bound(0, index.high)
     if isinstance(index, int) and index < 0:
         raise refusal(action, f"{index} is not a size.", "Use a number that is not negative.")
     return index

@@ -48,7 +48,7 @@ def describe(artifact: Artifact, sizes: Mapping[str, int]) -> dict[str, Any]:
 def arena_for(manifest: Manifest, sizes: Mapping[str, int]) -> ArenaMap[int] | None:
     if not (arena := manifest.arena):
         return None
-    size = partial(formula.evaluate, sizes=sizes)
+    size = partial(formula.evaluate, sizes=manifest.all_sizes(sizes))
     tenants = tuple(Tenant(x.slot, size(x.size), x.start, x.stop) for x in arena.tenants)
     return ArenaMap(size(arena.scratch), tuple(map(size, arena.slots)), tenants)
 

@@ -22,7 +22,8 @@ def test_shape_arithmetic_leaves_only_the_reshape():
             target = Concat<axis=0>(kept, rest, two)  y = Reshape(x, target) }""",
         [normal(2, 5, 6)],
     )
-    assert kinds(model) == [nodes.Reshape]
+    # The checks are that each size fits in the i32.
+    assert kinds(model) == [nodes.Require, nodes.Require, nodes.Reshape]
     assert model.graph.outputs[0].shape == (*model.graph.inputs[0].shape[:2], 3, 2)
 
 

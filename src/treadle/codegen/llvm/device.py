@@ -8,7 +8,6 @@ from treadle.codegen.llvm.arithmetic import emit_reinterpret
 from treadle.codegen.llvm.code import Code
 from treadle.codegen.llvm.device_expressions import DeviceExpressions
 from treadle.codegen.llvm.matrix import emit_matrix_multiply
-from treadle.codegen.llvm.narrow import ANY
 from treadle.codegen.llvm.statements import Statements
 from treadle.codegen.llvm.syntax import Value, global_name, type_of
 from treadle.codegen.llvm.vendors import VENDORS, Vendor
@@ -17,6 +16,7 @@ from treadle.ir import nodes as ir
 from treadle.ir.device import MAX_ARGUMENTS, TABLE
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Symbol
+from treadle.ir.intervals import INT64
 from treadle.ir.nodes import Function, Stmt, Type, Var
 from treadle.targets.target import MathMode, Target
 
@@ -88,7 +88,7 @@ class _DeviceStatements(Statements):
                 indices.learn(symbol, indices.range_of(index), indices.multiple_of(index))
                 self.define(symbol, indices.emit(index, indices.type_for(symbol)))
             case ir.Let(Symbol() as symbol, value):
-                indices.learn(symbol, ANY)
+                indices.learn(symbol, INT64)
                 self.define(symbol, expressions.emit(value))
             case ir.Let(Var(Type(scope=str()), mutable=False) as pointer, value):
                 expressions.alignments[pointer] = expressions.alignment(value)

@@ -10,6 +10,7 @@ from treadle.codegen.llvm.code import Code
 from treadle.codegen.llvm.syntax import Value, integer
 from treadle.ir import index as ix
 from treadle.ir.index import Atom, Derived, Index, Monomial, Symbol
+from treadle.ir.intervals import wrapped
 
 _depth = attrgetter("depth")
 
@@ -72,7 +73,7 @@ def step(code: Code, pointer: Value, size: int, count: Value) -> Value:
 
 def split_constant(index: Index) -> tuple[ix.Terms, int]:
     terms = ix.terms_of(index)
-    return (terms[1:], terms[0][1]) if terms and not terms[0][0] else (terms, 0)
+    return (terms[1:], wrapped(terms[0][1])) if terms and not terms[0][0] else (terms, 0)
 
 
 def _terms(code: Code, terms: ix.Terms) -> list[Value]:
@@ -81,7 +82,7 @@ def _terms(code: Code, terms: ix.Terms) -> list[Value]:
 
 def _term(code: Code, atoms: Monomial, factor: int) -> Value:
     product, *others = sorted([_atom(code, atom) for atom in atoms], key=_depth)
-    for other in others if factor == 1 else [integer(factor), *others]:
+    for other in others if factor == 1 else [integer(wrapped(factor)), *others]:
         product = code.binary("mul", product, other)
     return product
 

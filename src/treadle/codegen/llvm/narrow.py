@@ -8,18 +8,15 @@ from __future__ import annotations
 import math
 from functools import partial, reduce
 from operator import attrgetter
-from typing import TypeAlias
 
 from treadle.codegen.llvm.code import Code
 from treadle.codegen.llvm.indices import quotient, split_constant, step
 from treadle.codegen.llvm.syntax import Value, integer
 from treadle.ir import index as ix
+from treadle.ir import intervals
 from treadle.ir.index import Atom, Derived, Index, Monomial, Symbol
+from treadle.ir.intervals import INT32, INT64, Range
 
-#: Inclusive bounds.
-Range: TypeAlias = tuple[int, int]
-
-ANY: Range = (-(1 << 63), (1 << 63) - 1)
 _depth = attrgetter("depth")
 
 
@@ -38,14 +35,7 @@ class NarrowIndices:
         self._multiples[symbol] = multiple
 
     def range_of(self, index: Index) -> Range:
-        low = high = 0
-        for atoms, factor in ix.terms_of(index):
-            ends = [factor]
-            for atom in atoms:
-                products = [end * bound for end in ends for bound in self._atom_range(atom)]
-                ends = [min(products), max(products)]
-            low, high = low + ends[0], high + ends[-1]
-        return low, high
+        return intervals.of_polynomial(ix.terms_of(index), self._atom_range)
 
     def multiple_of(self, index: Index) -> int:
         """A number that divides the index, which is 0 for the index 0."""
@@ -58,8 +48,8 @@ class NarrowIndices:
         return math.gcd(*[n * math.prod(map(self.multiple_of, atoms)) for atoms, n in terms])
 
     def type_for(self, *indices: Index) -> str:
-        ends = [end for index in indices for end in self.range_of(index)]
-        return "i32" if min(ends) >= -(1 << 31) and max(ends) < 1 << 31 else "i64"
+        fits = all(intervals.holds(INT32, self.range_of(index)) for index in indices)
+        return "i32" if fits else "i64"
 
     def emit(self, index: Index, type_: str) -> Value:
         """As an i32, an index that does not fit loses its upper bits."""
@@ -104,22 +94,20 @@ class NarrowIndices:
     def _atom_range(self, atom: Atom) -> Range:
         if atom not in self._ranges:
             low, high = self._find_range(atom)
-            self._ranges[atom] = max(low, 0 if atom.is_nonnegative else ANY[0]), min(high, ANY[1])
+            self._ranges[atom] = (
+                max(low, 0 if atom.is_nonnegative else INT64[0]),
+                min(high, INT64[1]),
+            )
         return self._ranges[atom]
 
     def _find_range(self, atom: Atom) -> Range:
         if isinstance(atom, Symbol):
-            low = ANY[0] if atom.low is None else self.range_of(atom.low)[0]
-            return low, ANY[1] if atom.high is None else self.range_of(atom.high)[1]
+            low = INT64[0] if atom.low is None else self.range_of(atom.low)[0]
+            return low, INT64[1] if atom.high is None else self.range_of(atom.high)[1]
         assert isinstance(atom, Derived)
-        left, right = self.range_of(atom.left), self.range_of(atom.right)
-        if atom.kind == "floordiv":
-            ends = [end // max(divisor, 1) for end in left for divisor in right]
-            return min(ends), max(ends)
-        choose = min if atom.kind == "min" else max
-        return choose(left[0], right[0]), choose(left[1], right[1])
+        sides = (intervals.common(self.range_of(side), INT64) for side in (atom.left, atom.right))
+        return intervals.of_operation(atom.kind, *sides)
 
 
 def _number(number: int, type_: str) -> Value:
-    half = 1 << int(type_[1:]) - 1
-    return integer((number + half) % (2 * half) - half, type_)
+    return integer(intervals.wrapped(number, INT32 if type_ == "i32" else INT64), type_)

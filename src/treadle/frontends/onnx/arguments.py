@@ -7,7 +7,6 @@ from onnx import TensorProto
 from treadle.errors import ModelError
 from treadle.graph import match, ops
 from treadle.graph.nodes import Value
-from treadle.graph.sizes import indices_of
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index
 from treadle.ir.operations import INTEGERS
@@ -63,7 +62,7 @@ def as_float(x: Value) -> Value:
 
 def constant_ints(x: Value, what: str) -> list[int]:
     ops.common_dtype([x], INTEGERS, what)
-    known = indices_of(ops.cast(x, DType.i64))
+    known = ops.known_indices(ops.cast(x, DType.i64))
     numbers = None if known is None else match.static(tuple(known))
     if numbers is None:
         raise ops.NotConstantError(f"{what} must be constant", x)

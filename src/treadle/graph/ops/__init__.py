@@ -45,6 +45,7 @@ from treadle.graph.ops.checks import (
     checked_shape,
     common_dtype,
     is_from_data,
+    known_indices,
     require,
 )
 from treadle.graph.ops.control import branch, condition_of, loop, repeat
@@ -138,6 +139,7 @@ __all__ = [
     "is_below",
     "is_from_data",
     "is_nan",
+    "known_indices",
     "less",
     "less_equal",
     "log",

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Literal, TypeAlias
 
 from treadle.errors import ModelError
 from treadle.graph.builder import current
 from treadle.graph.nodes import Require, Value
+from treadle.graph.sizes import entries_of
 from treadle.ir.dtypes import DType
-from treadle.ir.index import Index, Shape, is_nonnegative, maximum, symbols_of
+from treadle.ir.index import Index, Shape, is_nonnegative, maximum
+from treadle.ir.intervals import INT32
+from treadle.ir.sizes import bounded_shape, roots_of, spelled
 
 #: Text, a size, or a shape.
 MessagePart: TypeAlias = "str | Index | Shape"
@@ -40,7 +44,7 @@ def require(
         return
     parts = tuple(_flatten(message))
     if any(is_nonnegative(low - high - 1) for low, high in claims):
-        raise SizeError("".join(map(str, parts)))
+        raise SizeError("".join(part if isinstance(part, str) else spelled(part) for part in parts))
     where = (f"node '{builder.sources[0]}': ",) if builder.sources else ()
     builder.append(Require(left, relation, right, (*where, *parts)), ())
     for claim in claims:
@@ -58,14 +62,28 @@ def _flatten(message: Sequence[MessagePart]) -> Iterator[str | Index]:
             yield part
 
 
+def known_indices(x: Value) -> list[Index] | None:
+    """The elements of a small tensor that decides a size, if they are known.
+
+    Any size that was cast to i32 on the way is checked to fit.
+    """
+    if (entries := entries_of(x)) is None:
+        return None
+    for size in dict.fromkeys(size for entry in entries for size in entry.narrowed):
+        message = "the size ", size, " does not fit in the int32 that the model keeps it in"
+        require(INT32[0], "le", size, *message)
+        require(size, "le", INT32[1], *message)
+    return [entry.value for entry in entries]
+
+
 def is_from_data(*indices: Index) -> bool:
     """Whether any of these depends on a tensor's elements, and so may be any number at all."""
-    return any(symbol.low is None for symbol in symbols_of(*indices))
+    return any(not symbol.is_nonnegative for symbol in roots_of(*indices))
 
 
 def checked_shape(sizes: Sequence[Index]) -> Shape:
     """A shape that a model has computed, made sure to be one that a tensor can have."""
-    shape = tuple(sizes)
+    shape = bounded_shape(sizes)
     bounded = not is_from_data(*shape)
     elements: Index = 1
     for size in shape:
@@ -75,7 +93,14 @@ def checked_shape(sizes: Sequence[Index]) -> Shape:
             require(size, "le", limit, "the shape ", shape, " has more than 2^48 elements")
             elements *= maximum(size, 1)
     # Index arithmetic knows nothing of checks, so the sign has to show in the expression.
-    return tuple(maximum(size, 0) if is_from_data(size) else size for size in shape)
+    return bounded_shape(maximum(size, 0) if is_from_data(size) else size for size in shape)
+
+
+def check_elements(shape: Shape) -> Shape:
+    """Refuses a shape whose fixed sizes alone are too large."""
+    if math.prod(size for size in shape if isinstance(size, int)) > MAX_TENSOR_ELEMENTS:
+        raise SizeError(f"the shape {list(shape)} has more than 2^48 elements")
+    return shape
 
 
 def checked_axis(axis: int, rank: int) -> int:

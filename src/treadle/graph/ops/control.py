@@ -16,12 +16,13 @@ from treadle.graph.folding import emit, full
 from treadle.graph.liveness import defined_symbols
 from treadle.graph.nodes import Graph, If, Loop, Value
 from treadle.graph.ops.arithmetic import add, less, scalar
-from treadle.graph.ops.checks import NotConstantError, checked_shape, require
+from treadle.graph.ops.checks import NotConstantError, checked_shape, known_indices, require
 from treadle.graph.ops.views import concat, reshape, unsqueeze
 from treadle.graph.rewrite import replay
-from treadle.graph.sizes import indices_of
+from treadle.graph.sizes import entries_of, indices_of
 from treadle.ir.dtypes import DType
-from treadle.ir.index import Index, Symbol, symbols_of
+from treadle.ir.index import Index, Symbol, minimum
+from treadle.ir.sizes import roots_of
 
 Step: TypeAlias = Callable[[Sequence[Value]], Sequence[Value]]
 
@@ -38,8 +39,8 @@ def branch(
 ) -> Sequence[Value]:
     """The results of one of two functions. With a constant condition, only that one is built."""
     condition = condition_of(condition)
-    if (taken := match.uniform(condition)) is not None:
-        return then() if taken else otherwise()
+    if (entries := entries_of(condition)) and isinstance(entries[0].value, int):
+        return then() if known_indices(condition) == [1] else otherwise()
     graphs = []
     for body in (then, otherwise):
         with building(current()) as builder:
@@ -110,7 +111,7 @@ def _loop(initial: Sequence[Value], step: Step, trips: Index | None) -> Sequence
             if changed <= changing:
                 local = {*varying, *(s for node in builder.nodes for s in defined_symbols(node.op))}
                 rows = results[count:]
-                if trips is None or any(symbols_of(*row.shape) & local for row in rows):
+                if trips is None or any(roots_of(*row.shape) & local for row in rows):
                     stacks = [_stack(row, local, varying) for row in rows]
                     state += [stack for stack, _ in stacks]
                     results[count:], rows = [grown for _, grown in stacks], []
@@ -136,11 +137,11 @@ def _loop(initial: Sequence[Value], step: Step, trips: Index | None) -> Sequence
 def _stack(row: Value, local: set[Symbol], varying: list[Symbol]) -> tuple[Value, Value]:
     """State that gathers a result of every step, and that state with `row` added to it."""
     steps = _fresh("steps", varying)
-    sizes = [_fresh("varying", varying) if symbols_of(size) & local else size for size in row.shape]
+    sizes = [_fresh("varying", varying) if roots_of(size) & local else size for size in row.shape]
     stack = Value(row.dtype, (steps, *sizes))
     for before, now in zip(sizes, row.shape, strict=True):
         message = "a stacked result changed its shape from ", tuple(sizes), " to ", row.shape
-        require(steps * (before - now), "eq", 0, *message)
+        require(minimum(steps, 1) * (before - now), "eq", 0, *message)
     return stack, concat([reshape(stack, (steps, *row.shape)), unsqueeze(row, [0])], 0)
 
 

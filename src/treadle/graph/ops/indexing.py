@@ -26,16 +26,18 @@ from treadle.graph.ops.checks import (
     checked_axis,
     checked_shape,
     common_dtype,
+    known_indices,
     require,
 )
 from treadle.graph.ops.reductions import reduce_all, scan
 from treadle.graph.ops.views import reshape, slice_axis, unsqueeze, with_shape
-from treadle.graph.sizes import MAX_ELEMENTS, indices_of
+from treadle.graph.sizes import MAX_ELEMENTS, entries_of, indices_of
 from treadle.ir.dtypes import DType
-from treadle.ir.index import Index, Symbol, product
+from treadle.ir.index import Index, Symbol, product, range_of, symbols_of
 from treadle.ir.operations import ANY, INTEGERS, OPERATIONS
 
 _LOWEST = -(1 << 63)
+_DEEPEST_BOUNDS = 4
 
 
 def iota(size: Index, axis: int = 0, rank: int = 1) -> Value:
@@ -48,14 +50,24 @@ def define_size(x: Value, name: str, low: Index | None = None, high: Index | Non
     """A symbol for an i64 scalar's value. The caller makes sure that it lies within the bounds."""
     builder = current()
     if x not in builder.symbols:
+        if high is not None and _has_deep_bounds(high):
+            high = range_of(high)[1]
         builder.symbols[x] = Symbol(f"{name}{len(builder.symbols)}", low, high)
         builder.append(ReadSize(builder.symbols[x]), [x])
     return builder.symbols[x]
 
 
+def _has_deep_bounds(bound: Index) -> bool:
+    """Whether a chain of symbols, each bounded by the last, should end here."""
+    symbols = symbols_of(bound)
+    for _ in range(_DEEPEST_BOUNDS):
+        symbols = symbols_of(*(each.high for each in symbols if each.high is not None))
+    return bool(symbols)
+
+
 def read_size(x: Value, name: str, low: Index | None = None, high: Index | None = None) -> Index:
     """As `define_size`, unless the value is known already."""
-    known = indices_of(x)
+    known = known_indices(x)
     return known[0] if known else define_size(x, name, low, high)
 
 
@@ -63,7 +75,7 @@ def read_sizes(x: Value, what: str) -> list[Index]:
     """The elements of a small integer tensor, read at run time where they are not known now."""
     common_dtype([x], INTEGERS, what)
     x = cast(x, DType.i64)
-    if (known := indices_of(x)) is not None:
+    if (known := known_indices(x)) is not None:
         return known
     count = product(x.shape)
     if not isinstance(count, int) or count > MAX_ELEMENTS:
@@ -72,7 +84,10 @@ def read_sizes(x: Value, what: str) -> list[Index]:
     entries = (reshape(slice_axis(reshape(x, [count]), 0, i, 1), ()) for i in range(count))
     # Whatever lies beyond any size acts alike, and clipping it keeps sums from overflowing.
     limit = 2 * MAX_TENSOR_ELEMENTS
-    return [read_size(e if indices_of(e) else clip(e, -limit, limit), "size") for e in entries]
+    return [
+        read_size(e if entries_of(e) else clip(e, -limit, limit), "size", -limit, limit)
+        for e in entries
+    ]
 
 
 def read_count(x: Value, what: str) -> Index:

@@ -10,6 +10,7 @@ from treadle.graph.builder import current
 from treadle.graph.folding import emit
 from treadle.graph.nodes import Broadcast, Concat, Pad, Reshape, Slice, Transpose, Value
 from treadle.graph.ops.checks import (
+    check_elements,
     checked_axes,
     checked_axis,
     checked_shape,
@@ -21,6 +22,7 @@ from treadle.ir.index import (
     Index,
     Shape,
     Symbol,
+    cost_of,
     maximum,
     minimum,
     product,
@@ -30,8 +32,13 @@ from treadle.ir.index import (
     total,
 )
 from treadle.ir.operations import ANY
+from treadle.ir.sizes import Named, bounded_shape, named
 
 T = TypeVar("T")
+
+#: A wider concatenation is a tree, whose parts share their kernels and are written in place.
+MOST_PIECES = 32
+_MOST_STRETCHED = 4
 
 
 def replaced(items: Sequence[T], axis: int, item: T) -> tuple[T, ...]:
@@ -104,7 +111,7 @@ def flip(x: Value, axis: int) -> Value:
 
 def with_shape(x: Value, shape: Shape, what: str) -> Value:
     """x, checked to have this shape, and with its sizes spelled that way."""
-    if x.shape == shape:
+    if x.shape == (shape := bounded_shape(shape)):
         return x
     if len(x.shape) != len(shape):
         raise ModelError(f"{what} has the shape {list(x.shape)}, but {list(shape)} is needed")
@@ -119,7 +126,7 @@ def _respelled(x: Value, shape: Shape) -> Value:
 
 def plainest(*sizes: Index) -> Index:
     """Of sizes that are equal at run time, the one with the simplest expression."""
-    return min(sizes, key=lambda size: (not isinstance(size, int), not isinstance(size, Symbol)))
+    return min(sizes, key=lambda size: (cost_of(size), not isinstance(size, Symbol)))
 
 
 def _may_stretch(size: Index, other: Index) -> bool:
@@ -128,8 +135,9 @@ def _may_stretch(size: Index, other: Index) -> bool:
         return size == 1
     if isinstance(size, Symbol) and substitute(other, {size: 1}) == 1:
         return False
-    if isinstance(size, Derived) and size.kind == "min" and other in (size.left, size.right):
-        return not current().proves(2, size.left + size.right - other)
+    least = _defined(size)
+    if isinstance(least, Derived) and least.kind == "min" and other in (least.left, least.right):
+        return not current().proves(2, least.left + least.right - other)
     if math.gcd(*(factor for _, factor in terms_of(size))) > 1:
         return False
     proves = current().proves
@@ -138,6 +146,7 @@ def _may_stretch(size: Index, other: Index) -> bool:
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
     """The shape that NumPy's rules give. `broadcast_to` checks that each shape fits it."""
+    shapes = tuple(map(bounded_shape, shapes))
     result = max(shapes, key=len)
     for shape in shapes:
         if shape != result:
@@ -162,21 +171,20 @@ def _stretched(a: Index, b: Index) -> Index:
     first, second = _stretched_from(a), _stretched_from(b)
     if {*first} >= {*second} or {*second} >= {*first}:
         return a if len(first) >= len(second) else b
-    sizes = dict.fromkeys(first + second)
-    return minimum(functools.reduce(maximum, sizes), product(sizes))
+    sizes = list(dict.fromkeys(first + second))
+    sizes = sizes if len(sizes) <= _MOST_STRETCHED else [a, b]
+    is_filled = minimum(functools.reduce(minimum, sizes), 1)
+    stretched = named(functools.reduce(maximum, sizes) * is_filled)
+    current().stretched.setdefault(stretched, sizes)
+    return stretched
 
 
 def _stretched_from(size: Index) -> list[Index]:
-    def compared(index: Index) -> list[Index]:
-        if isinstance(index, Derived) and index.kind == "max":
-            return compared(index.left) + compared(index.right)
-        return [index]
+    return current().stretched.get(size, [size])
 
-    if isinstance(size, Derived) and size.kind == "min":
-        for largest, other in ((size.left, size.right), (size.right, size.left)):
-            if product(compared(largest)) == other:
-                return compared(largest)
-    return [size]
+
+def _defined(size: Index) -> Index:
+    return size.definition if isinstance(size, Named) else size
 
 
 def _ranked(shape: Shape, rank: int) -> Shape:
@@ -184,7 +192,7 @@ def _ranked(shape: Shape, rank: int) -> Shape:
 
 
 def broadcast_to(x: Value, shape: Shape) -> Value:
-    if x.shape == shape:
+    if x.shape == (shape := bounded_shape(shape)):
         return x
     if len(x.shape) > len(shape):
         raise ModelError(f"cannot broadcast {list(x.shape)} to {list(shape)}")
@@ -195,7 +203,7 @@ def broadcast_to(x: Value, shape: Shape) -> Value:
         if size in (1, wanted):
             continue
         if wanted != 1 and _may_stretch(size, wanted):
-            require((size - 1) * (size - wanted), "eq", 0, *message)
+            require(minimum(maximum(size - 1, 1 - size), 1) * (size - wanted), "eq", 0, *message)
         else:
             require(size, "eq", wanted, *message)
             x = _respelled(x, replaced(x.shape, axis, wanted))
@@ -212,8 +220,14 @@ def concat(pieces: Sequence[Value], axis: int) -> Value:
         with_shape(piece, replaced(shape, axis, piece.shape[axis]), f"piece {position}")
         for position, piece in enumerate(pieces)
     ]
-    length = total(piece.shape[axis] for piece in pieces)
-    return emit(Concat(axis), pieces, dtype, replaced(shape, axis, length))
+
+    def joined(group: Sequence[Value]) -> Value:
+        length = total(piece.shape[axis] for piece in group)
+        return emit(Concat(axis), group, dtype, check_elements(replaced(shape, axis, length)))
+
+    while len(pieces) > MOST_PIECES:
+        pieces = [joined(pieces[n : n + MOST_PIECES]) for n in range(0, len(pieces), MOST_PIECES)]
+    return joined(pieces)
 
 
 def stack(pieces: Sequence[Value], axis: int) -> Value:

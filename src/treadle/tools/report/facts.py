@@ -101,9 +101,9 @@ def gather(
     times: dict[object, deque[float]] = defaultdict(deque)
     for each in profile:
         times[each.kernel, each.sources].append(each.seconds)
-    launches = []
+    launches, every = [], manifest.all_sizes(sizes)
     for site in manifest.sites:
-        flops, traffic = (formula.evaluate(n or 0, sizes) for n in (site.flops, site.traffic))
+        flops, traffic = (formula.evaluate(n or 0, every) for n in (site.flops, site.traffic))
         waiting = times[site.kernel, site.sources]
         known = site.kernel, site.sources, site.reads, site.result
         launches.append(Launch(*known, flops, traffic, waiting.popleft() if waiting else 0.0))

@@ -15,6 +15,7 @@ from treadle.graph.builder import current
 from treadle.graph.nodes import Value
 from treadle.graph.sizes import is_less, is_nonzero
 from treadle.ir.index import Index, Shape, maximum, product, terms_of
+from treadle.ir.sizes import named
 
 
 @operator("Reshape", since=5)
@@ -44,7 +45,7 @@ def _copy_if_zero(size: Index, axis: int, shape: Shape) -> Index:
     if axis >= len(shape) or _vanishes_with(shape[axis], size) or current().proves(1, size):
         return size
     if ops.is_from_data(size):
-        return _named(size + (1 - is_nonzero(size)) * shape[axis])
+        return named(size + (1 - is_nonzero(size)) * shape[axis])
     # A size that is computed from the inputs' shapes is meant as itself. It stays plain that way.
     ops.require(1, "le", size, f"cannot reshape with {size} equal to ", size)
     return size
@@ -67,16 +68,9 @@ def _quotient(x: Value, divisor: Index) -> Index:
 def _infer_at_run_time(x: Value, target: Sequence[Index]) -> list[Index]:
     for size in target:
         ops.require(-1, "le", size, "the shape ", tuple(target), " has a negative size")
-    known = [_named(maximum(size, -size)) for size in target]
+    known = [named(maximum(size, -size)) for size in target]
     rest = _quotient(x, product(ops.checked_shape(known)))
-    return [_named(size + is_less(size, 0) * (rest + 1)) for size in target]
-
-
-def _named(size: Index) -> Index:
-    """A symbol of its own for a size from data, so that later shapes stay small expressions."""
-    if not ops.is_from_data(size):
-        return size
-    return ops.define_size(ops.scalar(size), "size")
+    return [named(size + is_less(size, 0) * (rest + 1)) for size in target]
 
 
 @operator("Flatten", since=1)

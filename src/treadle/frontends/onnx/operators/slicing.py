@@ -1,5 +1,6 @@
 """Operators that cut pieces from a tensor, or add a border to it."""
 
+import itertools
 from collections.abc import Sequence
 
 from treadle.errors import ModelError
@@ -11,6 +12,7 @@ from treadle.graph.nodes import Value
 from treadle.graph.sizes import is_less
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, ceildiv, maximum, minimum, total
+from treadle.ir.sizes import bounded
 
 _INT32_MAX = (1 << 31) - 1
 
@@ -18,10 +20,11 @@ _INT32_MAX = (1 << 31) - 1
 def _position(bound: Index, size: Index) -> Index:
     """A bound of a slice, counted from the front. It may lie outside the axis."""
     # Exporters write the extremes of i32 and i64 for "as far as it goes".
-    if isinstance(bound, int) and (
-        abs(bound) > ops.MAX_TENSOR_ELEMENTS
-        or (not isinstance(size, int) and bound in (_INT32_MAX, -_INT32_MAX, -_INT32_MAX - 1))
-    ):
+    if isinstance(bound, int) and abs(bound) > ops.MAX_TENSOR_ELEMENTS:
+        return size if bound > 0 else -1
+    if isinstance(bound, int) and abs(bound) - _INT32_MAX in (0, 1) and not isinstance(size, int):
+        message = f"the bound {bound} stands for the end of the axis, but its size is "
+        ops.require(size + 1, "le", _INT32_MAX, message, size)
         return size if bound > 0 else -1
     return bound + is_less(bound, 0) * size
 
@@ -86,7 +89,8 @@ def _pieces(x: Value, axis: int, lengths: Sequence[Index], outputs: int) -> list
     lengths = [ops.checked_shape([length])[0] for length in lengths]
     message = "cannot split ", x.shape[axis], " elements into ", tuple(lengths)
     ops.require(total(lengths), "eq", x.shape[axis], *message)
-    return [ops.slice_axis(x, axis, total(lengths[:i]), size) for i, size in enumerate(lengths)]
+    starts = itertools.accumulate([0, *lengths], lambda a, b: bounded(a + b))
+    return [ops.slice_axis(x, axis, at, size) for size, at in zip(lengths, starts, strict=False)]
 
 
 @operator("Split", since=2)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from treadle.ir import index as ix
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index
+from treadle.ir.sizes import Values, roots_of
 from treadle.kernels.gpu.gemm.tiling import (
     CROWDED_CHAIN,
     VECTOR_BYTES,
@@ -109,7 +110,7 @@ def fit_vectors(
 def typical(size: Index) -> int:
     if isinstance(size, int):
         return size
-    guesses = dict.fromkeys(size.symbols, TYPICAL_SIZE)
+    guesses = Values(dict.fromkeys(roots_of(size), TYPICAL_SIZE))
     if len(guesses) > 1:
         # The first of several is likely to be a batch, and small.
         guesses[min(guesses, key=lambda symbol: symbol.key)] = 1
