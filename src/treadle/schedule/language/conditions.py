@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from treadle.ir import index as ix
 from treadle.ir.index import Index
 from treadle.ir.nodes import BOOL
-from treadle.schedule.terms import IndexTerm, Literal, Operation, Term
+from treadle.schedule.terms import I32, IndexTerm, Literal, Operation, Term
 
 
 def conjuncts(conditions: Iterable[Term]) -> Iterator[Term]:
@@ -20,10 +20,14 @@ def conjuncts(conditions: Iterable[Term]) -> Iterator[Term]:
 
 
 def margin(condition: Term) -> Index | None:
-    """An index that is not negative just where the condition holds, if there is one."""
+    """An index that is not negative just where the condition holds, if there is one.
+
+    An int64 argument may lie so near an end of its range that the difference would overflow.
+    """
     match condition:
         case Operation(_, (IndexTerm() as left, IndexTerm() as right), "lt" | "le" as name):
-            return right.index - left.index - (name == "lt")
+            room = right.index - left.index - (name == "lt")
+            return room if left.type == I32 or not ix.may_be_extreme(room) else None
     return None
 
 

@@ -11,11 +11,13 @@ from functools import partial, reduce
 import ml_dtypes
 
 from treadle.ir.dtypes import DType
-from treadle.ir.index import Symbol
+from treadle.ir.index import Symbol, at_most
 from treadle.ir.nodes import BOOL, Function, Type
 from treadle.schedule.refusals import caller, refusal
 from treadle.schedule.terms import (
+    I32,
     INDEX_TYPES,
+    IndexTerm,
     Named,
     Operation,
     Reinterpret,
@@ -134,7 +136,12 @@ div, truncdiv, truncmod = partial(apply, "div"), partial(apply, "div"), partial(
 
 def ceildiv(a: TermLike, b: TermLike) -> Term:
     """The quotient, rounded up."""
-    return -floordiv(-as_term(a), b)
+    a, b = unify(a, b)
+    is_exact = isinstance(a, IndexTerm) and isinstance(b, IndexTerm) and at_most(1, b.index)
+    if a.type.dtype.is_float or (is_exact and a.type == I32):
+        return -floordiv(-a, b)
+    # The lowest integer has no negative, nor has an unsigned one.
+    return floordiv(a, b) + cast(floormod(a, b) != 0, a.type)
 
 
 def reinterpret(dtype: object, value: TermLike) -> Term:

@@ -16,7 +16,7 @@ from treadle.ir.nodes import BOOL, Expr
 from treadle.schedule.compute import Compute, Fold, Values
 from treadle.schedule.language import functions
 from treadle.schedule.language import statements as st
-from treadle.schedule.language.conditions import guards_of
+from treadle.schedule.language.conditions import guards_of, margin
 from treadle.schedule.language.functions import Call, Shuffled
 from treadle.schedule.language.tensor import ComputeOp, Read, Tensor
 from treadle.schedule.lower import MOST_COPIES
@@ -112,7 +112,7 @@ class Translator:
         name, operands = term.name, term.operands
         if term.type == BOOL and all(isinstance(each, IndexTerm) for each in operands):
             left, right = map(self.index, operands)
-            if name in ("lt", "le"):
+            if name == "lt" or (name == "le" and margin(term) is not None):
                 return ex.less(left, right + (name == "le")) or _TRUE
             return ex.apply(name, left, right)
         guards = guards_of(term)
