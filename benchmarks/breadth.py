@@ -40,7 +40,7 @@ class Recipe:
         return arrays
 
 
-def export(recipe, path):
+def export(recipe, path, **sizes):
     """Writes the file, and gives the framework's first output as a function of the inputs."""
     import torch
 
@@ -59,7 +59,7 @@ def export(recipe, path):
         name: {axis: size for axis, size in enumerate(shape) if isinstance(size, str)}
         for name, shape in recipe.shapes.items()
     }
-    example = tuple(map(torch.from_numpy, recipe.inputs(ODD | {"batch": 2}, True).values()))
+    example = tuple(map(torch.from_numpy, recipe.inputs(ODD | {"batch": 2} | sizes, True).values()))
     torch.onnx.export(
         module, example, path, dynamo=False, opset_version=17, dynamic_axes=axes,
         input_names=list(recipe.shapes), output_names=list(recipe.outputs),
