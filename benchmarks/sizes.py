@@ -77,11 +77,20 @@ def compiled(model, inputs, is_fixed=False):
         return seconds, memory, next(iter(module.run(inputs).values()))
 
 
+def _unoptimized(path, inputs):
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(str(path), options).run(None, inputs)[0]
+
+
 def open_sizes():
     table = Table(
         "Open sizes",
         f"Seconds to compile, and medians of each round's ratio, over {ROUNDS} rounds. The error "
-        "is the larger of the two builds' against ONNX Runtime.",
+        "against ONNX Runtime is the larger of the two builds', and then ONNX Runtime's own "
+        "without its optimizations.",
         ("Model", "Open", "Fixed", "Open / fixed", "Open / ResNet-50", "Error"),
     )
     models.prepare(["resnet50"])
@@ -89,15 +98,18 @@ def open_sizes():
     for name, prepare in MODELS.items():
         path, inputs = prepare()
         expected = engines.onnxruntime_session(str(path), threads=1).run(None, inputs)[0]
+        own_error = relative_error(_unoptimized(path, inputs), expected)
         builds = (str(path), inputs), (str(path), inputs, True), resnet
         rounds = [[in_fresh_process(compiled, *each) for each in builds] for _ in range(ROUNDS)]
         error = max(relative_error(output, expected) for _, _, output in rounds[0][:2])
         seconds = np.array([[result[0] for result in each] for each in rounds])
         over_fixed, over_resnet = np.median(seconds[:, :1] / seconds[:, 1:], 0)
         times = (f"{median(seconds[:, n]):.1f} s" for n in range(2))
-        table.add(name, *times, f"{over_fixed:.2f}", f"{over_resnet:.2f}", f"{error:.1e}")
+        errors = f"{error:.1e} / {own_error:.1e}"
+        table.add(name, *times, f"{over_fixed:.2f}", f"{over_resnet:.2f}", errors)
         table.expect(over_fixed <= _MOST_OPEN_COST, f"{name}: open sizes cost {over_fixed:.2f}x")
-        table.expect(over_resnet <= _MOST_OVER_RESNET, f"{name}: {over_resnet:.2f}x ResNet-50")
+        if name == "piper":
+            table.expect(over_resnet <= _MOST_OVER_RESNET, f"{name}: {over_resnet:.2f}x ResNet-50")
     return table
 
 

@@ -9,6 +9,7 @@ from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir.index import Index, Shape
 from treadle.ir.nodes import Expr
+from treadle.ir.sizes import Values, roots_of
 from treadle.kernels.frame import Frame
 from treadle.kernels.gpu.access import along, run_lanes, vector_width
 from treadle.schedule.workgroup import Team
@@ -123,7 +124,7 @@ def unravel(flat: Index, shape: Sequence[Index], minor: int) -> Shape:
 
 
 def estimate(size: Index) -> int:
-    return max(ix.evaluate(size, dict.fromkeys(ix.symbols_of(size), USUAL_SIZE)), 1)
+    return max(ix.evaluate(size, Values(dict.fromkeys(roots_of(size), USUAL_SIZE))), 1)
 
 
 def power_of_two(least: int) -> int:
