@@ -197,12 +197,13 @@ def _emit(
 ) -> list[CompiledObject]:
     """Writes the artifact. The workers compile while this process packs the weights."""
     from treadle.codegen.device import PendingKernels
+    from treadle.codegen.polls import with_polls
     from treadle.codegen.reproducer import verify_calls
     from treadle.codegen.support import support_functions
 
     verify_calls(program.functions, target, math, is_whole=program.is_whole)
     host = host_target() if target.gpu else target
-    on_host = [each for each in program.functions if each.workgroup is None]
+    on_host = [each for each in with_polls(program, target) if each.workgroup is None]
     on_device = [each for each in program.functions if each.workgroup is not None]
     kernels = PendingKernels(workers, on_device, target, math, want_text)
     code = workers.submit(on_host, host, math, want_text=want_text)

@@ -11,6 +11,7 @@ from treadle import artifact
 from treadle.artifact import Artifact, cache
 from treadle.codegen.device import PendingKernels
 from treadle.codegen.objects import CompiledObject, ForeignCode
+from treadle.codegen.polls import with_polls
 from treadle.codegen.signatures import wrong_calls
 from treadle.codegen.workers import Pending, Workers
 from treadle.errors import InputError, InternalError, TargetError
@@ -82,7 +83,8 @@ def build(
     def compile_for_gpu(file: BinaryIO) -> None:
         verify_calls(lowered.program.functions)
         with Workers() as workers:
-            on_host = [each for each in lowered.program.functions if each.workgroup is None]
+            functions = with_polls(lowered.program, machine)
+            on_host = [each for each in functions if each.workgroup is None]
             host = workers.submit(on_host, host_target(), "default")
             kernels = _kernels(workers, lowered, machine).result()
             code = [(each.name, each.code) for each in host.result()]
@@ -136,7 +138,8 @@ def _compile(
     workers: Workers, lowered: Lowered, target: Target, want_text: bool = False
 ) -> list[CompiledObject]:
     verify_calls(lowered.program.functions)
-    own = workers.submit(lowered.program.functions, target, "default", want_text=want_text)
+    functions = with_polls(lowered.program, target)
+    own = workers.submit(functions, target, "default", want_text=want_text)
     imported: list[tuple[Pending, str]] = []
     for n, (text, source) in enumerate(lowered.imports.items()):
         code = ForeignCode(f"{lowered.name}.import{n}", text)

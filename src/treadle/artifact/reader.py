@@ -105,13 +105,16 @@ class Artifact:
         data = json.loads(_read(archive, MANIFEST))
         if not isinstance(data, dict) or data.get("format") != FORMAT:
             raise self._foreign()
-        for what, supported in (("format", FORMAT_VERSION), ("ABI", abi.VERSION)):
+        for what, oldest, newest in (
+            ("format", FORMAT_VERSION, FORMAT_VERSION),
+            ("ABI", abi.OLDEST_VERSION, abi.VERSION),
+        ):
             version = data[f"{what.lower()}_version"]
-            if version != supported:
-                remedy = "Upgrade Treadle, or compile" if version > supported else "Compile"
+            if not oldest <= version <= newest:
+                remedy = "Upgrade Treadle, or compile" if version > newest else "Compile"
                 raise ArtifactError(
                     f"{self.name} has {what} version {version}, but this Treadle reads version "
-                    f"{supported}. {remedy} the model again."
+                    f"{newest}. {remedy} the model again."
                 )
         return Manifest.from_data(data)
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from treadle.artifact import Manifest
-from treadle.codegen.support import linux, memory, pool
+from treadle.codegen.support import linux, memory, teams
 from treadle.codegen.support.words import WORD, Routine, WordBuilder, eq, lt, ne
 from treadle.export import constants, processor
 from treadle.export.constants import Constants, address_of, format_message
@@ -67,7 +67,7 @@ class Interface:
         objection = processor.objection(b, self.constants, self._manifest.target)
         handle = b.result("calloc", self._message * WORD + self.constants.message_bytes, 1)
         b.return_if(eq(handle, 0))
-        runtime = b.result(abi.CREATE_RUNTIME)
+        runtime = b.result(abi.CREATE_RUNTIME, count, 0)
         with b.if_(ne(runtime, 0)):
             context = b.result(abi.CREATE_CONTEXT, runtime, count)
             b.set(handle, _Handle.RUNTIME, runtime)
@@ -80,7 +80,7 @@ class Interface:
     def _destroy(self, b: WordBuilder, handle: Index) -> None:
         b.return_if(eq(handle, 0))
         runtime = b.get(handle, _Handle.RUNTIME)
-        pool.stop(b, runtime)
+        teams.stop(b, runtime)
         self._release_outputs(b, handle)
         b.call(abi.DESTROY_CONTEXT, b.get(handle, _Handle.CONTEXT))
         memory.free_spares(b, runtime)

@@ -21,7 +21,9 @@ the buffers are on the device and no stride is negative; the two lists of words 
 
 import enum
 
-VERSION = 1
+VERSION = 2
+#: Its code never polls, its context ends before POLL, and its support takes no interpreter.
+OLDEST_VERSION = 1
 ENTRY = "treadle_run"
 
 #: Of the arena, of allocated blocks, of the weights and of each tensor among them.
@@ -33,6 +35,8 @@ OUT_OF_MEMORY = 1
 FIRST_CHECK = 2
 #: Status `FIRST_FAULT - n` says the same of a debug build's check, which no input should fail.
 FIRST_FAULT = -1
+#: The run was told to stop.
+STOPPED = 1 << 30
 
 #: How many numbers a failed check can report.
 DETAILS = 16
@@ -63,13 +67,36 @@ class Context(enum.IntEnum):
     MAP = 7
     #: The numbers for the message of a failed check.
     FIRST_DETAIL = 8
-    WORDS = FIRST_DETAIL + DETAILS
+    #: poll(context) gives 1 if the run must stop, and then sets STOPPED. Any of the run's threads
+    #: may call it, and code that may run long does so every few milliseconds.
+    POLL = FIRST_DETAIL + DETAILS
+    #: Once this is not 0, a launch may return with tasks not done.
+    STOPPED = POLL + 1
+    #: The code's own count of the calls between its functions, by which a recursion polls.
+    CALLS = POLL + 2
+    WORDS = POLL + 3
 
 
 # What follows is the contract of the support code, which makes contexts. It comes with every
 # artifact, and one copy can serve all the modules of a process.
 
-#: create_runtime() gives the state that contexts share, for the life of the process, or 0.
+
+class Interpreter(enum.IntEnum):
+    """A caller that holds a lock, and handles signals only while it does, as Python."""
+
+    #: unlock() gives a token for lock(token).
+    UNLOCK = 0
+    LOCK = 1
+    #: handle_signals() gives an `int` that is not 0 if the run must stop.
+    HANDLE_SIGNALS = 2
+    #: The `pthread_t` of the one thread that handles them.
+    THREAD = 3
+    WORDS = 4
+
+
+#: create_runtime(processors, interpreter) gives the state that contexts share, for the life of the
+#: process, or 0. Calls at once get workers of their own as far as `processors` goes. With an
+#: `Interpreter`, and not 0, `call` is made with its lock held, and lets go of it meanwhile.
 CREATE_RUNTIME = "treadle_create_runtime"
 #: create_context(runtime, threads) gives a context, or 0.
 CREATE_CONTEXT = "treadle_create_context"

@@ -267,6 +267,8 @@ class If(Stmt):
     condition: Expr
     then: Block
     otherwise: Block = ()
+    #: A hint that `then` is to be kept out of the way of the code around it.
+    is_rare: bool = field(default=False, kw_only=True)
 
 
 @dataclass(frozen=True, eq=False, slots=True)

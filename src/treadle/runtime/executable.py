@@ -74,7 +74,7 @@ class _Context:
         self.run = support.prepare_call(self.address, entry, weights, *lists, ranks)
 
     def details(self) -> list[int]:
-        words = (ctypes.c_int64 * abi.Context.WORDS).from_address(self.address)
+        words = (ctypes.c_int64 * (abi.Context.FIRST_DETAIL + abi.DETAILS)).from_address(self.address)
         return list(words[abi.Context.FIRST_DETAIL :])
 
 

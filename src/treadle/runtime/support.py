@@ -5,6 +5,8 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
+import os
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +17,7 @@ from treadle.ir import abi
 from treadle.ir.dtypes import Array
 from treadle.runtime.library import Library
 from treadle.runtime.visible import VisibleLibrary
+from treadle.targets import host
 
 __all__ = ["Support", "address_of", "shared_support"]
 
@@ -26,6 +29,20 @@ _word_at = ctypes.c_int64.from_address
 _DATA_OFFSET = object.__basicsize__
 
 
+#: Python, as an `abi.Interpreter`. Native code calls these itself, for ctypes would swallow what a
+#: handler raises on the way into a callback. It does raise what is left set when a call returns.
+_PYTHON = (ctypes.c_void_p * abi.Interpreter.WORDS)(
+    *(
+        ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p)
+        for name in ("PyEval_SaveThread", "PyEval_RestoreThread", "PyErr_CheckSignals")
+    ),
+    threading.main_thread().ident,
+)
+os.register_at_fork(
+    after_in_child=lambda: _PYTHON.__setitem__(abi.Interpreter.THREAD, threading.get_ident())
+)
+
+
 def address_of(array: Array) -> int:
     """As `array.ctypes.data`, which takes longer than all the rest of a small model's call."""
     return _word_at(id(array) + _DATA_OFFSET).value
@@ -34,23 +51,26 @@ def address_of(array: Array) -> int:
 class Support:
     """The functions of `ir.abi`. All but `_release_small` let go of the GIL while they run."""
 
-    def __init__(self, objects: Sequence[bytes], debug: bool = False) -> None:
+    def __init__(self, abi_version: int, objects: Sequence[bytes], debug: bool = False) -> None:
         self._library = VisibleLibrary(objects, {}) if debug else Library(objects)
         self._create_context = self._function(abi.CREATE_CONTEXT, 2)
         self.destroy_context = self._function(abi.DESTROY_CONTEXT, 1)
-        self.call = self._function(abi.CALL, 7)
+        self._calling = ctypes.PYFUNCTYPE if abi_version > abi.OLDEST_VERSION else ctypes.CFUNCTYPE
+        prototype = self._calling(ctypes.c_int64, *[ctypes.c_void_p] * 7)
+        self.call = prototype(self._library.address(abi.CALL))
         self.release = self._function(abi.RELEASE, 2)
         # It returns sooner than the GIL could change hands.
         keeping_the_gil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
         self._release_small = keeping_the_gil(self._library.address(abi.RELEASE))
-        self.runtime = _allocated(self._function(abi.CREATE_RUNTIME, 0)())
+        create_runtime = self._function(abi.CREATE_RUNTIME, 2)
+        self.runtime = _allocated(create_runtime(host.default_threads(), _PYTHON))
 
     def create_context(self, threads: int) -> int:
         return _allocated(self._create_context(self.runtime, threads))
 
     def prepare_call(self, *words: int) -> Callable[[ctypes.c_void_p | None], int]:
         """`call` with all its arguments but the last, which ctypes then converts only once."""
-        unconverting = ctypes.CFUNCTYPE(ctypes.c_int64)(self._library.address(abi.CALL))
+        unconverting = self._calling(ctypes.c_int64)(self._library.address(abi.CALL))
         return functools.partial(unconverting, *map(ctypes.c_void_p.from_param, words))
 
     def take_output(self, block: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
@@ -97,7 +117,7 @@ def shared_support(abi_version: int, objects: Sequence[bytes], debug: bool = Fal
     """The first copy that was loaded. It is never unloaded, since its workers never end."""
     # If two threads race, the loser's copy is dropped unused. A lock could be held across a fork.
     key = abi_version, debug
-    return _loaded.get(key) or _loaded.setdefault(key, Support(objects, debug))
+    return _loaded.get(key) or _loaded.setdefault(key, Support(abi_version, objects, debug))
 
 
 def _allocated(address: int) -> int:

@@ -14,6 +14,7 @@ from treadle.ir.index import Symbol
 from treadle.ir.nodes import Block, Stmt, Type, Var
 
 WORD = 8
+_RARE = ', !prof !{!"branch_weights", i32 1, i32 1048575}'
 
 
 class Statements:
@@ -160,7 +161,8 @@ class Statements:
                 code.do(f"br label %{after}")
             scopes.append(scope)
             edges.append((self._current(changed), scope.label))
-        code.do(f"br {condition}, label %{then}, label %{otherwise}")
+        weights = _RARE if branch.is_rare else ""
+        code.do(f"br {condition}, label %{then}, label %{otherwise}{weights}")
         for scope in scopes:
             code.attach(scope)
         code.start_block(after)

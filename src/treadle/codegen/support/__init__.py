@@ -4,7 +4,7 @@ It is compiled with each model, so loading an artifact compiles nothing. A proce
 copy that it loads for each `abi.VERSION`. All state is on the heap.
 """
 
-from treadle.codegen.support import context, memory, pool
+from treadle.codegen.support import context, memory, pool, signals, teams
 from treadle.ir.nodes import Function
 from treadle.targets import Target
 
@@ -12,5 +12,5 @@ __all__ = ["support_functions"]
 
 
 def support_functions(target: Target) -> tuple[Function, ...]:
-    routines = (*context.ROUTINES, *memory.ROUTINES, *pool.ROUTINES)
+    routines = (*context.ROUTINES, *memory.ROUTINES, *pool.ROUTINES, *teams.ROUTINES, signals.poll)
     return tuple(routine.build(target) for routine in routines)

@@ -4,13 +4,28 @@ import enum
 
 from treadle.ir import abi
 
-__all__ = ["LINE", "SPARES", "Block", "Call", "Pool", "Runtime", "Share", "Shelf"]
+__all__ = [
+    "LINE",
+    "MOST_TEAMS",
+    "SPARES",
+    "Block",
+    "Call",
+    "Pool",
+    "Runtime",
+    "Share",
+    "Shelf",
+    "Team",
+    "Worker",
+]
 
 #: Words that keep two fields out of one cache line, and out of a pair that is fetched together.
 LINE = 16
 
 #: The most blocks that a shelf can hold: enough for the caches of a language model's layers.
 SPARES = 64
+
+#: The most calls at once that have workers. One more runs alone until another has ended.
+MOST_TEAMS = 64
 
 
 class Shelf(enum.IntEnum):
@@ -26,7 +41,10 @@ class Runtime(enum.IntEnum):
     """What all contexts share. It has no lock, which a fork could leave held."""
 
     POOL = 0
-    HEAP_SHELF = 1
+    #: The arguments of `abi.CREATE_RUNTIME`.
+    PROCESSORS = 1
+    INTERPRETER = 2
+    HEAP_SHELF = 3
     MAPPED_SHELF = HEAP_SHELF + Shelf.WORDS
     WORDS = MAPPED_SHELF + Shelf.WORDS
 
@@ -35,8 +53,12 @@ class Call(enum.IntEnum):
     """The runtime's own part of a context."""
 
     RUNTIME = abi.Context.WORDS
-    #: The pool of this run, or 0 to run on one thread.
-    POOL = enum.auto()
+    INTERPRETER = enum.auto()
+    #: What the interpreter gave for its lock, and when it should next handle its signals, or 0.
+    TOKEN = enum.auto()
+    DEADLINE = enum.auto()
+    #: That of this run, or 0 while it has had no need of one.
+    TEAM = enum.auto()
     PROFILE = enum.auto()
     ARENA = enum.auto()
     ARENA_BYTES = enum.auto()
@@ -55,34 +77,57 @@ class Block(enum.IntEnum):
     BYTES = 2
 
 
-class Pool(enum.IntEnum):
-    #: The process that the workers belong to.
-    PROCESS = 0
-    #: Whoever sets this owns the pool, and alone writes the fields up to `REMAINING`.
-    BUSY = 1
-    WORKERS = 2
-    #: The system refused a thread, so no more are asked for.
-    EXHAUSTED = 3
-    #: Workers end, where they would have slept.
-    STOPPING = 4
-    KERNEL = LINE
-    ARGUMENTS = LINE + 1
-    FIRST_TASK = LINE + 2
-    #: Tasks of this launch that are not known to have finished.
-    REMAINING = 2 * LINE
-    #: A `Share` for each thread, `LINE` words apart.
-    FIRST_SHARE = 3 * LINE
-    WORDS = FIRST_SHARE + abi.MAX_THREADS * LINE
-
-
 class Share(enum.IntEnum):
     """One thread's part of a launch."""
 
     #: Its unclaimed tasks, packed into one word.
     TASKS = 0
+    #: The thread went to help another team, and may find tasks to steal when it comes back.
+    UNFINISHED = 1
+
+
+class Team(enum.IntEnum):
+    """The threads of one call, and its launch."""
+
+    #: Whoever sets this holds the team, and alone writes the fields up to `REMAINING`.
+    BUSY = 0
+    POOL = 1
+    #: The number of its last worker, and how many it has.
+    LAST = 2
+    HELPERS = 3
+    KERNEL = LINE
+    ARGUMENTS = LINE + 1
+    FIRST_TASK = LINE + 2
+    #: Tasks of this launch that are not known to have finished.
+    REMAINING = 2 * LINE
+    #: A `Share` for the caller, and for each worker by its number, `LINE` words apart.
+    FIRST_SHARE = 3 * LINE
+    WORDS = FIRST_SHARE + abi.MAX_THREADS * LINE
+
+
+class Worker(enum.IntEnum):
     #: A futex: 1 while the worker sleeps or is about to.
-    ASLEEP = 1
-    POOL = 2
-    THREAD = 3
-    #: The worker's `pthread_t`.
-    HANDLE = 4
+    ASLEEP = 0
+    POOL = 1
+    #: From 1 on.
+    NUMBER = 2
+    #: Its `pthread_t`.
+    HANDLE = 3
+
+
+class Pool(enum.IntEnum):
+    #: The process that the workers belong to.
+    PROCESS = 0
+    #: Whoever sets this alone writes the next three fields.
+    GROWING = 1
+    WORKERS = 2
+    #: The system refused a thread, so no more are asked for.
+    EXHAUSTED = 3
+    #: How many have ever been held, which are those that a worker looks at.
+    TEAMS = 4
+    #: Workers end, where they would have slept.
+    STOPPING = 5
+    #: A `Worker` for each number, `LINE` words apart.
+    FIRST_WORKER = LINE
+    FIRST_TEAM = FIRST_WORKER + abi.MAX_THREADS * LINE
+    WORDS = FIRST_TEAM + MOST_TEAMS * Team.WORDS

@@ -19,6 +19,7 @@ __all__ = [
     "processors",
     "sleep_while",
     "start_thread",
+    "this_thread",
     "unmap",
     "wake",
     "yield_processor",
@@ -27,6 +28,7 @@ __all__ = [
 _FUTEX_WAIT_PRIVATE = 128
 _FUTEX_WAKE_PRIVATE = 129
 _CLOCK_MONOTONIC = 1
+_CLOCK_MONOTONIC_COARSE = 6
 _PROT_READ_WRITE = 0x3
 _MAP_PRIVATE_ANONYMOUS = 0x22
 _MAP_FAILED = -1
@@ -56,13 +58,18 @@ def process_id(b: WordBuilder) -> Index:
     return _int_result(b, "getpid")
 
 
-def nanoseconds(b: WordBuilder) -> Index:
+def this_thread(b: WordBuilder) -> Index:
+    return b.result("pthread_self")
+
+
+def nanoseconds(b: WordBuilder, *, is_coarse: bool = False) -> Index:
+    """The coarse clock moves every few milliseconds, and is read several times sooner."""
     time = b.local(2)
-    b.call("clock_gettime", _CLOCK_MONOTONIC, time)
+    b.call("clock_gettime", _CLOCK_MONOTONIC_COARSE if is_coarse else _CLOCK_MONOTONIC, time)
     return b.get(time, 0) * 10**9 + b.get(time, 1)
 
 
-def start_thread(b: WordBuilder, function: Expr, argument: Index, handle: Index) -> Expr:
+def start_thread(b: WordBuilder, function: Index, argument: Index, handle: Index) -> Expr:
     """Starts a thread that leaves all signals to the program's own. True if it started.
 
     The word at `handle` gets what `join_thread` takes.

@@ -1,0 +1,197 @@
+"""Makes code that may run long ask, now and then, whether it should stop.
+
+A function counts down its work in statements, and polls when the count runs out. A loop that is
+known to be short is left as it is. One with a small body is counted in strips, outside itself.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from treadle.ir import abi, traverse
+from treadle.ir import expr as ex
+from treadle.ir import index as ix
+from treadle.ir import nodes as ir
+from treadle.ir.abi import Context
+from treadle.ir.builder import Builder
+from treadle.ir.dtypes import DType
+from treadle.ir.expr import Operand
+from treadle.ir.nodes import Block, Expr, Function, Stmt, Var
+from treadle.ir.program import Program
+from treadle.targets import Target
+
+__all__ = ["with_polls"]
+
+#: The statements between two polls. They take from about 20 µs to 20 ms, and a poll 10 ns.
+_BUDGET = 1 << 16
+#: For a launch, a register tile or a function of the C library.
+_CALL_COST = 1 << 10
+#: Counting each pass through a smaller body would show.
+_LEAST_COUNTED = 16
+_CALLS_PER_POLL = 64
+#: What a number of passes that is not fixed is compared with.
+_BOUNDS = (8, 64, 512, 4096)
+
+
+def with_polls(program: Program, target: Target) -> tuple[Function, ...]:
+    """Code for the Vector Engine runs under Python only in the simulator, which adds its own."""
+    if target.is_vector_engine or not program.is_whole:
+        return program.functions
+    functions = {each.name: each for each in program.functions}
+    entries = [each.entry for each in program.exports] or [abi.ENTRY]
+    #: The kernels that have gained a last parameter: the context.
+    polling: set[str] = set()
+    for name, kernel in list(functions.items()):
+        if kernel.is_kernel and kernel.workgroup is None:
+            context = Var(ir.pointer_to(DType.i64), "context")
+            polls = _Polls(context, None, polling, counts_calls=False)
+            body = polls.body(kernel.body)
+            if polls.is_used:
+                polling.add(name)
+                parameters = *kernel.parameters, context
+                functions[name] = replace(kernel, parameters=parameters, body=body)
+    hosts = list(entries)
+    for name in hosts:  # which grows
+        function = functions[name]
+        first = ex.as_expr(function.parameters[0])
+        hosts += {
+            callee: None
+            for each in traverse.statements(function.body)
+            if (callee := _host_callee(each, first)) in functions and callee not in hosts
+        }
+        polls = _Polls(first, abi.STOPPED, polling, counts_calls=name not in entries)
+        functions[name] = replace(function, body=polls.body(function.body))
+    return tuple(functions.values())
+
+
+def _host_callee(statement: Stmt, context: Expr) -> str:
+    """A function that takes the context first gives a status, which its caller passes on."""
+    match statement:
+        case ir.Call(_, str(name), (first, *_)) if first is context:
+            return name
+    return ""
+
+
+class _Polls:
+    def __init__(
+        self, context: Expr, result: int | None, polling: set[str], *, counts_calls: bool
+    ) -> None:
+        """`result` is what the function gives when it is stopped."""
+        self._context, self._result, self._polling = context, result, polling
+        self._counts_calls, self._b = counts_calls, Builder()
+        self._left = Var(ir.I64, "work_left", mutable=True)
+        self.is_used = False
+
+    def body(self, block: Block) -> Block:
+        block, cost = self._block(block)
+        if cost > _BUDGET and self._result is None:
+            self._poll()
+        if self.is_used:
+            self._b.add(ir.Let(self._left, ex.as_expr(_BUDGET)))
+        return self._b.finish() + block
+
+    def _block(self, block: Block) -> tuple[Block, int]:
+        """With the cost of what does not count itself."""
+        b, cost = self._b, 0
+        with b.capture() as statements:
+            for statement, following in zip(block, (*block[1:], None), strict=False):
+                cost += self._statement(statement)
+                # After a stop no launch runs, and what they should have written must not be read.
+                if isinstance(statement, ir.Launch) and not isinstance(following, ir.Launch):
+                    self._return_if(ex.load(self._context, Context.STOPPED.value))
+        return tuple(statements), cost
+
+    def _statement(self, statement: Stmt) -> int:
+        b = self._b
+        match statement:
+            case ir.For():
+                return self._for(statement)
+            case ir.While(_, body):
+                b.add(replace(statement, body=self._counted(*self._block(body))))
+                return 1
+            case ir.If():
+                (then, first), (otherwise, second) = map(self._block, traverse.blocks(statement))
+                b.add(replace(statement, then=then, otherwise=otherwise))
+                return 1 + max(first, second)
+            case ir.Launch(context, kernel, _, arguments) if kernel in self._polling:
+                statement = replace(statement, arguments=(*arguments, context))
+            case ir.Call() if self._counts_calls and _host_callee(statement, self._context):
+                self._count_call()
+        b.add(statement)
+        return _cost(statement)
+
+    def _for(self, loop: ir.For) -> int:
+        body, cost = self._block(loop.body)
+        passes = next(_most_passes(loop, _BUDGET // (cost + 1)), None)
+        if passes is not None:
+            self._b.add(replace(loop, body=body))
+            return 1 + passes * (cost + 1)
+        if cost >= _LEAST_COUNTED or any(isinstance(x, ir.While) for x in traverse.statements(body)):
+            self._b.add(replace(loop, body=self._counted(body, cost)))
+        else:
+            self._in_strips(replace(loop, body=body), cost + 1)
+        return 1
+
+    def _counted(self, body: Block, cost: int) -> Block:
+        with self._b.capture() as count:
+            self._spend(cost + 1)
+        return *count, *body
+
+    def _in_strips(self, loop: ir.For, cost: int) -> None:
+        b = self._b
+        position = b.variable(ex.as_expr(loop.start), "position")
+        with b.while_(ex.apply("lt", position, loop.stop)):
+            # The distance between two i64 may not be one.
+            rest = ex.convert(ex.sub(loop.stop, position), DType.u64)
+            count = b.let(ex.convert(ex.apply("min", rest, _BUDGET // cost), DType.i64), "count")
+            start = b.symbol(position, "start", low=None)
+            stop = b.symbol(ex.add(position, count), "stop", low=start + 1)
+            self._spend(ex.mul(count, cost))
+            b.add(replace(loop, start=start, stop=stop))
+            b.assign(position, stop)
+
+    def _spend(self, cost: Operand) -> None:
+        b = self._b
+        b.assign(self._left, ex.sub(self._left, cost))
+        with b.capture() as rare:
+            self._poll()
+            b.assign(self._left, _BUDGET)
+        b.add(ir.If(ex.apply("lt", self._left, 0), tuple(rare), is_rare=True))
+
+    def _count_call(self) -> None:
+        """A recursion may be long without any loop, so its count is not one function's own."""
+        b, field = self._b, Context.CALLS.value
+        calls = b.let(ex.add(ex.load(self._context, field), 1), "calls")
+        b.store(self._context, field, calls)
+        with b.capture() as rare:
+            self._poll()
+        is_due = ex.apply("eq", ex.apply("and", calls, _CALLS_PER_POLL - 1), 0)
+        b.add(ir.If(is_due, tuple(rare), is_rare=True))
+
+    def _poll(self) -> None:
+        self.is_used = True
+        poll = ex.load(self._context, Context.POLL.value)
+        self._return_if(self._b.call_for(ir.I64, poll, self._context))
+
+    def _return_if(self, word: Expr) -> None:
+        leave = ir.Return(None if self._result is None else ex.as_expr(self._result))
+        self._b.add(ir.If(ex.apply("ne", word, 0), (leave,), is_rare=True))
+
+
+def _most_passes(loop: ir.For, limit: int) -> Iterator[int]:
+    """Bounds that are within the limit, the tightest first."""
+    passes = loop.stop - loop.start
+    bounds = (max(passes, 0),) if isinstance(passes, int) else _BOUNDS
+    return (bound for bound in bounds if bound <= limit and ix.at_most(passes, bound))
+
+
+def _cost(statement: Stmt) -> int:
+    match statement:
+        case ir.Call(callee=str(name)) if name.startswith("llvm."):
+            return 1
+        case ir.Call(callee=str(name)) if name.startswith("cblas_"):
+            return _BUDGET + 1
+        case ir.Call() | ir.Launch():
+            return _CALL_COST
+    return 1
