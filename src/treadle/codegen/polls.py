@@ -127,7 +127,9 @@ class _Polls:
         if passes is not None:
             self._b.add(replace(loop, body=body))
             return 1 + passes * (cost + 1)
-        if cost >= _LEAST_COUNTED or any(isinstance(x, ir.While) for x in traverse.statements(body)):
+        if cost >= _LEAST_COUNTED or any(
+            isinstance(x, ir.While) for x in traverse.statements(body)
+        ):
             self._b.add(replace(loop, body=self._counted(body, cost)))
         else:
             self._in_strips(replace(loop, body=body), cost + 1)

@@ -11,9 +11,18 @@ from treadle.ir import nodes as ir
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index
 
-__all__ = ["SYMBOL", "Constants", "address_of", "format_message"]
+__all__ = [
+    "READ_ONLY_CLOSE_ON_EXEC",
+    "SYMBOL",
+    "Constants",
+    "address_of",
+    "format_message",
+    "set_byte",
+]
 
 SYMBOL = "constants"
+#: A mode of `fopen`.
+READ_ONLY_CLOSE_ON_EXEC = "re"
 
 #: Marks the place of a number in a message. No UTF-8 text has this byte.
 _NUMBER = 0xFF
@@ -47,6 +56,10 @@ class Constants:
 
 def address_of(b: WordBuilder, symbol: str) -> Index:
     return b.word(ir.FunctionAddress(ir.I64, symbol))
+
+
+def set_byte(b: WordBuilder, address: Index, value: int) -> None:
+    b.store(ex.reinterpret(ex.as_expr(address), ir.pointer_to(DType.u8)), 0, value)
 
 
 @routine("format_message")

@@ -142,7 +142,8 @@ def header(name: str, manifest: Manifest) -> str:
         statuses=",\n".join(f"    TREADLE_{each.name} = {each.value}" for each in Status),
         dtypes=",\n".join(f"    TREADLE_{str(t).upper()} = {n}" for t, n in DTYPE_CODES.items()),
         open=OPEN,
-        default_threads=manifest.target.cores or "all that it may use",
+        default_threads=manifest.target.cores
+        or "as many as its\n * affinity mask and CPU quota allow",
         most_threads=abi.MAX_THREADS,
     )
 

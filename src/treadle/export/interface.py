@@ -15,6 +15,7 @@ from treadle.codegen.support import linux, memory, teams
 from treadle.codegen.support.words import WORD, Routine, WordBuilder, eq, lt, ne
 from treadle.export import constants, processor
 from treadle.export.constants import Constants, address_of, format_message
+from treadle.export.quota import within_quota
 from treadle.export.records import DTYPE_CODES, OPEN, Info, Status, Tensor
 from treadle.ir import abi
 from treadle.ir import expr as ex
@@ -63,7 +64,8 @@ class Interface:
         b.return_if(ex.apply("or", lt(threads, 0), lt(abi.MAX_THREADS, threads)))
         count = b.variable(ex.as_expr(threads), "count")
         with b.if_(eq(threads, 0)):
-            b.assign(count, self._manifest.target.cores or linux.processors(b))
+            cores = self._manifest.target.cores
+            b.assign(count, cores or within_quota(b, self.constants, linux.processors(b)))
         objection = processor.objection(b, self.constants, self._manifest.target)
         handle = b.result("calloc", self._message * WORD + self.constants.message_bytes, 1)
         b.return_if(eq(handle, 0))

@@ -21,6 +21,7 @@ from treadle.ir.abi import Context
 from treadle.ir.device import Device, Span
 from treadle.ir.dtypes import Array
 from treadle.runtime.arguments import Arguments
+from treadle.runtime.callbacks import Services, function_of, serving
 from treadle.runtime.device_memory import DeviceMemory
 from treadle.runtime.executable import failure
 from treadle.runtime.library import Library
@@ -98,41 +99,22 @@ class DeviceExecutable:
 
     def _call(self, entry: str, inputs: Sequence[int], output_words: int) -> list[int]:
         """Runs an entry, and waits for the device."""
-        raised: list[BaseException] = []
         mirrors = Mirrors(self.device, self._memory)
-
-        def guarded(function: Callable[..., int | None]) -> Callable[..., int]:
-            """An exception cannot pass through native code. Zeros lead the entry to its end."""
-
-            def callback(*words: int) -> int:
-                try:
-                    return 0 if raised else function(*words) or 0
-                except BaseException as error:
-                    raised.append(error)
-                    return 0
-
-            return callback
-
-        table = {
-            Context.PARALLEL_FOR: _function_of(5)(
-                guarded(lambda _, __, *rest: self._site(mirrors, *rest))
-            ),
-            Context.RESERVE: _function_of(2)(guarded(lambda _, size: self._reserve(size))),
-            Context.ALLOCATE: _function_of(2)(guarded(lambda _, size: self._allocate(size))),
-            Context.FREE: _function_of(2)(guarded(lambda _, block: mirrors.free(block))),
-            Context.COPY: _function_of(3)(guarded(self._copy)),
-            Context.READ: _function_of(3)(guarded(lambda _, *place: self._read(*place))),
-            Context.MAP: _function_of(3)(guarded(lambda _, *place: mirrors.map(*place))),
+        services: Services = {
+            Context.PARALLEL_FOR: (5, lambda _, __, *rest: self._site(mirrors, *rest)),
+            Context.RESERVE: (2, lambda _, size: self._reserve(size)),
+            Context.ALLOCATE: (2, lambda _, size: self._allocate(size)),
+            Context.FREE: (2, lambda _, block: mirrors.free(block)),
+            Context.COPY: (3, self._copy),
+            Context.READ: (3, lambda _, *place: self._read(*place)),
+            Context.MAP: (3, lambda _, *place: mirrors.map(*place)),
         }
-        context, given = (_WORD * Context.WORDS)(), (_WORD * len(inputs))(*inputs)
-        for field, callback in table.items():
-            context[field] = ctypes.cast(callback, ctypes.c_void_p).value or 0
-        context[Context.THREADS] = 1
-        results, code = (_WORD * output_words)(), _function_of(4)(self._library.address(entry))
-        lists = map(ctypes.addressof, (given, results))
-        status = code(ctypes.addressof(context), self._weights, *lists)
-        if raised:
-            raise raised.pop()
+        given, results = (_WORD * len(inputs))(*inputs), (_WORD * output_words)()
+        code = function_of(4)(self._library.address(entry))
+        with serving(services) as context:
+            context[Context.THREADS] = 1
+            lists = map(ctypes.addressof, (given, results))
+            status = code(ctypes.addressof(context), self._weights, *lists)
         if status != abi.OK:
             raise failure(self._manifest, status, context[Context.FIRST_DETAIL :])
         mirrors.flush()
@@ -217,10 +199,6 @@ def _span_of(array: Array, function: str, name: str) -> Array:
         )
     count = sum(steps) // array.itemsize + 1 if array.size else 0
     return as_strided(array, (count,), (array.itemsize,))
-
-
-def _function_of(words: int) -> type[ctypes._CFunctionType]:
-    return ctypes.CFUNCTYPE(_WORD, *[_WORD] * words)
 
 
 def _close(memory: DeviceMemory, device: Device) -> None:

@@ -25,7 +25,7 @@ from treadle.targets import host
 if TYPE_CHECKING:
     from treadle.sim import VectorEngine
 
-__all__ = ["Code", "Executable", "failure"]
+__all__ = ["Code", "Executable", "NativeContext", "failure"]
 
 
 class Code(Protocol):
@@ -58,7 +58,7 @@ def _aligned_copy(data: Array) -> Array:
     return copy
 
 
-class _Context:
+class NativeContext:
     """What one call has to itself: a native context with its arena, and the lists of tensors."""
 
     def __init__(
@@ -74,7 +74,9 @@ class _Context:
         self.run = support.prepare_call(self.address, entry, weights, *lists, ranks)
 
     def details(self) -> list[int]:
-        words = (ctypes.c_int64 * (abi.Context.FIRST_DETAIL + abi.DETAILS)).from_address(self.address)
+        words = (ctypes.c_int64 * (abi.Context.FIRST_DETAIL + abi.DETAILS)).from_address(
+            self.address
+        )
         return list(words[abi.Context.FIRST_DETAIL :])
 
 
@@ -102,7 +104,7 @@ class Executable:
         self._pack_inputs = struct.Struct(f"{self._input_words}q").pack_into
         self._unpack_outputs = struct.Struct(f"{self._output_words}q").unpack
         # Popping and appending are atomic, so no lock is needed, nor left held by a fork.
-        self._idle: list[_Context] = []
+        self._idle: list[NativeContext] = []
 
     def _load(self) -> tuple[Support, Code]:
         artifact, target = self._artifact, self._artifact.manifest.target
@@ -152,13 +154,13 @@ class Executable:
         """Gives the call, to be made any number of times."""
         yield lambda: self.call(arguments)
 
-    def _take_context(self) -> _Context:
+    def _take_context(self) -> NativeContext:
         try:
             return self._idle.pop()
         except IndexError:
             words = self._input_words, self._output_words
             model = self._entry, self._weights, ctypes.addressof(self._ranks)
-            return _Context(self._support, self._threads, words, model)
+            return NativeContext(self._support, self._threads, words, model)
 
 
 def failure(manifest: Manifest, status: int, details: Sequence[int]) -> Error:

@@ -10,7 +10,7 @@ from treadle.ir import abi
 from treadle.ir.dtypes import Array
 from treadle.runtime import blas
 from treadle.runtime.arguments import Arguments
-from treadle.runtime.executable import Code, Executable
+from treadle.runtime.executable import Code, Executable, NativeContext
 from treadle.runtime.support import Support, shared_support
 from treadle.sim import VectorEngine
 
@@ -26,6 +26,11 @@ class SimulatedExecutable(Executable):
         kernels = [site.kernel for site in manifest.sites]
         self.device = VectorEngine(self._artifact.llvm_ir, kernels, linked)
         return shared_support(abi.VERSION, VectorEngine.support()), self.device
+
+    def _take_context(self) -> NativeContext:
+        context = super()._take_context()
+        self.device.poll_in(context.address)
+        return context
 
     def run(self, inputs: Sequence[Array], profile: Array | None = None) -> dict[str, Array]:
         with self.device.running(inputs):

@@ -38,6 +38,8 @@ _PYTHON = (ctypes.c_void_p * abi.Interpreter.WORDS)(
     ),
     threading.main_thread().ident,
 )
+# Never freed, since a daemon thread may be in mid-run at exit.
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_PYTHON))
 os.register_at_fork(
     after_in_child=lambda: _PYTHON.__setitem__(abi.Interpreter.THREAD, threading.get_ident())
 )

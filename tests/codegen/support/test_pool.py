@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests.support.programs import artifact, in_new_process, visits
+from treadle.codegen.support.layout import MOST_TEAMS
 from treadle.module import Module
 
 
@@ -44,6 +45,36 @@ def test_modules_with_different_thread_counts_share_the_pool():
 
     with ThreadPoolExecutor(4) as callers:
         list(callers.map(run, [2, 3, 5, 8] * 2))
+
+
+def test_calls_at_once_share_a_worker_or_get_one_each_where_there_are_processors(tmp_path):
+    script = """
+        import os, threading, time
+        from treadle.targets import host
+
+        host.default_threads = lambda: PROCESSORS
+        module, before = load(path, threads=2), len(os.listdir("/proc/self/task"))
+
+        def workers():
+            return len(os.listdir("/proc/self/task")) - before - 1
+
+        # This one launch holds its threads for as long as the process lasts.
+        endless = {"plan": np.array([1 << 19, 1, 2000])}
+        threading.Thread(target=module.run, args=[endless], daemon=True).start()
+        while workers() < 1:
+            time.sleep(0.001)
+        runs = (module.run({"plan": np.array([50, 1, 2000])}) for _ in range(100))
+        assert any(each["threads"].sum() > 10 for each in runs)
+        assert workers() == PROCESSORS // 2
+    """
+    for processors in (2, 4):
+        in_new_process(visits, tmp_path, script.replace("PROCESSORS", str(processors)))
+
+
+def test_more_calls_at_once_than_there_are_teams():
+    module = Module(artifact(visits), 3)
+    with ThreadPoolExecutor(MOST_TEAMS + 6) as callers:
+        list(callers.map(lambda _: visit(module, 9, 4, 10_000), range(MOST_TEAMS + 6)))
 
 
 def test_workers_start_lazily_block_signals_and_are_shared(tmp_path):

@@ -6,7 +6,7 @@ from treadle.codegen.support.words import WORD, WordBuilder, eq
 from treadle.ir import expr as ex
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index
-from treadle.ir.nodes import Expr, Type
+from treadle.ir.nodes import Expr
 from treadle.targets.processors import architecture_of
 
 __all__ = [
@@ -55,7 +55,7 @@ def advise_huge_pages(b: WordBuilder, start: Index, size: Index) -> None:
 
 
 def process_id(b: WordBuilder) -> Index:
-    return _int_result(b, "getpid")
+    return b.int_result("getpid")
 
 
 def this_thread(b: WordBuilder) -> Index:
@@ -77,7 +77,7 @@ def start_thread(b: WordBuilder, function: Index, argument: Index, handle: Index
     everything, previous = b.local(_SIGSET_BYTES // WORD), b.local(_SIGSET_BYTES // WORD)
     b.call("sigfillset", everything)
     b.call("pthread_sigmask", _SIG_SETMASK, everything, previous)
-    error = _int_result(b, "pthread_create", handle, 0, function, argument)
+    error = b.int_result("pthread_create", handle, 0, function, argument)
     b.call("pthread_sigmask", _SIG_SETMASK, previous, 0)
     return eq(error, 0)
 
@@ -89,7 +89,7 @@ def join_thread(b: WordBuilder, handle: Index) -> None:
 def processors(b: WordBuilder) -> Index:
     """How many this thread may run on."""
     allowed, count = b.local(_CPU_SET_BYTES // WORD), b.variable(ex.as_expr(0), "count")
-    with b.if_(eq(_int_result(b, "sched_getaffinity", 0, _CPU_SET_BYTES, allowed), 0)):
+    with b.if_(eq(b.int_result("sched_getaffinity", 0, _CPU_SET_BYTES, allowed), 0)):
         with b.loop("word", _CPU_SET_BYTES // WORD) as word, b.loop("bit", 8 * WORD) as bit:
             is_set = ex.apply("and", ex.apply("shr", b.get(allowed, word), bit), 1)
             b.assign(count, ex.add(count, is_set))
@@ -123,7 +123,3 @@ def _futex(b: WordBuilder, address: Index, operation: int, value: int) -> None:
 
 def _machine(b: WordBuilder) -> str:
     return b.target.triple.partition("-")[0]
-
-
-def _int_result(b: WordBuilder, callee: str, *arguments: Index | Expr) -> Index:
-    return b.word(ex.convert(b.call_for(Type(DType.i32), callee, *arguments), DType.i64))

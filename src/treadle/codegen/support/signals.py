@@ -14,9 +14,7 @@ from treadle.codegen.support.layout import Call
 from treadle.codegen.support.words import WordBuilder, eq, lt, ne, routine
 from treadle.ir import expr as ex
 from treadle.ir.abi import Context, Interpreter
-from treadle.ir.dtypes import DType
 from treadle.ir.index import Index
-from treadle.ir.nodes import Type
 
 __all__ = ["poll", "without_lock"]
 
@@ -47,8 +45,7 @@ def poll(b: WordBuilder, context: Index) -> None:
     with b.if_(ne(deadline, 0)):
         b.return_if(lt(linux.nanoseconds(b, is_coarse=True), deadline))
         _lock(b, context, interpreter)
-        handle = ex.as_expr(b.get(interpreter, Interpreter.HANDLE_SIGNALS))
-        has_raised = b.call_for(Type(DType.i32), handle)
+        has_raised = b.int_result(ex.as_expr(b.get(interpreter, Interpreter.HANDLE_SIGNALS)))
         _unlock(b, context, interpreter)
         with b.if_(ne(has_raised, 0)):
             b.atomic("exchange", context, Context.STOPPED, 1)

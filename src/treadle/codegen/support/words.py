@@ -62,6 +62,12 @@ class WordBuilder(Builder):
     def result(self, callee: str | Expr, *arguments: Operand) -> Index:
         return self.word(self.call_for(I64, callee, *arguments))
 
+    def int_result(self, callee: str | Expr, *arguments: Operand) -> Index:
+        """Of a function that gives C's `int`."""
+        return self.word(
+            ex.convert(self.call_for(ir.Type(DType.i32), callee, *arguments), DType.i64)
+        )
+
     def return_if(self, condition: Expr, value: Operand = 0) -> None:
         with self.if_(condition):
             self.return_(value)

@@ -13,7 +13,7 @@ from treadle.ir.device import TABLE, DeviceKernel
 from treadle.sim.gpu import races, scheduler
 from treadle.sim.gpu.batches import Batch, gather_batches
 from treadle.sim.gpu.matrix import MatrixWriter
-from treadle.sim.gpu.records import Core, Region, Scope, Tally, Thread
+from treadle.sim.gpu.records import Cause, Core, Region, Scope, Tally, Thread
 from treadle.sim.llvm.accesses import Access, Kind, Origin
 from treadle.sim.llvm.loader import ENTRY, host_module
 from treadle.sim.llvm.loops import number_iterations
@@ -164,6 +164,12 @@ class _KernelRewriter(Rewriter):
 
     def leave(self, block: list[Instruction]) -> None:
         self._count_flops(sum(map(_flops, block)) if self._checks else 0)
+
+    def poll(self) -> None:
+        out = self.out
+        stopped = out.value(f"load volatile i64, ptr {out.field(_CORE, Core.STOPPED)}")
+        with out.unless(out.value(f"icmp eq i64 {stopped}, 0")):
+            out.call_words(scheduler.fail.name, _THREAD, Cause.STOPPED, 0, 0, 0)
 
     def _count_flops(self, count: int) -> None:
         if count and self._checks:

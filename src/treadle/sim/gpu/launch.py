@@ -109,7 +109,8 @@ class Run:
         clusters: list[list[int]] = []
         end = 0
         for number in np.argsort(self.regions[:, Region.BASE]).tolist():
-            base, size, scope = self.regions[number, [Region.BASE, Region.SIZE, Region.SCOPE]]
+            # As Python's numbers: NumPy drops a Ctrl-C that comes as it compares with an enum.
+            base, size, scope = self.regions[number, Region.BASE : Region.SCOPE + 1].tolist()
             if size and scope != Scope.PRIVATE:
                 if base >= end:
                     clusters.append([])

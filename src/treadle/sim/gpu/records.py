@@ -51,6 +51,8 @@ class Core(enum.IntEnum):
     FIRST_EPOCH = auto()
     #: The address of a `Fault`.
     FAULT = auto()
+    #: Python sets this in mid-run, to end the workgroup.
+    STOPPED = auto()
 
     # The rest is set only with checks.
     #: A function that takes the core whenever a wave reaches a barrier or returns.
@@ -110,6 +112,7 @@ class Cause(enum.IntEnum):
     UNEQUAL_COPIES = auto()
     RACE = auto()
     UNINITIALISED = auto()
+    STOPPED = auto()
 
 
 class Fault(enum.IntEnum):

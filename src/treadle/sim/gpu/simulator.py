@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import queue
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import numpy as np
+from numpy.typing import NDArray
 
 from treadle.codegen.objects import LlvmText
 from treadle.errors import SimulationError, TargetError
@@ -24,6 +27,8 @@ from treadle.sim.memory import Memory
 from treadle.targets import Target, host
 
 _RUN = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
+#: A signal that reaches another thread does not end a wait.
+_WAIT_SECONDS = 0.1
 
 
 class Simulator:
@@ -86,7 +91,11 @@ class Simulator:
             ]
             if self.checks:
                 runs[0].add_checks()
-            _run_all(_RUN(library.address(scheduler.run.name)), runs)
+            try:
+                _run_all(_RUN(library.address(scheduler.run.name)), runs, tickets)
+            except BaseException:
+                self._discard_workspaces()
+                raise
             if failed := [run for run in runs if run.fault[Fault.CAUSE]]:
                 # Workgroups start in order, so this one is the same however many cores there are.
                 error = faults.describe(min(failed, key=lambda run: int(run.core[Core.WORKGROUP])))
@@ -140,17 +149,25 @@ def _runtime(checks: bool) -> tuple[Function | LlvmText, ...]:
     return stacks.switch_module(), *[routine.build(host.target()) for routine in routines]
 
 
-def _run_all(native: Callable[[int], int], runs: list[Run]) -> None:
-    """Each call releases the GIL, and returns once every workgroup has been taken."""
+def _run_all(native: Callable[[int], int], runs: list[Run], tickets: NDArray[np.int64]) -> None:
+    """The calling thread only waits, so that it can handle Ctrl-C."""
+    ended = queue.SimpleQueue[int]()
 
     def serve(run: Run) -> None:
-        native(run.core.ctypes.data)
+        ended.put(native(run.core.ctypes.data))  # without the GIL, until no workgroup is left
 
-    helpers = [threading.Thread(target=serve, args=(run,), name="treadle-sim") for run in runs[1:]]
-    for helper in helpers:
-        helper.start()
+    helpers = [threading.Thread(target=serve, args=(run,), name="treadle-sim") for run in runs]
     try:
-        serve(runs[0])
-    finally:
         for helper in helpers:
-            helper.join()
+            helper.start()
+        running = len(helpers)
+        while running:
+            with suppress(queue.Empty):
+                ended.get(timeout=_WAIT_SECONDS)
+                running -= 1
+    finally:
+        for run in runs:
+            tickets[0], run.core[Core.STOPPED] = run.core[Core.WORKGROUPS], 1
+        for helper in helpers:
+            if helper.is_alive():
+                helper.join()

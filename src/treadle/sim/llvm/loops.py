@@ -11,6 +11,10 @@ _TARGET = re.compile(r"label %([\w.$-]+)")
 _MIXER = 0x2545F4914F6CDD1D
 
 
+def successors(block: list[Instruction]) -> list[str]:
+    return _TARGET.findall(block[-1].rest)
+
+
 def number_iterations(function: Function) -> dict[str, str]:
     """Adds counters. Gives, for each block, an i64 that tells its executions apart.
 
@@ -19,7 +23,7 @@ def number_iterations(function: Function) -> dict[str, str]:
     positions = {label: position for position, label in enumerate(function.blocks)}
     predecessors: dict[str, list[str]] = {label: [] for label in positions}
     for label, block in function.blocks.items():
-        for target in _TARGET.findall(block[-1].rest):
+        for target in successors(block):
             predecessors[target].append(label)
 
     iterations, loops = {}, [(len(positions), "0")]

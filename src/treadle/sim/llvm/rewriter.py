@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from treadle.codegen.llvm.syntax import Value
 from treadle.sim.llvm.accesses import Access, Origin, Pointers, access_of
+from treadle.sim.llvm.loops import successors
 from treadle.sim.llvm.text import Call, Function, Instruction, read_call, size_of, split
 from treadle.sim.llvm.writer import Writer
 
@@ -38,6 +39,10 @@ class Rewriter(ABC):
         """Writes what comes before a block's last instruction."""
 
     @abstractmethod
+    def poll(self) -> None:
+        """Writes what leaves the function if the run has been told to stop. Every loop has it."""
+
+    @abstractmethod
     def refuse(self, accesses: list[Checked], origin: Origin, offset: str) -> None:
         """One of the accesses is bad, with the pointer `offset` bytes into its buffer."""
 
@@ -50,9 +55,10 @@ class Rewriter(ABC):
         """Comes before each access, once it is known to be inside its buffer."""
 
     def rewrite(self, origins: dict[str, Origin]) -> None:
-        pointers = Pointers(self.function, origins)
+        pointers, earlier = Pointers(self.function, origins), set[str]()
         for position, (label, block) in enumerate(self.function.blocks.items()):
             self.out.start_block(label)
+            earlier.add(label)
             if position == 0:
                 self.enter()
             accesses = [access_of(instruction) for instruction in block]
@@ -67,6 +73,8 @@ class Rewriter(ABC):
                     self.out.do(companion)
                 if at == len(block) - 1:
                     self.leave(block)
+                    if not earlier.isdisjoint(successors(block)):
+                        self.poll()
                 self._copy(instruction)
 
     def _copy(self, instruction: Instruction) -> None:

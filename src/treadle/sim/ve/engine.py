@@ -67,6 +67,10 @@ class VectorEngine:
     def address(self, name: str) -> int:
         return int(self._tallies[name][Tally.FUNCTION])
 
+    def poll_in(self, context: int) -> None:
+        """Names the context of the call that is about to start, which may tell it to stop."""
+        self._state[State.CONTEXT] = context
+
     @contextmanager
     def running(self, arrays: Sequence[Array]) -> Iterator[None]:
         """Surrounds a call that is given these arrays, and raises its fault if it had one."""

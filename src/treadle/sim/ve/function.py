@@ -184,8 +184,8 @@ class _FunctionRewriter(Rewriter):
         start = out.value(f"ptrtoint ptr {frame} to i64")
         for place in sorted(places):
             out.value(f"add i64 {start}, {place * _REGISTER_BYTES}", f"%sim.place{place}")
-        for counter in _COUNTERS:
-            out.do(f"store i64 0, ptr {out.value('alloca i64', f'%sim.{counter.name}')}")
+        for name in ("turn", *(counter.name for counter in _COUNTERS)):
+            out.do(f"store i64 0, ptr {out.value('alloca i64', f'%sim.{name}')}")
 
     def leave(self, block: list[Instruction]) -> None:
         out = self.out
@@ -203,6 +203,17 @@ class _FunctionRewriter(Rewriter):
                 field = out.value(f"getelementptr i64, ptr {ENTRY}, i64 {counter.value}")
                 out.value(f"atomicrmw add ptr {field}, i64 {total} monotonic")
         self._pending.clear()
+
+    def poll(self) -> None:
+        out = self.out
+        turn = out.value("load i64, ptr %sim.turn")
+        out.do(f"store i64 {out.value(f'add i64 {turn}, 1')}, ptr %sim.turn")
+        self._give_up_if_stopped(turn)
+
+    def _give_up_if_stopped(self, turn: str) -> None:
+        out = self.out
+        with out.unless(out.value(f"icmp eq i64 {out.call_words(state.must_stop.name, turn)}, 0")):
+            self._give_up()
 
     def observe(self, access: Access, origin: Origin, label: str) -> None:
         """Scalar accesses are checked, but not counted."""
@@ -231,10 +242,9 @@ class _FunctionRewriter(Rewriter):
         elif _INDIRECT.match(instruction.rest):
             out.do(instruction)
             if call.returns == "void":  # perhaps a launch, on whose results the rest depends
-                with out.unless(
-                    out.value(f"icmp eq i64 {out.call_words(state.has_failed.name)}, 0")
-                ):
-                    self._give_up()
+                self._give_up_if_stopped("0")
+        elif call.callee == self.function.name or call.callee in self._imports:
+            self.poll()  # a recursion may be long without any loop
         return call.callee.startswith(_PREFIX) or bool(_INDIRECT.match(instruction.rest))
 
     def _vector_instruction(self, instruction: Instruction, call: Call) -> None:

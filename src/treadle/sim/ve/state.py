@@ -5,9 +5,10 @@ from __future__ import annotations
 import enum
 
 from treadle.codegen.objects import LlvmText
-from treadle.codegen.support.words import WordBuilder, lt, routine
+from treadle.codegen.support.words import WordBuilder, lt, ne, routine
 from treadle.ir import expr as ex
 from treadle.ir import nodes as ir
+from treadle.ir.abi import Context
 from treadle.ir.index import Index
 from treadle.targets import host
 
@@ -16,6 +17,7 @@ __all__ = ["ROUTINES", "STATE", "UNBOUNDED", "State", "Tally", "state_module"]
 STATE = "treadle_sim_ve_state"
 #: The size of the buffer that starts at address 0, and stands for one that is not known.
 UNBOUNDED = 1 << 62
+_TURNS_PER_POLL = 256
 
 
 class State(enum.IntEnum):
@@ -31,7 +33,9 @@ class State(enum.IntEnum):
     #: The caller's arrays: their number, and the address of a base and a size for each.
     ARRAY_COUNT = 5
     ARRAYS = 6
-    WORDS = 7
+    #: Of the call, or 0.
+    CONTEXT = 7
+    WORDS = 8
 
 
 class Tally(enum.IntEnum):
@@ -59,14 +63,19 @@ def fail(
     b: WordBuilder, tally: Index, site: Index, address: Index, base: Index, size: Index
 ) -> None:
     state = _state(b)
-    b.return_if(ex.apply("ne", b.atomic("compare_exchange", state, State.FAULTED, 0, tally), 0))
+    b.return_if(ne(b.atomic("compare_exchange", state, State.FAULTED, 0, tally), 0))
     for field, word in enumerate((site, address, base, size), State.SITE):
         b.set(state, field, word)
 
 
-@routine("treadle_sim_ve_has_failed")
-def has_failed(b: WordBuilder) -> None:
-    b.return_(b.atomic("load", _state(b), State.FAULTED))
+@routine("treadle_sim_ve_must_stop")
+def must_stop(b: WordBuilder, turn: Index) -> None:
+    """It looks only at turn 0, and at every so many after that."""
+    b.return_if(ne(turn % _TURNS_PER_POLL, 0))
+    b.return_if(ne(b.atomic("load", _state(b), State.FAULTED), 0), 1)
+    context = b.get(_state(b), State.CONTEXT)
+    with b.if_(ne(context, 0)):
+        b.return_(b.result(ex.as_expr(b.get(context, Context.POLL)), context))
 
 
 @routine("treadle_sim_ve_buffer")
@@ -84,4 +93,4 @@ def buffer_of(b: WordBuilder, address: Index, extent: Index, wants_size: Index) 
     b.return_(wants_size * UNBOUNDED)
 
 
-ROUTINES = (fail, has_failed, buffer_of)
+ROUTINES = (fail, must_stop, buffer_of)
