@@ -241,7 +241,8 @@ def test_ctrl_c_at_any_step_of_a_callback_is_raised_and_not_dropped():
 
     def work():
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        assert (count := interrupted_at(-1)) > 5
+        count = interrupted_at(-1)
+        assert count > 5
         for step in range(count):
             with pytest.raises(KeyboardInterrupt):
                 interrupted_at(step)

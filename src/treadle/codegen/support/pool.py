@@ -30,7 +30,7 @@ from treadle.ir.nodes import Expr
 __all__ = ["ROUTINES", "parallel_for"]
 
 #: A share's word has these digits, each as its place and its base: the start and the end of the
-#: unclaimed tasks, the number before that of the launch's first worker, and how many workers it has.
+#: unclaimed tasks, the number before that of the launch's first worker, and its count of workers.
 _START, _END = (1, 1 << 20), (1 << 20, 1 << 20)
 _BEFORE, _HELPERS = (1 << 40, abi.MAX_THREADS), (abi.MAX_THREADS << 40, abi.MAX_THREADS)
 #: A launch with more tasks than a digit holds goes in rounds.
