@@ -1,5 +1,7 @@
 """Ctrl-C stops a run that would never end, and the module goes on giving right results."""
 
+import faulthandler
+import gc
 import itertools
 import multiprocessing
 import os
@@ -110,10 +112,14 @@ func.func @launches(%n: index, %out: memref<2xi64>) {
 
 def in_child(work):
     """So that a run which does not stop fails its test, and no signal reaches the test runner."""
-    child = multiprocessing.get_context("fork").Process(target=work)
+
+    def watched():
+        faulthandler.dump_traceback_later(30, exit=True, file=sys.__stderr__)
+        gc.disable()  # Python drops what a handler raises inside a finalizer
+        work()
+
+    child = multiprocessing.get_context("fork").Process(target=watched)
     child.start()
-    child.join(60)
-    child.kill()
     child.join()
     assert child.exitcode == 0
 

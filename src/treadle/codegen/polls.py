@@ -6,7 +6,6 @@ known to be short is left as it is. One with a small body is counted in strips, 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from treadle.ir import abi, traverse
@@ -29,6 +28,7 @@ _BUDGET = 1 << 16
 _CALL_COST = 1 << 10
 #: Counting each pass through a smaller body would show.
 _LEAST_COUNTED = 16
+_FEW_PASSES = 64
 _CALLS_PER_POLL = 64
 #: What a number of passes that is not fixed is compared with.
 _BOUNDS = (8, 64, 512, 4096)
@@ -92,7 +92,7 @@ class _Polls:
         return self._b.finish() + block
 
     def _block(self, block: Block) -> tuple[Block, int]:
-        """With the cost of what does not count itself."""
+        """With the cost of what does not count itself. A loop that does makes its block a large one."""
         b, cost = self._b, 0
         with b.capture() as statements:
             for statement, following in zip(block, (*block[1:], None), strict=False):
@@ -109,7 +109,7 @@ class _Polls:
                 return self._for(statement)
             case ir.While(_, body):
                 b.add(replace(statement, body=self._counted(*self._block(body))))
-                return 1
+                return _LEAST_COUNTED
             case ir.If():
                 (then, first), (otherwise, second) = map(self._block, traverse.blocks(statement))
                 b.add(replace(statement, then=then, otherwise=otherwise))
@@ -122,18 +122,20 @@ class _Polls:
         return _cost(statement)
 
     def _for(self, loop: ir.For) -> int:
-        body, cost = self._block(loop.body)
-        passes = next(_most_passes(loop, _BUDGET // (cost + 1)), None)
+        b, (body, cost) = self._b, self._block(loop.body)
+        loop, passes = replace(loop, body=body), _most_passes(loop, _BUDGET // (cost + 1))
         if passes is not None:
-            self._b.add(replace(loop, body=body))
+            b.add(loop)
             return 1 + passes * (cost + 1)
-        if cost >= _LEAST_COUNTED or any(
-            isinstance(x, ir.While) for x in traverse.statements(body)
-        ):
-            self._b.add(replace(loop, body=self._counted(body, cost)))
-        else:
-            self._in_strips(replace(loop, body=body), cost + 1)
-        return 1
+        if cost >= _LEAST_COUNTED:
+            b.add(replace(loop, body=self._counted(body, cost)))
+            return _LEAST_COUNTED
+        # Setting up a strip would show in a loop of only a few passes.
+        with b.if_(ex.apply("le", _distance(loop.start, loop.stop), _FEW_PASSES)):
+            b.add(loop)
+        with b.else_():
+            self._in_strips(loop, cost + 1)
+        return _FEW_PASSES * (cost + 1)
 
     def _counted(self, body: Block, cost: int) -> Block:
         with self._b.capture() as count:
@@ -144,8 +146,7 @@ class _Polls:
         b = self._b
         position = b.variable(ex.as_expr(loop.start), "position")
         with b.while_(ex.apply("lt", position, loop.stop)):
-            # The distance between two i64 may not be one.
-            rest = ex.convert(ex.sub(loop.stop, position), DType.u64)
+            rest = _distance(position, loop.stop)
             count = b.let(ex.convert(ex.apply("min", rest, _BUDGET // cost), DType.i64), "count")
             start = b.symbol(position, "start", low=None)
             stop = b.symbol(ex.add(position, count), "stop", low=start + 1)
@@ -181,11 +182,16 @@ class _Polls:
         self._b.add(ir.If(ex.apply("ne", word, 0), (leave,), is_rare=True))
 
 
-def _most_passes(loop: ir.For, limit: int) -> Iterator[int]:
-    """Bounds that are within the limit, the tightest first."""
+def _most_passes(loop: ir.For, limit: int) -> int | None:
+    """A bound that is within the limit, if one can be proved."""
     passes = loop.stop - loop.start
     bounds = (max(passes, 0),) if isinstance(passes, int) else _BOUNDS
-    return (bound for bound in bounds if bound <= limit and ix.at_most(passes, bound))
+    return next((x for x in bounds if x <= limit and ix.at_most(passes, x)), None)
+
+
+def _distance(start: Operand, stop: Operand) -> Expr:
+    """Unsigned, because that between two i64 may not be one."""
+    return ex.convert(ex.sub(stop, start), DType.u64)
 
 
 def _cost(statement: Stmt) -> int:

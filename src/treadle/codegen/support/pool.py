@@ -37,7 +37,7 @@ _BEFORE, _HELPERS = (1 << 40, abi.MAX_THREADS), (abi.MAX_THREADS << 40, abi.MAX_
 _ROUND = _START[1] - 1
 
 #: A task that is not short polls by itself, and a poll takes as long as a few of the shortest.
-_MOST_TASKS_PER_POLL = 16
+_TASKS_PER_POLL = 32
 
 #: Spans the serial work between two kernels, and Python's between two runs.
 _WORKER_SPIN_NANOSECONDS = 1_000_000
@@ -72,14 +72,16 @@ def _launch(b: WordBuilder, context: Index, kernel: Index, arguments: Index, tas
                 b.set(team, Team.FIRST_TASK, first)
                 _run_round(b, context, team, count)
             b.return_(0)
-    size = b.word(ix.minimum(tasks // _MOST_TASKS_PER_POLL + 1, _MOST_TASKS_PER_POLL))
-    with _in_groups(b, context, tasks, size) as (first, count), b.loop("task", count) as task:
+    with (
+        _in_groups(b, context, tasks, _TASKS_PER_POLL) as (first, count),
+        b.loop("task", count) as task,
+    ):
         b.call(ex.as_expr(kernel), arguments, first + task, 0)
 
 
 @contextmanager
 def _in_groups(
-    b: WordBuilder, context: Index, tasks: Index, size: Index
+    b: WordBuilder, context: Index, tasks: Index, size: int
 ) -> Iterator[tuple[Index, Index]]:
     """Gives the first task and the count of each group, or returns if the run is stopped."""
     done = b.variable(ex.as_expr(0), "done")
@@ -158,7 +160,8 @@ def _work(b: WordBuilder, team: Index, number: Index, home: Index) -> None:
                 b.assign(finished, ex.add(finished, 1))
                 b.assign(latest, claimed)
                 with b.if_(eq(number, 0)):
-                    b.assign(is_stopped, ne(poll(b, home), 0))
+                    with b.if_(eq(ex.apply("and", finished, _TASKS_PER_POLL - 1), 0)):
+                        b.assign(is_stopped, ne(poll(b, home), 0))
                 with b.else_(), b.if_(lt(1, b.atomic("load", home, Pool.TEAMS))):
                     other = _next_team(b, home, number, team)
                     b.assign(must_leave, ex.apply("and", ne(other, 0), ne(other, team)))
