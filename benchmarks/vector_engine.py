@@ -25,8 +25,8 @@ TOLERANCE = 1e-4
 #: All that a library for the Vector Engine may leave undefined. The linker defines the last.
 SYMBOLS = frozenset((
     "aligned_alloc", "calloc", "clock_gettime", "free", "getpid", "memmove", "mmap", "munmap",
-    "pthread_create", "pthread_join", "pthread_sigmask", "sched_yield", "sigfillset", "syscall",
-    "_GLOBAL_OFFSET_TABLE_",
+    "pthread_create", "pthread_join", "pthread_self", "pthread_sigmask", "sched_yield",
+    "sigfillset", "syscall", "_GLOBAL_OFFSET_TABLE_",
 ))  # fmt: skip
 _TEMPLATE = re.compile(r"(matmul|conv|attention|softmax|normalize)_\d+")
 

@@ -28,7 +28,7 @@ def is_dlpack(value: object) -> bool:
 def from_dlpack(tensor: Any, what: str) -> Array:
     offer = _Offer(tensor)
     try:
-        array = np.from_dlpack(offer)  # type: ignore[arg-type]
+        array = np.from_dlpack(offer)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(
             f"{what} cannot be shared through DLPack ({error}). "

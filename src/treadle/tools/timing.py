@@ -13,7 +13,7 @@ _ENOUGH_SECONDS = 1.0
 def time_runs(run: Callable[[], object], repeat: int | None) -> list[float]:
     """The seconds of each of `repeat` runs, or by default of about a second's worth.
 
-    A module's first run also maps its weights and starts its threads, so run it once before.
+    A module's first run also faults in its memory and starts its threads, so run it once before.
     """
     seconds: list[float] = []
     while not _is_enough(seconds, repeat):

@@ -10,6 +10,7 @@ from pathlib import Path
 from treadle import artifact
 from treadle.codegen.executor import Executor, Failure
 from treadle.codegen.objects import CompiledObject, ForeignCode
+from treadle.codegen.polls import with_polls
 from treadle.codegen.protocol import Job
 from treadle.codegen.support import support_functions
 from treadle.errors import Error, InternalError
@@ -65,9 +66,8 @@ class Bench:
     def _build(self, name: str, tuning: Tuning) -> Entrant:
         subject, path = self._subject, self._folder / f"{name}.trd"
         program, imports = subject.lower(tuning)
-        code, support = self._compile([*program.functions, *imports], subject.math), self._support
-        # A worker may still have the last candidate mapped.
-        path.unlink(missing_ok=True)
+        functions = with_polls(program, subject.target)
+        code, support = self._compile([*functions, *imports], subject.math), self._support
         with open(path, "w+b") as file:
             artifact.write(
                 file, program, subject.target, subject.math, lambda: code, lambda: support
