@@ -92,7 +92,7 @@ class _Polls:
         return self._b.finish() + block
 
     def _block(self, block: Block) -> tuple[Block, int]:
-        """With the cost of what does not count itself. A loop that does makes its block a large one."""
+        """With the cost of what does not count itself. A loop that does counts as large."""
         b, cost = self._b, 0
         with b.capture() as statements:
             for statement, following in zip(block, (*block[1:], None), strict=False):
