@@ -11,7 +11,8 @@ from tests.support import networks
 from tests.support.graphs import artifact_of, assert_close
 from tests.support.loop_texts import PROGRAMS, SIZE
 from tests.support.loops import elementwise, pointer
-from tests.support.native import Native, runnable_targets, serial_context
+from tests.support.native import Native, serial_context
+from tests.support.processors import LEVELS
 from treadle.codegen.lower import lower_to_llvm
 from treadle.codegen.workers import Workers
 from treadle.ir import expr as ex
@@ -109,7 +110,7 @@ def test_rounding_without_an_instruction_for_it(dtype):
     x = np.concatenate([samples(dtype), near_limits]).astype(dtype.numpy)
     x = np.concatenate([x, -x])
     function = elementwise([lambda v, n=name: ex.apply(n, v) for name in names], [dtype], 2)
-    target = parse_target(OLDEST_X86 if runnable_targets() != ["cpu"] else "cpu")
+    target = parse_target(OLDEST_X86 if "cpu" not in LEVELS else "cpu")
     assert not re.search(
         "llvm.(round|floor|ceil)", lower_to_llvm(function, parse_target(OLDEST_X86), "fast")
     )

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from tests.support.loops import elementwise
-from tests.support.native import Native, runnable_targets
+from tests.support.native import Native
+from tests.support.processors import LEVELS
 from treadle.ir import expr as ex
 from treadle.ir import operations
 from treadle.ir.dtypes import DType
@@ -112,7 +113,7 @@ def test_every_approximate_operation_has_a_bound():
     assert BOUNDS.keys() == {name for name, each in OPERATIONS.items() if each.approximate}
 
 
-@pytest.mark.parametrize("target", runnable_targets())
+@pytest.mark.parametrize("target", LEVELS)
 @pytest.mark.parametrize("name", BOUNDS)
 def test_error_is_within_its_bound(name, target):
     for (math, dtype), bound in zip(VARIANTS, BOUNDS[name], strict=True):
@@ -128,7 +129,7 @@ def test_any_number_of_lanes_will_do(name, lanes):
     assert largest_error(name, DType.f32, "cpu", "default", lanes, isinstance(bound, int)) <= bound
 
 
-@pytest.mark.parametrize("target", runnable_targets())
+@pytest.mark.parametrize("target", LEVELS)
 def test_exp_flush_is_exact_at_both_ends(target):
     x = np.resize(np.float32([0, -0.0, -64.001, -87.5, -100, -1e9, -3e38, -np.inf]), 16)
     found = np.empty_like(x)

@@ -8,7 +8,8 @@ import pytest
 
 from tests.support.floats import assert_identical, division_operands
 from tests.support.loops import elementwise
-from tests.support.native import Native, runnable_targets
+from tests.support.native import Native
+from tests.support.processors import LEVELS
 from treadle.ir import expr as ex
 from treadle.ir import nodes as ir
 from treadle.ir import operations
@@ -17,7 +18,7 @@ from treadle.ir.interpreter import Interpreter
 from treadle.ir.operations import OPERATIONS
 
 #: Each target meets a vector, and the host also scalars and a length that is no power of two.
-SHAPES = [*zip(runnable_targets(), (4, 8, 16), strict=False), ("cpu", 1), ("cpu", 3)]
+SHAPES = [*zip(LEVELS, (4, 8, 16, 4), strict=False), ("cpu", 1), ("cpu", 3)]
 #: The Vector Engine spells every vector operation out for itself.
 SHAPES += [("ve", 37)]
 
@@ -105,7 +106,7 @@ def test_conversions(dtype, target, lanes):
         assert_same(found, operations.cast(x, to), to)
 
 
-@pytest.mark.parametrize("target", runnable_targets())
+@pytest.mark.parametrize("target", LEVELS)
 @pytest.mark.parametrize("dtype", [DType.f16, DType.bf16], ids=str)
 def test_every_16_bit_float_and_every_tie_converts(dtype, target):
     every = np.arange(1 << 16, dtype=np.uint16).view(dtype.numpy)

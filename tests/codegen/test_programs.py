@@ -7,7 +7,8 @@ import pytest
 
 from tests.support.loop_texts import PROGRAMS, SIZE
 from tests.support.loops import gemm, launcher, pointer
-from tests.support.native import Native, runnable_targets, serial_context
+from tests.support.native import Native, serial_context
+from tests.support.processors import LEVELS
 from treadle.ir import expr as ex
 from treadle.ir import nodes as ir
 from treadle.ir.builder import Builder
@@ -17,7 +18,7 @@ from treadle.ir.interpreter import Interpreter
 from treadle.ir.parser import parse
 
 
-@pytest.mark.parametrize("target", runnable_targets())
+@pytest.mark.parametrize("target", LEVELS)
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_compiled_code_agrees_with_the_interpreter(name, target):
     functions = parse(PROGRAMS[name])
@@ -30,7 +31,7 @@ def test_compiled_code_agrees_with_the_interpreter(name, target):
         np.testing.assert_array_equal(found, expected, err_msg=f"n = {n}")
 
 
-@pytest.mark.parametrize("target", runnable_targets())
+@pytest.mark.parametrize("target", LEVELS)
 @pytest.mark.parametrize("depth", [0, 1, 33])
 def test_a_launched_matrix_product(depth, target):
     rng = np.random.default_rng(0)

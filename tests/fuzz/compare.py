@@ -12,7 +12,7 @@ import numpy as np
 from tests.frontends.onnx.engines import onnx_runtime, reference
 from tests.fuzz.graphs import RandomGraph
 from tests.support.graphs import artifact_of
-from tests.support.native import runnable_targets
+from tests.support.processors import native_levels
 from treadle.frontends.onnx.importer import import_model
 from treadle.graph.passes import optimize
 from treadle.module import Module
@@ -20,7 +20,7 @@ from treadle.targets import parse_target
 
 _HOST = parse_target("cpu")
 #: With a small cache, small graphs take the paths that are meant for large tensors.
-TARGETS = (_HOST, replace(_HOST, l2_bytes=32 << 10), *map(parse_target, runnable_targets()[:2]))
+TARGETS = (_HOST, replace(_HOST, l2_bytes=32 << 10), *map(parse_target, native_levels()[:2]))
 TOLERANCE = 2e-4
 
 

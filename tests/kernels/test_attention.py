@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.support.graphs import check, normal, weights
-from tests.support.native import runnable_targets
+from tests.support.processors import LEVELS
 from treadle.graph import ops
 from treadle.graph.folding import emit
 from treadle.graph.nodes import Attention
@@ -18,7 +18,7 @@ def attend(q, k, v, *masks, bias=False, fill=None, zero_nan=False, zero_masked=F
     return ops.transpose(result, (0, 2, 1, 3))
 
 
-@pytest.mark.parametrize("target", runnable_targets())
+@pytest.mark.parametrize("target", LEVELS)
 @pytest.mark.parametrize(("queries", "keys", "depth"), [(1, 1, 1), (50, 197, 64), (7, 33, 20)])
 def test_attention(queries, keys, depth, target):
     shapes = (1, queries, 2, depth), (1, keys, 2, depth), (1, keys, 2, depth + 8)
@@ -55,7 +55,7 @@ def test_f64_is_spelled_out():
     assert "attention" not in check(attend, x, x + 1, x - 1, tolerance=1e-13)
 
 
-@pytest.mark.parametrize("target", runnable_targets())
+@pytest.mark.parametrize("target", LEVELS)
 @pytest.mark.parametrize("shape", [(1,), (3, 1000), (200, 64), (2, 5, 7)])
 def test_softmax(shape, target):
     assert check(lambda x: ops.softmax(ops.mul(x, 30)), shape, target=target) == ["softmax"]
@@ -71,7 +71,7 @@ def test_softmax_keeps_small_probabilities_and_nan():
     check(lambda x: ops.log(ops.softmax(x)), x)
 
 
-@pytest.mark.parametrize("target", runnable_targets())
+@pytest.mark.parametrize("target", LEVELS)
 @pytest.mark.parametrize("centered", [False, True])
 def test_normalization_with_its_neighbours(centered, target):
     def block(x, residual):

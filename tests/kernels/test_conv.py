@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tests.support import graphs
 from tests.support.graphs import normal, weights
-from tests.support.native import runnable_targets
+from tests.support.processors import LEVELS
 from treadle.graph import ops
 from treadle.graph.nodes import Window
 from treadle.ir import index as ix
@@ -39,7 +39,7 @@ def layer(x, filters, taps, **options):
     return conv(ops.maximum(ops.add(y, weights(filters, 1, 1)), 0), 3, (1, 1))
 
 
-@pytest.mark.parametrize("target", runnable_targets())
+@pytest.mark.parametrize("target", LEVELS)
 @pytest.mark.parametrize(
     ("shape", "filters", "taps", "options", "kernel"),
     [
@@ -57,7 +57,7 @@ def test_each_template(shape, filters, taps, options, kernel, target):
     assert kernels[1].startswith(kernel)
 
 
-@pytest.mark.parametrize("target", runnable_targets())
+@pytest.mark.parametrize("target", LEVELS)
 @pytest.mark.parametrize("channels", [1, 3, 5])
 def test_first_layer_reads_planes(channels, target):
     check(
@@ -93,7 +93,7 @@ def test_weights_that_are_an_input(groups):
     check(convolve, (1, 6, 8, 8), (6, 6 // groups, 3, 3))
 
 
-@pytest.mark.parametrize("target", runnable_targets())
+@pytest.mark.parametrize("target", LEVELS)
 @pytest.mark.parametrize(
     ("channels", "taps", "groups", "window", "channels_last"),
     [
@@ -141,7 +141,7 @@ def test_strict_math_rules_out_winograd():
     assert check(lambda x: conv(x, 32, (3, 3), pads=(1, 1)), x, math="strict") == ["conv3x3"]
 
 
-@pytest.mark.parametrize("target", runnable_targets())
+@pytest.mark.parametrize("target", LEVELS)
 @pytest.mark.parametrize("reducer", ["max", "add"])
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_pooling(reducer, channels_last, target):
@@ -154,7 +154,7 @@ def test_pooling(reducer, channels_last, target):
     assert check(pool, x, target=target) == ["pool" if channels_last else "generic_pool"]
 
 
-@pytest.mark.parametrize("target", runnable_targets())
+@pytest.mark.parametrize("target", LEVELS)
 @pytest.mark.parametrize(
     ("channels", "first", "window"),
     [
@@ -174,7 +174,7 @@ def test_a_depthwise_convolution_takes_in_its_neighbours(channels, first, window
     assert check(block, ("n", channels, 61, 53), sizes=sizes, target=target) == ["depthwise_chain"]
 
 
-@pytest.mark.parametrize("target", runnable_targets())
+@pytest.mark.parametrize("target", LEVELS)
 @pytest.mark.parametrize("reducer", ["max", "add"])
 @pytest.mark.parametrize("window", [{"stride": 2, "pads": (1, 1)}, {"stride": 4}])
 def test_a_pool_takes_in_its_neighbours(reducer, window, target):

@@ -1,30 +1,40 @@
-"""Products in bf16 and in 8-bit integers, with each instruction that this machine has."""
+"""Products in bf16 and in 8-bit integers, with every instruction: emitted, and then run."""
 
+import re
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
+import onnxruntime
 import pytest
 from onnx.numpy_helper import from_array
+from onnxruntime import quantization
 
 import treadle
 from tests.frontends.onnx.texts import parse
 from tests.kernels.test_conv import window_of
-from tests.support import c_programs
-from tests.support.graphs import artifact_of, assert_close, check, model_of, normal
-from tests.support.native import runnable_targets
+from tests.support.graphs import artifact_of, assert_close, check, model_of, normal, runners
+from tests.support.processors import LEVELS, X86_LEVELS
+from treadle.codegen.backend import compile_function
 from treadle.graph import ops
 from treadle.graph.evaluator import evaluate
 from treadle.ir.dtypes import DType
-from treadle.kernels.cpu.dots import bf16_dot
-from treadle.module import Module
-from treadle.targets import host, parse_target
+from treadle.plan.program import plan
+from treadle.targets import parse_target
 
 SCALAR = {"most_lanes": 1, "vector_bytes": 16}
-NAMES = ("cpu", "x86-64-v2", "x86-64-v3", "x86-64-v4", "llvm -mcpu=alderlake")
-TARGETS = [name for name in NAMES if parse_target(name).features <= host.features()]
+NEOVERSE = "llvm -mtriple=aarch64 -mcpu=neoverse-v1"
+AVX_VNNI, AVX512_VNNI, AVX512_BF16 = (
+    f"llvm -mtriple=x86_64 -mcpu={level} -mattr=+{feature}"
+    for level, feature in (
+        ("x86-64-v3", "avxvnni"),
+        ("x86-64-v4", "avx512vnni"),
+        ("x86-64-v4", "avx512bf16"),
+    )
+)
+TARGETS = [*X86_LEVELS, AVX_VNNI, AVX512_VNNI]
 TARGETS += [replace(parse_target("cpu"), **change) for change in (SCALAR, {"debug": True})]
 
 #: The input's shape, the weights' shape, and for a convolution its options.
@@ -59,6 +69,46 @@ def centred(x, zero):
     return ops.sub(ops.cast(x, DType.i32), zero)
 
 
+def assembly_of(model, target, **planning):
+    target = parse_target(target)
+    functions = plan(model, target, "default", **planning).functions
+    tiles = [each for each in functions if each.name.startswith("tile")]
+    return "".join(compile_function(each, target, want_text=True).assembly for each in tiles)
+
+
+@pytest.mark.parametrize(
+    ("target", "zero", "instruction"),
+    [
+        ("x86-64-v2", 0, r"\spmaddubsw\s.*xmm"),
+        ("x86-64-v2", 9, r"\spmaddwd\s.*xmm"),
+        ("x86-64-v3", 0, r"vpmaddubsw\s.*ymm"),
+        ("x86-64-v3", 9, r"vpmaddwd\s.*ymm"),
+        ("x86-64-v4", 0, r"vpmaddubsw\s.*zmm"),
+        ("x86-64-v4", 9, r"vpmaddwd\s.*zmm"),
+        (AVX_VNNI, 9, r"\{vex\}\s+vpdpbusd\s.*ymm"),
+        (AVX512_VNNI, 9, r"vpdpbusd\s.*zmm"),
+        (NEOVERSE, 9, r"sdot\s+v\d+\.4s"),
+        ("aarch64", 9, r"mla\s+v\d+\.4s"),
+        ("riscv64", 9, r"vm(acc|add)\.v"),
+    ],
+)
+def test_the_instruction_for_bytes(target, zero, instruction):
+    weights, x = np.full((512, 64), 127, np.int32), np.zeros((4, 512), np.uint8)
+    model = model_of(lambda x: ops.matmul(centred(x, zero), ops.constant(weights)), x)
+    assembly = assembly_of(model, target)
+    assert re.search(instruction, assembly)
+    assert ("pmaddubsw" in assembly) == ("pmaddubsw" in instruction)
+
+
+@pytest.mark.parametrize(
+    ("target", "instruction"), [(AVX512_BF16, "vdpbf16ps"), (NEOVERSE, "bfdot")]
+)
+def test_the_instruction_for_bf16(target, instruction):
+    model = model_of(lambda x: ops.matmul(x, ops.constant(normal(512, 64))), (4, 512))
+    assert instruction in assembly_of(model, target, precision="bf16")
+    assert instruction not in assembly_of(model, target)
+
+
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(("shape", "weight_shape", "options"), LAYERS)
 def test_integer_products_are_exact(shape, weight_shape, options, target):
@@ -78,7 +128,7 @@ def rectified(shape, share):
     return np.where(rng.random(shape) < share, rng.choice([127, 128, 129, 255], shape), x)
 
 
-@pytest.mark.parametrize("target", runnable_targets())
+@pytest.mark.parametrize("target", LEVELS)
 @pytest.mark.parametrize(("shape", "weight_shape", "options"), LAYERS)
 def test_products_of_rectified_bytes_are_exact(shape, weight_shape, options, target):
     weights = integers(weight_shape, np.int8, seed=1).astype(np.int32)
@@ -91,7 +141,7 @@ def test_products_of_rectified_bytes_are_exact(shape, weight_shape, options, tar
     check(function, *(x.astype(np.uint8) for x in inputs), target=target, tolerance=0)
 
 
-@pytest.mark.parametrize("target", runnable_targets())
+@pytest.mark.parametrize("target", LEVELS)
 def test_layers_of_one_shape_whose_weights_differ_in_range(target):
     """Only the second can saturate, so they must not share a kernel."""
 
@@ -114,7 +164,6 @@ def test_avx2_multiplies_bytes_where_few_sums_saturate(zero, most, as_bytes):
     assert any("tile_u8" in name for name in code) == as_bytes
 
 
-@pytest.mark.skipif("x86-64-v3" not in TARGETS, reason="this CPU has no AVX2")
 @pytest.mark.parametrize(
     ("channels", "taps", "dtype", "zero", "extreme", "kernel"),
     [
@@ -195,7 +244,6 @@ def test_weights_wider_than_a_byte_take_the_generic_kernel():
     ]
 
 
-@pytest.mark.skipif(not bf16_dot(parse_target("cpu")), reason="this CPU has no bf16 products")
 @pytest.mark.parametrize(("shape", "weight_shape", "options"), LAYERS)
 def test_bf16_rounds_the_operands_and_sums_in_f32(shape, weight_shape, options):
     def rounded(array):
@@ -205,30 +253,30 @@ def test_bf16_rounds_the_operands_and_sums_in_f32(shape, weight_shape, options):
         return model_of(lambda x: product(x, ops.constant(weights), options), shape)
 
     x, weights = normal(*shape), normal(*weight_shape, seed=1)
-    actual = Module(artifact_of(model(weights), precision="bf16")).run({"x0": x})["y0"]
-    assert_close(actual, evaluate(model(rounded(weights)), {"x0": rounded(x)})["y0"])
+    (run,) = runners(artifact_of(model(weights), AVX512_BF16, precision="bf16"), [2])
+    assert_close(run({"x0": x})["y0"], evaluate(model(rounded(weights)), {"x0": rounded(x)})["y0"])
 
 
 @pytest.mark.parametrize(
-    "target", ["llvm -mtriple=aarch64 -mcpu=neoverse-v1", "aarch64", "riscv64"]
+    ("target", "layers"), [(NEOVERSE, LAYERS), ("aarch64", LAYERS[3:4]), ("riscv64", LAYERS[3:4])]
 )
-def test_other_machines_under_qemu(target, tmp_path):
-    shape, weight_shape, options = LAYERS[3]
-    whole = integers(weight_shape, np.int8)
+def test_other_machines_under_qemu(target, layers):
+    """All the layers are one model, because linking it is most of the time."""
 
-    def function(x):
-        exact = product(centred(x, 9), ops.constant(whole.astype(np.int32)), options)
-        # These are exact in bf16. The negation keeps them from being taken for integers.
-        pixels = ops.neg(ops.cast(x, DType.f32))
-        return exact, product(pixels, ops.constant(whole.astype(np.float32)), options)
+    def products(*inputs):
+        for x, (_, weight_shape, options) in zip(inputs, layers, strict=True):
+            whole = integers(weight_shape, np.int8)
+            yield product(centred(x, 9), ops.constant(whole.astype(np.int32)), options)
+            # These are exact in bf16. The negation keeps them from being taken for integers.
+            pixels = ops.neg(ops.cast(x, DType.f32))
+            yield product(pixels, ops.constant(whole.astype(np.float32)), options)
 
-    x = integers(shape, np.uint8)
-    model = model_of(function, x)
-    module = Module(artifact_of(model, target, precision="bf16"))
-    library = module.export_library(tmp_path / "libmodel.a").library
-    outputs, _ = c_programs.run(module.target, library, [x], threads=1)
-    for found, wanted in zip(outputs, evaluate(model, {"x0": x}).values(), strict=True):
-        assert_close(found, wanted)
+    inputs = {f"x{n}": integers(shape, np.uint8) for n, (shape, _, _) in enumerate(layers)}
+    model = model_of(lambda *given: tuple(products(*given)), *inputs.values())
+    (run,) = runners(artifact_of(model, target, precision="bf16"), [1])
+    expected = evaluate(model, inputs)
+    for name, found in run(inputs).items():
+        assert_close(found, expected[name])
 
 
 @pytest.mark.parametrize(("dtype", "zero"), [(DType.u8, 0), (DType.u8, 185), (DType.i8, -3)])
@@ -243,9 +291,6 @@ def test_quantizing_and_dequantizing_is_rounding_and_clipping(dtype, zero):
 
 @pytest.mark.parametrize("form", ["QDQ", "QOperator", "dynamic"])
 def test_a_network_as_onnx_runtime_quantizes_it(form, tmp_path):
-    onnxruntime = pytest.importorskip("onnxruntime")
-    from onnxruntime import quantization
-
     model = parse("""(float[1, 3, 20, 20] x) => (float[1, 10] y) {
         a = Conv<pads=[1, 1, 1, 1]>(x, w1)  b = Relu(a)  c = Conv<strides=[2, 2]>(b, w2)
         d = Flatten(c)  y = MatMul(d, w3) }""")

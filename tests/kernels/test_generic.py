@@ -4,12 +4,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.graphs import check, normal, weights
-from tests.support.native import runnable_targets
+from tests.support.processors import LEVELS
 from treadle.graph import ops
 from treadle.ir.dtypes import DType
 
 
-@pytest.mark.parametrize("target", runnable_targets())
+@pytest.mark.parametrize("target", LEVELS)
 @pytest.mark.parametrize("shape", [(), (1, 1), (100_003,), (3000, 7), (5, 1, 300, 32)])
 def test_elementwise(shape, target):
     kernels = check(lambda x, y: ops.mul(ops.exp(x), ops.add(y, 2)), shape, shape, target=target)
@@ -30,7 +30,7 @@ def test_reductions_in_other_dtypes(dtype):
     check(lambda x: (ops.reduce(x, "min", [1]), ops.reduce(x, "max", [0])), x)
 
 
-@pytest.mark.parametrize("target", runnable_targets())
+@pytest.mark.parametrize("target", LEVELS)
 @pytest.mark.parametrize("axis", [0, 1, 2])
 def test_gather(axis, target):
     indices = np.array([[0, -1, 3], [2, 2, -4]])

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from tests.support.graphs import artifact_of, check, model_of, normal, weights
-from tests.support.native import Native, runnable_targets
+from tests.support.native import Native
+from tests.support.processors import LEVELS
 from treadle.codegen.lower import lower_to_llvm
 from treadle.graph import ops
 from treadle.kernels.cpu.tile import Tile, tile_intrinsic
@@ -36,7 +37,7 @@ def test_a_tile_fills_most_registers_and_no_more(name):
     assert target.vector_registers * 3 // 4 <= sums < target.vector_registers - tile.vectors
 
 
-@pytest.mark.parametrize("target", runnable_targets())
+@pytest.mark.parametrize("target", LEVELS)
 @pytest.mark.parametrize(
     ("rows", "depth", "columns"),
     [(1, 1, 1), (1, 512, 1000), (49, 33, 80), (300, 17, 5), (13, 2311, 200), (700, 1100, 130)],
@@ -49,7 +50,7 @@ def test_by_weights(rows, depth, columns, target):
     assert check(layer, (rows, depth), (rows, columns), target=target) == ["matmul"]
 
 
-@pytest.mark.parametrize("target", runnable_targets())
+@pytest.mark.parametrize("target", LEVELS)
 @pytest.mark.parametrize(("rows", "depth"), [(48, 16), (53, 7), (1001, 64)])
 def test_shallow_sums_need_no_tile_function(rows, depth, target):
     def layer(x, residual):
@@ -79,7 +80,7 @@ def test_symbolic_rows():
     check(lambda x: ops.matmul(x, weights(1000, 70)), ("b", "n", 1000), sizes=sizes)
 
 
-@pytest.mark.parametrize("target", runnable_targets())
+@pytest.mark.parametrize("target", LEVELS)
 @pytest.mark.parametrize("transposed", [False, True])
 def test_every_size_symbolic(transposed, target):
     shapes = [(2, 3, 4, 5), (1, 20, 1700, 70), (3, 9, 0, 2), (1, 1, 1, 130), (2, 4, 4, 0)]

@@ -7,11 +7,10 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 from tests.kernels.test_conv import window_of
-from tests.support.graphs import artifact_of, model_of, normal
-from tests.support.native import runnable_targets
+from tests.support.graphs import artifact_of, model_of, normal, runners
+from tests.support.processors import LEVELS
 from treadle.graph import ops
 from treadle.kernels.cpu import outliers, winograd
-from treadle.module import Module
 
 SHAPE = 2, 37, 14, 17
 WEIGHTS = normal(70, 37, 3, 3, seed=1)
@@ -26,8 +25,8 @@ def convolve(x, weights, pads=(1, 1)):
 def compiled(function, *shapes, **options):
     artifact = artifact_of(model_of(function, *shapes), **options)
     assert any(site.kernel.startswith("winograd") for site in artifact.manifest.sites)
-    module = Module(artifact, 2)
-    return lambda *arrays: module.run({f"x{n}": x for n, x in enumerate(arrays)})["y0"]
+    (run,) = runners(artifact, [2])
+    return lambda *arrays: run({f"x{n}": x for n, x in enumerate(arrays)})["y0"]
 
 
 @cache
@@ -66,7 +65,7 @@ def spotted(value, shape=SHAPE, channels=slice(None), seed=0):
     return x
 
 
-@pytest.mark.parametrize("target", runnable_targets())
+@pytest.mark.parametrize("target", LEVELS)
 @pytest.mark.parametrize("value", [np.inf, -np.inf, np.nan, 1e7, -9999, 1e25])
 @pytest.mark.parametrize("channels", [3, 36, slice(None)])
 def test_a_value_reaches_only_the_windows_that_hold_it(value, channels, target):

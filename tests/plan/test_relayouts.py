@@ -2,11 +2,11 @@ import pytest
 
 from tests.kernels.test_conv import conv
 from tests.support.graphs import check
-from tests.support.native import runnable_targets
+from tests.support.processors import LEVELS
 from treadle.graph import ops
 
 
-@pytest.mark.parametrize("target", runnable_targets())
+@pytest.mark.parametrize("target", LEVELS)
 def test_convolutions_between_row_major_tensors(target):
     def function(x):
         positive = ops.maximum(x, 0)

@@ -10,7 +10,7 @@ import sys
 
 import numpy as np
 
-from tests.support.native import runnable_targets
+from tests.support.processors import native_levels
 from tests.support.schedules import gemm_intrin, quick_build, whole_numbers
 from treadle import ScheduleError, te
 from treadle.ir import index as ix
@@ -224,7 +224,7 @@ def check(seed, on_gpu=False):
     inputs, result, reference = (matmul, convolution, stencil, reduction)[seed % 4](size)
     try:
         s = random_schedule(rng, result, on_gpu)
-        target = rng.choice(GPUS if on_gpu else runnable_targets())
+        target = rng.choice(GPUS if on_gpu else native_levels())
         f = quick_build(s, [*values, *inputs, result], target)
     except ScheduleError:
         return False

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import treadle
-from tests.support.native import Native, runnable_targets
+from tests.support.native import Native
+from tests.support.processors import LEVELS, need_native
 from tests.support.schedules import (
     check_matmul,
     gemm_intrin,
@@ -12,6 +13,7 @@ from tests.support.schedules import (
     whole_numbers,
 )
 from treadle import ScheduleError, te, tir
+from treadle.targets import parse_target
 
 AXPY = """
 define i32 @axpy(ptr %c, float %a, ptr %b) {
@@ -177,8 +179,9 @@ def test_binding_the_outer_tensor_names_the_one_that_was_meant():
         te.decl_tensor_intrin(c.op, lambda ins, outs: 0, binds={A: te.decl_buffer((4,))})
 
 
-@pytest.mark.parametrize("target", runnable_targets())
+@pytest.mark.parametrize("target", LEVELS)
 def test_the_compilers_micro_kernel(target):
+    need_native(parse_target(target))
     s, A, B, C = matmul(30, 100, 23)
     panel = s.cache_read(B, "local", [C])
     outer, inner = zip(*map(s[C].split, s[C].leaf_iter_vars, (13, 48, 10)), strict=True)

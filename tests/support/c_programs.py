@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from onnx.helper import np_dtype_to_tensor_dtype, tensor_dtype_to_np_dtype
 
-from tests.support import needs
+from tests.support import needs, processors
 from treadle.export.linking import program_flags
 from treadle.targets import parse_target
 
@@ -18,12 +18,16 @@ _QEMU_CPUS = {"aarch64": "cortex-a53", "riscv64": "rv64,v=true,vlen=128,vext_spe
 
 def tools(target):
     """The C compiler for a target, and what comes before a program in the command that runs it."""
-    if target.triple == parse_target("cpu").triple:
+    if processors.is_native(target):
         return needs.tool("gcc"), []
+    processors.need_emulated(target)
     machine = target.triple.partition("-")[0]
-    compiler = needs.tool(f"{machine}-linux-gnu-gcc", f"gcc-{machine}-linux-gnu")
     qemu = needs.tool(f"qemu-{machine}", "qemu-user")
-    cpu = "max" if "dotprod" in target.features else _QEMU_CPUS[machine]
+    if target.triple == parse_target("cpu").triple:
+        return needs.tool("gcc"), [qemu, "-cpu", "max"]
+    package = f"gcc-{machine.replace('_', '-')}-linux-gnu"
+    compiler = needs.tool(f"{machine}-linux-gnu-gcc", package)
+    cpu = "max" if "dotprod" in target.features else _QEMU_CPUS.get(machine, "max")
     return compiler, [qemu, "-cpu", cpu, "-L", f"/usr/{machine}-linux-gnu"]
 
 

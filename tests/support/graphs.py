@@ -2,9 +2,12 @@
 
 import tempfile
 from functools import cache, lru_cache, partial
+from pathlib import Path
 
 import numpy as np
 
+from tests.support import c_programs
+from tests.support.processors import is_native
 from treadle import artifact
 from treadle.codegen.backend import compile_function
 from treadle.codegen.device import device_kernel
@@ -89,13 +92,24 @@ def artifact_of(model, target="cpu", math="default", back_end=False, **planning)
 
 def engines(model, target="cpu"):
     """The evaluator and the compiled code, each as a function from inputs to outputs."""
-    compiled = artifact_of(model, target)
-    return partial(evaluate, model), Module(compiled, 2, _simulator(compiled)).run
+    return partial(evaluate, model), *runners(artifact_of(model, target), [2])
 
 
-def _simulator(compiled):
+def runners(compiled, threads=(1, 3)):
+    """Functions from inputs to outputs: one for each number of threads, where code runs here."""
     target = compiled.manifest.target
-    return "sim:check" if target.gpu else "sim" if target.is_vector_engine else None
+    if target.gpu or target.is_vector_engine:
+        return [Module(compiled, device="sim:check" if target.gpu else "sim").run]
+    if is_native(target):
+        return [Module(compiled, each).run for each in threads]
+    return [partial(_emulate, Module(compiled), threads[-1])]
+
+
+def _emulate(module, threads, inputs):
+    with tempfile.TemporaryDirectory() as folder:
+        library = module.export_library(Path(folder, "libmodel.a")).library
+        outputs, _ = c_programs.run(module.target, library, list(inputs.values()), threads)
+    return {f"y{n}": output for n, output in enumerate(outputs)}
 
 
 def assert_close(actual, expected, tolerance=2e-5):
@@ -112,14 +126,11 @@ def assert_close(actual, expected, tolerance=2e-5):
 def check(function, *inputs, sizes=({},), target="cpu", math="default", tolerance=2e-5):
     """Runs one compile at each of `sizes`, and gives its kernels' names.
 
-    A CPU runs it on one thread and on three. Any other machine is simulated, with every check.
+    A CPU runs it on one thread and on three. Any other is emulated, or simulated with checks.
     """
     model = model_of(function, *inputs)
     compiled = artifact_of(model, target, math)
-    if device := _simulator(compiled):
-        modules = [Module(compiled, device=device)]
-    else:
-        modules = [Module(compiled, threads) for threads in (1, 3)]
+    runs = runners(compiled)
     for size in sizes:
         arrays = {
             f"x{n}": x
@@ -128,7 +139,7 @@ def check(function, *inputs, sizes=({},), target="cpu", math="default", toleranc
             for n, x in enumerate(inputs)
         }
         expected = evaluate(model, arrays)
-        for module in modules:
-            for name, actual in module.run(arrays).items():
+        for run in runs:
+            for name, actual in run(arrays).items():
                 assert_close(actual, expected[name], tolerance)
     return [site.kernel.rpartition("_")[0] for site in compiled.manifest.sites]

@@ -15,6 +15,7 @@ from typing import Any
 import llvmlite.binding as llvm
 import numpy as np
 
+from tests.support.processors import need_native
 from treadle.codegen.backend import compile_function
 from treadle.ir import abi
 from treadle.ir import nodes as ir
@@ -24,13 +25,6 @@ from treadle.targets.target import MathMode, Target
 
 _Word = ctypes.c_int64
 _Kernel = ctypes.CFUNCTYPE(None, _Word, _Word, _Word)
-
-
-def runnable_targets() -> list[str]:
-    """The x86-64 levels that this machine can run, or just the machine itself."""
-    host = parse_target("cpu")
-    levels = ("x86-64-v2", "x86-64-v3", "x86-64-v4")
-    return [name for name in levels if parse_target(name).features <= host.features] or ["cpu"]
 
 
 class Native:
@@ -49,9 +43,11 @@ class Native:
             texts = [compile_function(each, target, math).llvm_ir for each in functions]
             self.engine = VectorEngine(texts, [f.name for f in functions if f.is_kernel], {})
             return
+        codes = [compile_function(each, target, math).code for each in functions]
+        need_native(target)
         builder = llvm.JITLibraryBuilder().add_current_process()
-        for function in functions:
-            builder.add_object_img(compile_function(function, target, math).code)
+        for function, code in zip(functions, codes, strict=True):
+            builder.add_object_img(code)
             builder.export_symbol(function.name)
         self._jit = llvm.create_lljit_compiler()
         self._library = builder.link(self._jit, "test")
