@@ -122,6 +122,13 @@ def test_bounds_checks_are_on_unless_they_are_turned_off(treadle, sources):
     assert "compiled already" in treadle("run module.trd --no-bounds-checks", 1).err
 
 
+@pytest.mark.parametrize("command", ["run", "inspect", "tune"])
+def test_another_kind_of_source_is_not_called_a_damaged_model(treadle, sources, command):
+    Path("k.mlirbc").write_bytes(b"ML\xefR\x01")
+    assert "it is bytecode" in treadle(f"{command} k.mlirbc", 1).err
+    assert "is loop IR" in treadle(f"{command} {sources}/k.tir", 1).err
+
+
 def test_output_as_tvmc_spells_it(treadle, sources):
     treadle(f"run {sources}/k.mlir --fill-mode ones --input-shapes x:[2] --output y.npz")
     assert np.load("y.npz")["output_0"].tolist() == [2, 1]

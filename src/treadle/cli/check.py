@@ -35,7 +35,7 @@ def command(
 ) -> None:
     """Compare a compiled model with the NumPy evaluator, and name the first kernel that differs."""
     from treadle.cli import steps
-    from treadle.frontends.source import open_source
+    from treadle.frontends.source import is_loop_ir, open_source
     from treadle.module import Module
     from treadle.tools.check import check, tolerance_for
     from treadle.tools.locate import diagnose
@@ -43,7 +43,7 @@ def command(
     shapes, given = steps.read_shapes(input_shapes), steps.read_inputs(inputs)
     chosen = steps.options_of(target, shapes, precision, math, no_vectorize, debug, disabled_pass)
     tolerance, device = tolerance_for(precision, tolerance), _device_for(chosen, device)
-    if steps.is_loop_ir(model):
+    if is_loop_ir(model):
         _check_loops(model, chosen, device, tolerance)
         return
     source = open_source(model)

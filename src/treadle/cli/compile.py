@@ -64,6 +64,7 @@ def command(
     from treadle.artifact.files import saving
     from treadle.cli import steps
     from treadle.export import export_library, is_library
+    from treadle.frontends.source import is_loop_ir
     from treadle.module import OTHER_FORMAT, Module
     from treadle.options import with_records
     from treadle.tools.calls import signature
@@ -82,7 +83,7 @@ def command(
             f"--cross-compiler links a library, but {output} is an artifact\n"
             "  Leave it out, or give -o a name such as libmodel.so."
         )
-    if steps.is_loop_ir(model) and (is_library(output) or "graph" in forms):
+    if is_loop_ir(model) and (is_library(output) or "graph" in forms):
         raise InputError(
             f"{model} is loop IR, which has no graph and no entry for a library\n"
             "  Give -o a name such as kernel.trd, and --dump-code any of ir, ll and asm."
@@ -139,11 +140,11 @@ def _build(model: str, chosen: Options, forms: list[str], listing: Listing | Non
     from treadle.cli import steps
     from treadle.codegen.workers import Workers
     from treadle.compiler import build, build_program
-    from treadle.frontends.source import open_source
+    from treadle.frontends.source import is_loop_ir, open_source
 
     watch = listing.watch if listing else None
     dump = [*forms, "asm"] if listing and "llvm" in listing.after else forms
-    if steps.is_loop_ir(model):
+    if is_loop_ir(model):
         from treadle.tools.loop_files import loose_program, read_functions
 
         with Workers() as workers:

@@ -46,7 +46,7 @@ def command(
     """Shrink a failing model or loop-IR file to a small one that fails in the same way."""
     from treadle.artifact.files import saving, writable
     from treadle.cli import steps
-    from treadle.frontends.source import open_source
+    from treadle.frontends.source import is_loop_ir, open_source
     from treadle.runtime import check_device
     from treadle.targets import parse_target
     from treadle.tools.arrays import write_arrays
@@ -56,7 +56,7 @@ def command(
     from treadle.tools.reduce.loops import reduce_loops
     from treadle.tools.reduce.models import ModelReducer
 
-    is_loops, shapes = steps.is_loop_ir(model), steps.read_shapes(input_shapes)
+    is_loops, shapes = is_loop_ir(model), steps.read_shapes(input_shapes)
     output = output or Path("reduced.tir" if is_loops else "reduced.onnx")
     steps.refuse_to_overwrite(output, model)
     endings = (".tir", ".ir") if is_loops else (".onnx", ".pb")

@@ -14,6 +14,7 @@ from treadle.cli.terminal import progress_bar, say
 from treadle.errors import InputError
 from treadle.frontends.binding import Binding, UnboundInputError
 from treadle.frontends.mlir.text import is_mlir
+from treadle.frontends.source import is_loop_ir, open_source
 from treadle.runtime import check_device
 from treadle.targets import parse_target
 from treadle.tools.given import Given, fit, read_given
@@ -118,8 +119,6 @@ def open_or_compile(
     disabled: list[str] | None = None,
     no_bounds_checks: bool = False,
 ) -> Artifact:
-    from treadle.frontends.source import open_source
-
     if not is_artifact(model):
         check_device(device, parse_target("cpu" if target is None else target))
         options = options_of(
@@ -181,10 +180,6 @@ def refuse_other_ending(output: Path, endings: Collection[str], remedy: str) -> 
 def label(model: str) -> str:
     """For a file that may be passed on, which should say nothing of this machine's folders."""
     return Path(model).name if os.path.exists(model) else model
-
-
-def is_loop_ir(path: str) -> bool:
-    return path.lower().endswith((".tir", ".ir"))
 
 
 def is_artifact(path: str) -> bool:

@@ -61,7 +61,16 @@ def open_source(model: ModelLike, example_inputs: object = None) -> Source:
     is_remote = isinstance(model, str) and "://" in model
     if isinstance(model, str | os.PathLike) and not is_remote and is_mlir(model):
         return MlirFile.open(os.fspath(model))
+    if isinstance(model, str | os.PathLike) and not is_remote and is_loop_ir(model):
+        raise ModelError(
+            f"{os.fspath(model)} is loop IR, which has no entry to run\n"
+            "  Give it to `treadle compile`, `treadle check` or `treadle reduce`."
+        )
     return model if isinstance(model, Source) else open_onnx(model)
+
+
+def is_loop_ir(path: str | os.PathLike[str]) -> bool:
+    return os.fspath(path).lower().endswith((".tir", ".ir"))
 
 
 def open_onnx(model: OnnxLike) -> _FileSource | _ZooSource:

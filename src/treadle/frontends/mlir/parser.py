@@ -63,7 +63,7 @@ def parse(file: MlirFile, supported: Container[str]) -> Operation:
         first = error.error_diagnostics[0]
         location = _location(first.location, Location(file, 1, 1))
         raise location.error(
-            first.message.strip(), "Treadle reads the syntax of MLIR 22."
+            first.message.strip(), "Treadle reads the syntax of MLIR 22, in UTF-8."
         ) from None
     reader = _Reader(supported)
     root = reader.operation(module.operation, None, Location(file, 1, 1))

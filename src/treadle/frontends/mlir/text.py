@@ -21,7 +21,7 @@ _SHOWN = 120
 
 
 def is_mlir(path: str | os.PathLike[str]) -> bool:
-    return os.fspath(path).lower().endswith(".mlir")
+    return os.fspath(path).lower().endswith((".mlir", ".mlirbc"))
 
 
 @dataclass(frozen=True)

@@ -205,7 +205,7 @@ class OnnxFile:
     def _damaged(self) -> ModelError:
         return self._error(
             "it is not an ONNX model, or it is damaged",
-            "Give a file that onnx.save or an ONNX exporter wrote.",
+            "Give a file that onnx.save or an ONNX exporter wrote, or MLIR named *.mlir.",
         )
 
     def _error(self, cause: str, remedy: str) -> ModelError:
