@@ -41,6 +41,13 @@ def test_a_long_sum(declared, axes):
     np.testing.assert_allclose(total, 0.1 * 512 * 512 * len(axes), rtol=1e-6)
 
 
+@pytest.mark.parametrize("axes", [[0], [0, 1]])
+def test_a_long_sum_in_f64(axes):
+    x = np.full((512 * 512, 2), 0.1)
+    _, run = engines(model_of(lambda x: ops.reduce(x, "add", axes), x))
+    np.testing.assert_allclose(run({"x0": x})["y0"], 0.1 * 512 * 512 * len(axes), rtol=1e-13)
+
+
 @pytest.mark.parametrize("target", ["gfx906", "ve"])
 @pytest.mark.parametrize(("shape", "axis"), [(("n", 64), 0), ((1, "n"), 1)])
 def test_a_long_sum_on_a_device(shape, axis, target):

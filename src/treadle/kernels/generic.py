@@ -89,30 +89,39 @@ def _is_long_sum(compute: Compute) -> bool:
     return not ix.at_most(ix.product(total.shape), sums.LONGEST_CHAIN)
 
 
+def _in_f64(compute: Compute) -> Compute:
+    """Each addition waits for the last in either dtype, so with no product to make, f64 is free."""
+    assert compute.reduction
+    return Compute(
+        compute.shape,
+        lambda i, r: ex.convert(compute.terms(i, r)[0], DType.f64),
+        lambda i, element: compute.store(i, ex.convert(element, DType.f32)),
+        Reduction("add", DType.f64, compute.reduction.shape),
+    )
+
+
 def _in_blocks(frame: Frame, compute: Compute) -> Compute:
     """A sum as a computation with no reduction, whose every element has loops of its own."""
     b, total, last = frame.b, compute.reduction, _contiguous_terms(frame)
     assert isinstance(total, Reduction)
-    # Each addition waits for the last in either dtype, so with no product to make, f64 is free.
-    dtype = DType.f64 if isinstance(frame.node.op, g.Reduce) else total.dtype
+    dtype = total.dtype
 
     def term(i: Shape, r: Shape) -> Expr:
-        return ex.convert(compute.terms(i, r)[0], dtype)
+        return compute.terms(i, r)[0]
 
     def along_lanes(i: Shape, _: Shape) -> Expr:
         assert last is not None
         shape = *total.shape[:last], *total.shape[last + 1 :], total.shape[last]
-        lanes = frame.machine.lanes(total.dtype)
-        whole = sums.reduce_in_lanes(
+        lanes = frame.machine.lanes(dtype)
+        return sums.reduce_in_lanes(
             b, "add", dtype, shape, lanes, lambda r: term(i, (*r[:last], r[-1], *r[last:-1]))
         )
-        return ex.convert(whole, total.dtype)
 
     def in_turn(i: Shape, _: Shape) -> Expr:
         part = accumulator(b, "add", dtype)
         with sums.reducing(b, "add", [part], total.shape) as r:
             b.assign(part, ex.add(part, term(i, r)))
-        return b.let(ex.convert(part, total.dtype))
+        return b.let(part)
 
     return Compute(compute.shape, in_turn if last is None else along_lanes, compute.store)
 
@@ -149,7 +158,8 @@ def _schedule(frame: Frame, compute: Compute) -> tuple[Compute, Stage]:
     """Loops in memory order, vectors along the contiguous axis, and tasks of equal work."""
     work = ix.product(compute.reduction.shape if compute.reduction else ())
     if _is_long_sum(compute):
-        compute = _in_blocks(frame, compute)
+        is_plain = isinstance(frame.node.op, g.Reduce) and frame.result.dtype is DType.f32
+        compute = _in_f64(compute) if is_plain else _in_blocks(frame, compute)
     stage, minor = Stage.of(compute), frame.group.minor
     lanes = frame.machine.lanes(frame.result.dtype)
     spatial = list(stage.axes)
