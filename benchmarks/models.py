@@ -133,8 +133,11 @@ def _resnet18():
     return model
 
 
-def torch_model(name):
-    """A module that takes the inputs in order and returns one tensor."""
+def torch_model(name, config=None):
+    """A module that takes the inputs in order and returns one tensor.
+
+    With a configuration of transformers, it has that one's sizes, and random weights.
+    """
     import torch
     import transformers
 
@@ -146,11 +149,12 @@ def torch_model(name):
         "bert-base": (transformers.AutoModel, "google-bert/bert-base-uncased"),
         "distilgpt2": (transformers.AutoModelForCausalLM, "distilbert/distilgpt2"),
     }[name]
+    model = loader.from_config(config) if config else loader.from_pretrained(repository)
 
     class FirstOutput(torch.nn.Module):
         def __init__(self):
             super().__init__()
-            self.model = loader.from_pretrained(repository)
+            self.model = model
             self.model.config.use_cache = False
 
         def forward(self, first, second=None, third=None):
@@ -160,6 +164,23 @@ def torch_model(name):
     return FirstOutput().eval()
 
 
+def write_onnx(name, model, exporter, file):
+    import torch
+
+    example = inputs(name, batch=2, tokens=16, padded=True) if name in TEXT_INPUTS else inputs(name)
+    arguments = tuple(map(torch.from_numpy, example.values()))
+    axes = {0: "batch", 1: "tokens"} if name in TEXT_INPUTS else {}
+    options = {
+        "script": {"opset_version": 17, "dynamic_axes": dict.fromkeys(example, axes)},
+        "dynamo": {"verbose": False, "dynamic_shapes": [axes] * len(arguments) if axes else None},
+    }[exporter]
+    with torch.no_grad():
+        torch.onnx.export(
+            model, arguments, file, dynamo=exporter == "dynamo",
+            input_names=list(example), output_names=["output"], **options,
+        )  # fmt: skip
+
+
 def _export(name):
     import torch
 
@@ -167,19 +188,9 @@ def _export(name):
         run = export(RECIPES[name], path(name))
         return {case: run(arrays) for case, arrays in cases(name).items()}
     model = torch_model(name)
-    example = inputs(name, batch=2, tokens=16, padded=True) if name in TEXT_INPUTS else inputs(name)
-    arguments = tuple(map(torch.from_numpy, example.values()))
-    common = {"input_names": list(example), "output_names": ["output"]}
-    axes = {0: "batch", 1: "tokens"} if name in TEXT_INPUTS else {}
+    for exporter in EXPORTERS:
+        write_onnx(name, model, exporter, path(name, exporter))
     with torch.no_grad():
-        torch.onnx.export(
-            model, arguments, path(name, "script"), dynamo=False, opset_version=17,
-            dynamic_axes=dict.fromkeys(example, axes), **common,
-        )  # fmt: skip
-        torch.onnx.export(
-            model, arguments, path(name, "dynamo"), dynamo=True, verbose=False,
-            dynamic_shapes=[axes] * len(arguments) if axes else None, **common,
-        )  # fmt: skip
         return {
             case: model(*map(torch.from_numpy, arrays.values())).numpy()
             for case, arrays in cases(name).items()

@@ -25,8 +25,9 @@ def test_an_example_passes_its_own_check(path, capsys):
 
 
 def test_generated_text_is_that_of_transformers(capsys):
-    if not models.is_prepared("distilgpt2-cache"):
-        pytest.skip("needs the exported models: python -m benchmarks.models")
+    for file in ("config.json", "tokenizer.json", "model.safetensors"):
+        needs.download("distilbert/distilgpt2", file)
+    models.prepare(["distilgpt2-cache"])
     runpy.run_path(str(GENERATE_TEXT))["main"](models.path("distilgpt2-cache"))
     assert "All 40 tokens" in capsys.readouterr().out
 

@@ -4,6 +4,7 @@ import _ctypes
 import ctypes
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 from ctypes import POINTER, Structure, byref, c_char_p, c_int64, c_void_p
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +15,7 @@ import pytest
 import treadle
 from tests.support.graphs import artifact_of, assert_close, model_of, normal, weights
 from tests.support.needs import missing
+from tests.support.programs import artifact, visits
 from tests.test_compiler import ROWS
 from treadle.graph import ops
 from treadle.module import Module
@@ -101,8 +103,35 @@ def test_a_bad_input_leaves_the_model_usable(library, model, change, message):
     assert run(library, model, tensor(x), tensor(x))[::2] == (0, "")
 
 
+def test_a_second_call_at_once_is_refused(tmp_path):
+    library = exported(Module(artifact(visits)), tmp_path)
+    model, plan = library.m1_create(1), np.array([1, 1, 100_000])
+
+    def call(_):
+        status = library.m1_run(model, byref(tensor(plan, I64)), (Tensor * 3)())
+        return status, library.m1_error(model) if status else b""
+
+    with ThreadPoolExecutor(2) as callers:
+        rounds = (sorted(callers.map(call, range(2))) for _ in range(50))
+        first, second = next(each for each in rounds if each[1][0])
+    assert (first[0], second[0], b"one call at a time" in second[1]) == (0, BAD_INPUT, True)
+    assert (call(0)[0], library.m1_error(model)) == (0, b"")
+    library.m1_destroy(model)
+
+
+def test_a_loaded_library_outlasts_a_new_export_to_its_path(tmp_path):
+    def module(factor):
+        return Module(artifact_of(model_of(lambda x: ops.mul(x, factor), (2,))))
+
+    library, x = exported(module(2.0), tmp_path), normal(2)
+    module(3.0).export_library(tmp_path / "libm1.so")
+    model = library.m1_create(1)
+    assert_close(as_array(run(library, model, tensor(x))[1]), 2 * x)
+    library.m1_destroy(model)
+
+
 def test_sizes_that_no_memory_holds(library, model):
-    vast = Tensor(4096, F32, 2, (c_int64 * 2)(2**60, 8))
+    vast = Tensor(4096, F32, 2, (c_int64 * 2)(2**45, 8))
     status, _, error = run(library, model, vast, vast)
     assert (status, error[:13]) == (1, "out of memory")
 
@@ -145,17 +174,16 @@ def test_destroy_ends_the_threads(library, pause):
         assert time.monotonic() < deadline
 
 
-def test_a_processor_that_lacks_a_feature(tmp_path):
-    lacking = sorted(host.architecture().features.keys() - host.features())
-    if not lacking:
-        pytest.skip("this processor has every feature")
-    target = replace(host.target(), name="newer", features=host.features() | {lacking[0]})
+def test_a_processor_that_lacks_a_feature(tmp_path, monkeypatch):
+    target, known = replace(host.target(), name="newer"), host.architecture().features
+    lacking = min(target.features)
+    monkeypatch.setitem(known, lacking, replace(known[lacking], flag="not_yet_made"))
     library = exported(Module(artifact_of(model_of(lambda x: x, (1,)), target)), tmp_path)
     model, x = library.m1_create(1), normal(1)
     status, _, error = run(library, model, tensor(x))
     library.m1_destroy(model)
     assert status == 4
-    assert f"built for 'newer' ({target.cpu}), but this CPU lacks {lacking[0]}." in error
+    assert f"built for 'newer' ({target.cpu}), but this CPU lacks {lacking}." in error
 
 
 def test_an_artifact_of_format_1_and_a_library_closed_too_soon(tmp_path):

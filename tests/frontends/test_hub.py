@@ -4,9 +4,11 @@ import shutil
 import sys
 from types import SimpleNamespace
 
+import huggingface_hub
 import numpy as np
 import onnxruntime
 import pytest
+from huggingface_hub import errors
 
 import treadle
 from tests.support import needs
@@ -14,9 +16,6 @@ from tests.support.linear import assert_is_linear, save_external
 from treadle.errors import ModelError
 from treadle.frontends.source import open_source
 from treadle.tools.check import relative_error
-
-huggingface_hub = pytest.importorskip("huggingface_hub")
-errors = pytest.importorskip("huggingface_hub.errors")
 
 
 def http_error(status):

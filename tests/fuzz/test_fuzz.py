@@ -10,7 +10,6 @@ from tests.fuzz.compare import compare
 
 @pytest.mark.parametrize("seed", range(40))
 def test_a_random_graph_matches_another_engine(seed):
-    pytest.importorskip("onnxruntime")
     compare(seed)
 
 

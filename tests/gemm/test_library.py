@@ -122,6 +122,13 @@ def test_bad_arguments(simulated, arguments, message):
         simulated.gemm(*arguments)
 
 
+def test_a_changed_number_in_the_index_is_refused(library, tmp_path):
+    text = (library / "index.json").read_text()
+    (tmp_path / "index.json").write_text(text.replace('"tile": [', '"tile": [1', 1))
+    with pytest.raises(ArtifactError, match="does not match its checksum"):
+        treadle.gemm.load(tmp_path, device="sim")
+
+
 def test_a_library_of_the_first_version_still_runs():
     a, b = numbers(9, 70), numbers(70, 10)
     np.testing.assert_array_equal(treadle.gemm.load(FROZEN, device="sim").gemm(a, b), a @ b)

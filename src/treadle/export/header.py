@@ -59,7 +59,7 @@ typedef struct {
 
 #endif
 
-/* Holds threads and working memory. It serves one call at a time: for more, create more. */
+/* Holds threads and working memory. It refuses a second call at once: for more, create more. */
 typedef struct ${name}_model ${name}_model;
 
 /* Runs on at most `threads` threads, counting the caller's, or with 0 on $default_threads.

@@ -33,8 +33,11 @@ class _Handle(enum.IntEnum):
     CONTEXT = 1
     #: Why this processor cannot run the kernels, or 0.
     OBJECTION = 2
+    #: Whether a run is under way, and whether another has been refused since it began.
+    IS_BUSY = 3
+    HAS_REFUSED = 4
     #: The outputs of the last run that succeeded, as `ir.abi` lists them. The message follows.
-    OUTPUTS = 3
+    OUTPUTS = 5
 
 
 class Interface:
@@ -42,9 +45,12 @@ class Interface:
         self._manifest, self.constants = manifest, Constants()
         self._input_starts, self._output_starts = map(_starts, (manifest.inputs, manifest.outputs))
         self._message = _Handle.OUTPUTS + self._output_starts[-1]
+        self._run_alone = Routine("library_run_alone", self._check_and_run)
+        # First, because `create` must make room for its messages.
+        private = [each.build(manifest.target) for each in (self._run_alone, format_message)]
         bodies: dict[str, Callable[..., None]] = {
             "run": self._run,
-            "create": self._create,  # after `run`, whose messages it must make room for
+            "create": self._create,
             "destroy": self._destroy,
             "error": self._error,
             "input_count": partial(_count, tensors=manifest.inputs),
@@ -57,7 +63,8 @@ class Interface:
         #: For each public function, what follows the library's prefix in its name.
         self.public = {each.name: name for each, name in zip(routines, bodies, strict=True)}
         self.functions: list[Function] = [
-            each.build(manifest.target) for each in (*routines, format_message)
+            *(each.build(manifest.target) for each in routines),
+            *private,
         ]
 
     def _create(self, b: WordBuilder, threads: Index) -> None:
@@ -94,11 +101,25 @@ class Interface:
             f"the model is NULL: create takes 0 to {abi.MAX_THREADS} threads, and needs memory."
         )
         b.return_if(eq(handle, 0), address_of(b, constants.SYMBOL) + text)
+        text = self.constants.text(
+            "the model serves one call at a time, and another was under way. "
+            "Create a model for each thread."
+        )
+        has_refused = ne(b.atomic("load", handle, _Handle.HAS_REFUSED), 0)
+        b.return_if(has_refused, address_of(b, constants.SYMBOL) + text)
         b.return_(handle + self._message * WORD)
 
     def _run(self, b: WordBuilder, handle: Index, inputs: Index, outputs: Index) -> None:
-        manifest, starts = self._manifest, self._output_starts
         b.return_if(eq(handle, 0), Status.BAD_INPUT.value)
+        is_busy = b.atomic("exchange", handle, _Handle.IS_BUSY, 1)
+        b.atomic("exchange", handle, _Handle.HAS_REFUSED, is_busy)
+        b.return_if(ne(is_busy, 0), Status.BAD_INPUT.value)
+        status = self._run_alone(b, handle, inputs, outputs)
+        b.atomic("exchange", handle, _Handle.IS_BUSY, 0)
+        b.return_(status)
+
+    def _check_and_run(self, b: WordBuilder, handle: Index, inputs: Index, outputs: Index) -> None:
+        manifest, starts = self._manifest, self._output_starts
         b.set(handle, self._message, 0)
         objection = b.get(handle, _Handle.OBJECTION)
         with b.if_(ne(objection, 0)):

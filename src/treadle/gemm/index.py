@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import re
 from dataclasses import asdict, dataclass, fields
@@ -85,7 +86,8 @@ class Index:
         return list(dict.fromkeys(table.architecture for table in self.tables))
 
     def to_json(self) -> str:
-        text = json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, indent=1)
+        data = {"format": FORMAT, "version": VERSION, **asdict(self)}
+        text = json.dumps({**data, "checksum": _checksum(data)}, indent=1)
         # A line for each list of plain values.
         return (
             re.sub(r"\[[^\[\]{}]*\]", lambda found: json.dumps(json.loads(found[0])), text) + "\n"
@@ -103,6 +105,8 @@ def read_index(folder: Path) -> Index:
                 f"{path} has format version {data['version']}, but this Treadle reads version "
                 f"{VERSION}. Update Treadle, or build the library again."
             )
+        if "checksum" in data and data.pop("checksum") != _checksum(data):
+            raise ValueError("it does not match its checksum")
         index = Index(tuple(map(_table, data["tables"])), dict(data["files"]))
         _check(index)
     except OSError as error:
@@ -115,6 +119,11 @@ def read_index(folder: Path) -> Index:
             "Build the library again."
         ) from None
     return index
+
+
+def _checksum(data: dict[str, Any]) -> str:
+    """A damaged size of a tile would leave part of a product unwritten."""
+    return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()
 
 
 def _table(data: dict[str, Any]) -> Table:

@@ -1,13 +1,12 @@
 """ONNX Runtime's own quantized operators, against ONNX Runtime."""
 
 import numpy as np
+import onnxruntime
 import pytest
 from onnx import helper
 from onnx.numpy_helper import from_array
 
 import treadle
-
-onnxruntime = pytest.importorskip("onnxruntime")
 
 
 def model_of(kind, inputs, result, **attributes):

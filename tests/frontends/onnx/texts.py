@@ -43,7 +43,6 @@ def ints(*numbers):
 
 def compare(graph, *runs, opset=18, oracle=onnx_runtime, atol=1e-6):
     """Checks the evaluator and one compile on each list of inputs. Gives the optimized model."""
-    pytest.importorskip("onnxruntime")
     proto = parse(graph, opset)
     expect = oracle(proto)
     model = optimize(import_model(proto), "default")

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from benchmarks import gpu_gemm
+from tests.support import needs
 from treadle.targets import installed
 
 
@@ -37,4 +38,4 @@ def test_products_agree_with_the_blas_on_a_real_gpu():
     try:
         assert not gpu_gemm.measure(chips[0], [100, 1024], repeat=1).missed
     except gpu_gemm.Unavailable as error:
-        pytest.skip(str(error))
+        needs.missing(str(error))
