@@ -53,9 +53,10 @@ def lower(
     binds: Mapping[Any, Any] | None = None,
     simple_mode: bool = False,
     target: str = "cpu",
+    bounds_checks: bool = True,
 ) -> Lowered:
     """The schedule as loop IR, to print. It is always simple, whatever `simple_mode` is."""
-    return lower_schedule(inp, args, name, binds or {}, parse_target(target))
+    return lower_schedule(inp, args, name, binds or {}, parse_target(target), bounds_checks)
 
 
 def build(
@@ -66,10 +67,11 @@ def build(
     name: str = "default_function",
     binds: Mapping[Any, Any] | None = None,
     threads: int | None = None,
+    bounds_checks: bool = True,
 ) -> BuiltFunction:
     """Compiles a schedule to a function of `args`, which writes its results in place.
 
-    What `lower` gave keeps the arguments and the name that it has.
+    What `lower` gave keeps the arguments, the name and the checks that it has.
     """
     machine = parse_target(target)
     threads = resolve_threads(threads, machine)
@@ -77,7 +79,7 @@ def build(
     lowered = (
         _lowered_for(inputs, machine)
         if isinstance(inputs, Lowered)
-        else lower_schedule(inputs, args, name, binds or {}, machine)
+        else lower_schedule(inputs, args, name, binds or {}, machine, bounds_checks)
     )
 
     def compile_for_gpu(file: BinaryIO) -> None:
@@ -111,6 +113,7 @@ def build(
         )
 
     parts = {"exports": repr(lowered.program.exports), "imports": list(lowered.imports)}
+    parts["checks"] = repr(lowered.program.checks)
     key = cache.key(repr(lowered), parts, machine)
     built = cache.get_or_build(key, compile_for_gpu if machine.gpu else compile_for_cpu)
     return BuiltFunction(built, threads, device, lowered)

@@ -140,6 +140,8 @@ class DeviceWorkspace(HostWorkspace):
             return
         _check_private_memory(tuple(body), source)
         site, parameters = len(self.sites), (task, grid.thread, *passed)
+        if self.faults:
+            self._spans[self.faults.record] = DType.i32.size
         name, spans = f"{self._name}_kernel{site}", tuple(self._spans[each] for each in pointers)
         self.callees[name] = Function(name, parameters, tuple(body), None, True, grid.threads)
         arguments = tuple(passed.values())

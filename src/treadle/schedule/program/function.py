@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from treadle.ir import abi, traverse
 from treadle.ir import index as ix
 from treadle.ir import nodes as ir
+from treadle.ir import traverse
 from treadle.ir.buffer import Buffer
 from treadle.ir.builder import Builder
 from treadle.ir.entry import export
@@ -23,9 +23,10 @@ from treadle.schedule.device.workspace import DeviceWorkspace
 from treadle.schedule.language.buffers import DeclaredBuffer, buffer_for
 from treadle.schedule.language.schedule import Schedule
 from treadle.schedule.language.tensor import ComputeOp, PlaceholderOp, ScanOp, Tensor
+from treadle.schedule.program.bounds import Faults
 from treadle.schedule.program.placement import Placement, every_loop
 from treadle.schedule.program.realize import Realizer
-from treadle.schedule.program.safety import check_reads, check_store_predicate
+from treadle.schedule.program.safety import check_reads, check_store_predicate, has_doubtful_reads
 from treadle.schedule.program.workspace import HostWorkspace
 from treadle.schedule.refusals import refusal
 from treadle.schedule.terms import Named, Term, Variable, axis_symbols
@@ -53,7 +54,12 @@ class Lowered:
 
 
 def lower_schedule(
-    schedule: Schedule, args: Sequence[Any], name: str, binds: Mapping[Any, Any], target: Target
+    schedule: Schedule,
+    args: Sequence[Any],
+    name: str,
+    binds: Mapping[Any, Any],
+    target: Target,
+    bounds_checks: bool = True,
 ) -> Lowered:
     action = f"lower {name}"
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,199}", name):
@@ -88,12 +94,14 @@ def lower_schedule(
     else:
         workspace = HostWorkspace(b, name, frozenset(sizes))
         realizer = Realizer(placement, workspace, target, storage, scalars, sizes)
+    ops = [each.origin_op for each in schedule.stages if isinstance(each.origin_op, ComputeOp)]
+    faults = Faults(b, any(map(has_doubtful_reads, ops)))
+    workspace.faults = faults if bounds_checks else None
     with b.capture() as body:
         realizer.run()
     b.source = name
     workspace.reserve()
-    b.add(*body)
-    b.return_(abi.OK)
+    faults.around(body)
     hidden = [each for each in sizes if each not in variables.values()]
     function = Function(name, (workspace.context, *variables.values(), *hidden), b.finish(), ir.I64)
     requirements.append((MOST_BYTES - workspace.most_bytes, "Its buffers would not fit in memory."))
@@ -119,7 +127,8 @@ def lower_schedule(
         if each.name in workspace.externs or (each is not function and each.name == name):
             cause = f"It calls another function that is named {each.name}."
             raise refusal(action, cause, "Give it another name=.")
-    program = Program(functions, (), (), (), 0, (), tuple(workspace.sites), (info,))
+    checks = tuple((message,) for message in faults.messages)
+    program = Program(functions, (), (), (), 0, checks, tuple(workspace.sites), (info,))
     imports = {text: source for stage in schedule.stages for text, source in stage.imports}
     if imports and target.gpu:
         cause, source = "A GPU's kernel cannot call a function.", next(iter(imports.values()))

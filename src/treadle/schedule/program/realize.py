@@ -18,6 +18,7 @@ from treadle.schedule.language.tensor import ComputeOp, Tensor
 from treadle.schedule.lower import Positions, Surroundings, Tensorized, lower_nest
 from treadle.schedule.nest import Iteration, Loop, Window
 from treadle.schedule.program.binding import Memory, Refuse, bind
+from treadle.schedule.program.bounds import reach
 from treadle.schedule.program.declared import DeclaredIntrinsic
 from treadle.schedule.program.matching import Match, match
 from treadle.schedule.program.placement import Placed, Placement, every_loop, unenforced
@@ -251,7 +252,10 @@ class Realizer:
             memory = Memory(tensor.name, view, scope, whole in self._arguments)
             pointers.append((declared.data, bind(declared, memory, sizes, refuse)))
             self.alignments[whole] = max(self.alignments.get(whole, 1), declared.data_alignment)
-        return self._translator.given(sizes.items(), pointers)
+        reaches: dict[Term, tuple[Index, Index]] = {
+            declared.data: reach(declared) for declared, _, _ in views
+        }
+        return self._translator.given(sizes.items(), pointers).reaching(reaches)
 
 
 def _padded(shape: Shape, alignments: Mapping[int, tuple[int, int]]) -> tuple[Shape, Index]:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import operator
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from treadle.ir import index as ix
@@ -10,11 +12,9 @@ from treadle.ir.index import Index, Symbol
 from treadle.schedule.language.conditions import decide, guards_of
 from treadle.schedule.language.stages import TensorStage
 from treadle.schedule.language.tensor import ComputeOp, Read
+from treadle.schedule.program.bounds import MOST_AXES, is_linear, is_proved, margins
 from treadle.schedule.refusals import refusal
-from treadle.schedule.terms import IndexTerm, Term, substitute, symbols_in
-
-#: The corners of more axes than this are too many to try.
-MOST_AXES = 8
+from treadle.schedule.terms import IndexTerm, Term, axis_symbols, substitute, symbols_in
 
 
 def check_reads(op: ComputeOp, first_row: Index = 0) -> Iterator[tuple[Index, str]]:
@@ -52,20 +52,37 @@ def check_reads(op: ComputeOp, first_row: Index = 0) -> Iterator[tuple[Index, st
                     yield ix.maximum(left, idle), cause
 
 
+def has_doubtful_reads(op: ComputeOp) -> bool:
+    """Whether a read may be out of bounds, although `check_reads` and its requirements pass."""
+    reads = [*_guarded_reads(op.terms, op.conditions), *_guarded_reads(op.initial, ())]
+    for read, guards in reads:
+        facts = [each for guard in guards for each in margins(guard)]
+        for term, size in zip(read.operands, read.tensor.extents, strict=True):
+            if not isinstance(term, IndexTerm):
+                return True
+            index, axes = term.index, axis_symbols(term.index)
+            is_plain = len(axes) <= MOST_AXES and all(is_linear(index, axis) for axis in axes)
+            rooms = (index, size - 1 - index) if guards or not is_plain else ()
+            if not all(is_proved(room, facts) for room in rooms):
+                return True
+    return False
+
+
 def _guarded_reads(
     terms: Iterable[Term], guards: Sequence[Term]
 ) -> Iterator[tuple[Read, tuple[Term, ...]]]:
-    """Each read, with the conditions under which the first way to it is taken."""
-    seen: set[Term] = set()
+    """Each read, with the conditions of each way to it that is not part of an earlier one."""
+    seen: dict[Term, list[tuple[Term, ...]]] = defaultdict(list)
     waiting = [(term, tuple(guards)) for term in terms]
     waiting += [(guard, tuple(guards[:n])) for n, guard in enumerate(guards)]
     while waiting:
         term, conditions = waiting.pop()
-        if term not in seen:
-            seen.add(term)
+        ways = (each for each in seen[term] if len(each) <= len(conditions))
+        if not any(all(map(operator.is_, way, conditions)) for way in ways):
+            seen[term].append(conditions)
             if isinstance(term, Read):
                 yield term, conditions
-            for operand, guard in zip(term.operands, guards_of(term), strict=True):
+            for operand, guard in [*zip(term.operands, guards_of(term), strict=True)][::-1]:
                 waiting.append((operand, conditions if guard is None else (*conditions, guard)))
 
 

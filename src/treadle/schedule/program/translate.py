@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from treadle.ir import expr as ex
@@ -20,6 +20,7 @@ from treadle.schedule.language.conditions import guards_of, margin
 from treadle.schedule.language.functions import Call, Shuffled
 from treadle.schedule.language.tensor import ComputeOp, Read, Tensor
 from treadle.schedule.lower import MOST_COPIES
+from treadle.schedule.program.bounds import is_proved, margins
 from treadle.schedule.program.workspace import Workspace
 from treadle.schedule.refusals import refusal
 from treadle.schedule.terms import (
@@ -51,6 +52,12 @@ class Translator:
     mask: Expr | None = None
     #: What the present statement has translated, under this mask or a weaker one.
     done: ChainMap[Term, Expr] = field(default_factory=ChainMap)
+    #: The first and the last offset that each pointer may be accessed at.
+    reaches: Mapping[Term, tuple[Index, Index]] = field(default_factory=dict)
+    #: Indices that the conditions around this point keep from being negative.
+    facts: tuple[Index, ...] = ()
+    #: Whether reads of tensors are known to be in bounds.
+    trusts_reads: bool = False
 
     def given(
         self,
@@ -58,8 +65,52 @@ class Translator:
         values: Iterable[tuple[Term, Expr]] = (),
     ) -> Translator:
         """For another statement, which may know more names."""
-        known = {**self.indices, **dict(indices)}, {**self.values, **dict(values)}
-        return Translator(self.workspace, self.vector_bytes, self.storage, *known)
+        positions, known = {**self.indices, **dict(indices)}, {**self.values, **dict(values)}
+        return replace(self, indices=positions, values=known, mask=None, done=ChainMap())
+
+    def reaching(self, reaches: Mapping[Term, tuple[Index, Index]]) -> Translator:
+        return replace(self, reaches={**self.reaches, **reaches})
+
+    def _knowing(self, condition: Term, holds: bool = True) -> Translator:
+        return replace(self, facts=(*self.facts, *margins(condition, holds)))
+
+    def _checked(
+        self, terms: Sequence[Term], ranges: Iterable[tuple[Index, Index]], cause: str
+    ) -> tuple[Shape, Expr | None]:
+        """The indices of an access, and a mask that also keeps each within its range."""
+        indices, is_inside = tuple(map(self.index, terms)), None
+        if not (faults := self.workspace.faults):
+            return indices, self.mask
+        facts = [ix.substitute(each, self.indices) for each in self.facts]
+        for term, index, (first, last) in zip(terms, indices, ranges, strict=True):
+            for sign, bound in (1, first), (-1, last):
+                here = ix.substitute(bound, self.indices)
+                # The user's loops may have plainer bounds than those made of them, or the reverse.
+                if isinstance(term, IndexTerm) and is_proved(
+                    sign * (term.index - bound), self.facts
+                ):
+                    continue
+                if not is_proved(sign * (index - here), facts):
+                    low, high = (here, index)[::sign]
+                    is_inside = ex.both(is_inside, ex.apply("le", ex.as_expr(low), high))
+        return indices, faults.check(is_inside, self.mask, cause)
+
+    def _element(self, read: Read) -> Expr:
+        buffer, tensor = self.storage[read.tensor], read.tensor
+        if self.trusts_reads:
+            return buffer.load(*map(self.index, read.operands), mask=self.mask)
+        ranges = [(0, size - 1) for size in tensor.extents]
+        cause = f"a read is outside {tensor.name}, which has shape {list(tensor.extents)}."
+        indices, mask = self._checked(read.operands, ranges, cause)
+        return buffer.load(*indices, mask=mask)
+
+    def _offset(self, pointer: Term, offset: Term, lanes: int) -> tuple[Index, Expr | None]:
+        if pointer not in self.reaches:
+            return self.index(offset), self.mask
+        first, last = self.reaches[pointer]
+        cause = f"an access is outside {pointer}."
+        (index,), mask = self._checked([offset], [(first, last - lanes + 1)], cause)
+        return index, mask
 
     def lanes_for(self, terms: Iterable[Term]) -> int:
         """How many of these results a vector holds. 1 if they cannot be computed in vectors."""
@@ -86,10 +137,11 @@ class Translator:
                 return ir.Const(type_, number)
             case Named() if term in self.values:
                 return self.values[term]
-            case Read(_, operands, tensor):
-                return self.storage[tensor].load(*map(self.index, operands), mask=self.mask)
+            case Read():
+                return self._element(term)
             case st.Fetch(type_, (pointer, offset)):
-                return ex.load(self.value(pointer), self.index(offset), type_.lanes, self.mask)
+                index, mask = self._offset(pointer, offset, type_.lanes)
+                return ex.load(self.value(pointer), index, type_.lanes, mask)
             case st.AddressOf(_, (pointer, offset)):
                 return ex.address(self.value(pointer), self.index(offset))
             case Cast(type_, (operand,)):
@@ -128,7 +180,9 @@ class Translator:
 
     def _where(self, guard: Term | None) -> Translator:
         mask = ex.both(self.mask, None if guard is None else self.value(guard))
-        return replace(self, mask=mask, done=self.done.new_child())
+        return replace(
+            self if guard is None else self._knowing(guard), mask=mask, done=self.done.new_child()
+        )
 
     def _call(self, call: Call) -> Expr:
         b, arguments = self.workspace.b, list(map(self.value, call.operands))
@@ -155,13 +209,14 @@ class Translator:
             b.source = statement.source
         match statement:
             case st.Write(_, (pointer, offset, value)):
-                b.store(here.value(pointer), here.index(offset), here.value(value))
+                index, mask = here._offset(pointer, offset, value.type.lanes)
+                b.store(here.value(pointer), index, here.value(value), mask)
             case st.Definition(_, (value,), variable):
                 return self.given(values=[(variable, b.let(here.value(value), variable.name))])
             case st.Allocation(_, _, name, count, scope):
-                count, dtype = ix.substitute(count, self.indices), name.type.dtype
-                memory = self.workspace.allocate(statement, dtype, count, name.name, scope)
-                return self.given(values=[(name, memory)])
+                length, dtype = ix.substitute(count, self.indices), name.type.dtype
+                memory = self.workspace.allocate(statement, dtype, length, name.name, scope)
+                return self.given(values=[(name, memory)]).reaching({name: (0, count - 1)})
             case st.ThreadScope(_, (body,), symbol, tag):
                 inside = st.thread_scopes(statement)
                 extents = [(each.tag, ix.substitute(each.extent, self.indices)) for each in inside]
@@ -172,16 +227,13 @@ class Translator:
             case st.Repeat():
                 here._repeat(statement)
             case st.While(_, (condition, body)):
-                goes_on = b.variable(here.value(condition), "goes_on")
-                with b.while_(goes_on):
-                    self.run(body)
-                    b.assign(goes_on, self.given().value(condition))
+                here._while(condition, body)
             case st.Branch(_, (condition, then, *otherwise)):
                 with b.if_(here.value(condition)):
-                    self.run(then)
+                    self._knowing(condition).run(then)
                 for body in otherwise:
                     with b.else_():
-                        self.run(body)
+                        self._knowing(condition, False).run(body)
             case st.Statement(_, parts):
                 for part in parts:
                     here = here.run(part)
@@ -190,6 +242,19 @@ class Translator:
             case _:
                 here.value(statement)
         return self
+
+    def _while(self, condition: Term, body: Term) -> None:
+        """A fault ends the loop, which might never end on the zeros that are read in its place."""
+        b, faults = self.workspace.b, self.workspace.faults
+        before = faults.count if faults else 0
+        goes_on = b.variable(self.value(condition), "goes_on")
+        is_alone = not any(isinstance(each, st.Barrier | st.ThreadScope) for each in walk([body]))
+        with b.while_(goes_on):
+            self.run(body)
+            again = self.given().value(condition)
+            if faults and faults.count > before and is_alone:
+                again = ex.apply("and", again, faults.has_none())
+            b.assign(goes_on, again)
 
     def _repeat(self, loop: st.Repeat) -> None:
         b, body = self.workspace.b, loop.operands[2]
@@ -220,9 +285,12 @@ class Translator:
         b, buffers = self.workspace.b, [self.storage[each] for each in results]
         symbols, conditions = [axis.index for axis in (*op.axis, *op.reduce_axis)], list(where)
 
+        faults = self.workspace.faults
+        inside = replace(self, trusts_reads=not (faults and faults.doubts_reads))
+
         def at(terms: Iterable[Term], i: Shape, r: Shape = ()) -> Values:
             b.source = f"{op.name} ({op.source})"
-            return list(map(self.given(zip(symbols, (*i, *r), strict=False)).value, terms))
+            return list(map(inside.given(zip(symbols, (*i, *r), strict=False)).value, terms))
 
         def store(i: Shape, *values: Expr) -> None:
             for buffer, value in zip(buffers, values, strict=True):

@@ -15,6 +15,7 @@ from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Symbol
 from treadle.ir.nodes import Expr, Function, Var
 from treadle.ir.program import LaunchSite
+from treadle.schedule.program.bounds import Faults
 from treadle.schedule.refusals import refusal
 from treadle.schedule.terms import axis_symbols
 
@@ -30,6 +31,8 @@ class Workspace:
         self.callees: dict[str, Function] = {}
         #: The line that first calls each function that is defined elsewhere.
         self.externs: dict[str, str] = {}
+        #: None if accesses are not to be checked.
+        self.faults: Faults | None = None
 
     def allocate(
         self, owner: object, dtype: DType, count: Index, name: str, scope: str = "global"
