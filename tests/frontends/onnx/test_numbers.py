@@ -114,7 +114,7 @@ def test_the_folder_agrees_with_compiled_code_at_the_extremes(node):
 
 
 FLOATS = [np.float16, ml_dtypes.bfloat16, np.float32, np.float64]
-MACHINES = [("cpu", None), ("gfx90a", "sim"), ("sm_80", "sim")]
+MACHINES = [("cpu", None), ("gfx90a", "sim"), ("sm_80", "sim"), ("ve", "sim")]
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import treadle
+from tests.support.floats import assert_identical, division_operands
 
 
 class Cases(nn.Module):
@@ -103,3 +104,60 @@ def test_operators_match_eager(function):
         np.testing.assert_allclose(
             actual[name], tensor.numpy(), 2e-5, 2e-5, err_msg=name, strict=True
         )
+
+
+def both(function, x, y):
+    actual = treadle.compile(Cases(function), example_inputs=(x, y)).run({"x": x, "y": y})
+    return [(name, actual[name], tensor.numpy()) for name, tensor in function(x, y).items()]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_remainders_are_exact(dtype):
+    """Against NumPy, because PyTorch's own vector code gives NaN where the quotient overflows."""
+    x, y = division_operands(dtype)
+
+    def function(x, y):
+        return {"fmod": x.fmod(y), "mod": x % y, "floor_divide": x // y}
+
+    for name, actual, _ in both(function, torch.tensor(x), torch.tensor(y)):
+        with np.errstate(all="ignore"):
+            expected = getattr(np, name)(x, y)
+        if name == "mod":
+            expected = np.where(expected == 0, np.copysign(0, x), expected)
+        assert_identical(actual, expected, name)
+
+
+def test_attention_has_nan_and_zeros_where_eager_does():
+    def function(x, keep):
+        (q, k, v), attend = x, F.scaled_dot_product_attention
+        bias, scores = torch.where(keep, 0, -torch.inf), q @ k.mT
+        return {
+            "bool": attend(q, k, v, keep),
+            "float": attend(q, k, v, bias),
+            "causal": attend(q, k, v, is_causal=True),
+            "unfused": attend(q[0], k[0], v[0], keep),
+            "unfused causal": attend(q[0], k[0], v[0], is_causal=True),
+            "filled": (q @ k.mT).masked_fill(~keep, -torch.inf).softmax(-1) @ v,
+            "added": (scores * 0.5 + bias).softmax(-1) @ v,
+        }
+
+    # With fewer keys than a vector holds, PyTorch's fused kernel takes a row of NaN for masked.
+    x = torch.randn(3, 1, 4, 32, 16, generator=torch.Generator().manual_seed(0))
+    # The first query sees no key. The last head has no NaN.
+    x[0, 0, 0, 3, 0] = x[1, 0, 1, 5, 0] = x[2, 0, 2, 6, 1] = torch.nan
+    for name, actual, expected in both(function, x, torch.ones(32, 32).bool().tril(-1)):
+        np.testing.assert_allclose(actual, expected, 2e-5, 2e-5, err_msg=name)
+
+
+def test_bits_and_the_types_of_reductions():
+    def function(x, y):
+        small = (y * 3).to(torch.uint8)
+        return {
+            "bits": x.view(torch.float32).flip(0).view(torch.int32),
+            "sum": x.sum() + y.sum(dtype=torch.int32) + x.cumsum(0) + small.cumprod(0),
+            "truth": small.any() + small.all() + (y > 1).sum(dtype=torch.bool),
+        }
+
+    x = torch.tensor([0x7F800001, -5, 2_000_000_000], dtype=torch.int32)
+    for name, actual, expected in both(function, x, torch.tensor([0.7, 1.6, 2.9])):
+        np.testing.assert_array_equal(actual, expected, err_msg=name, strict=True)
