@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from treadle.errors import InputError
 from treadle.ir import index as ix
 from treadle.ir.dtypes import Array, DType
 from treadle.ir.index import Index, Symbol
@@ -92,15 +93,17 @@ def check_intrin(
     binds = {x: decl_buffer(x.shape, x.dtype, strides=y.strides) for x, y in arguments.items()}
     data = {tensor: layout.random(rng) for tensor, layout in arguments.items()}
     before = {tensor: memory.copy() for tensor, (_, memory) in data.items()}
-    build(s, list(arguments), target, name="treadle_check", binds=binds)(
-        *(x for x, _ in data.values())
-    )
+    function = build(s, list(arguments), target, name="treadle_check", binds=binds)
 
     def differs(cause: str) -> Exception:
         return refusal(
             f"trust the intrinsic {intrin.name}", cause, "Correct its code or its description."
         )
 
+    try:
+        function(*(x for x, _ in data.values()))
+    except InputError as error:
+        raise differs(f"It read or wrote to memory that is not its own: {error}") from None
     for what, (expected, found) in pairs.items():
         for ours, theirs in zip(expected.outputs, found.outputs, strict=True):
             if cause := _difference(data[theirs][0], data[ours][0]):

@@ -215,14 +215,21 @@ def test_check_intrin_finds_an_update_that_overwrites():
         te.check_intrin(intrin)
 
 
-@pytest.mark.parametrize(("row", "message"), [(3, "its body gave"), (None, "wrote to memory")])
-def test_check_intrin_finds_ignored_strides_and_stray_writes(row, message):
+@pytest.mark.parametrize(
+    ("row", "width", "message"),
+    [
+        (3, lambda i: 3, "its body gave"),
+        (None, lambda i: 4 - i, "wrote to memory of"),
+        (None, lambda i: 4, "memory that is not its own"),
+    ],
+)
+def test_check_intrin_finds_ignored_strides_and_stray_writes(row, width, message):
     c = te.compute((2, 3), lambda i, j: 5, name="c")
 
     def code(ins, outs):
         ib = tir.ir_builder.create()
         out, stride = ib.buffer_ptr(outs[0]), row or outs[0].strides[0]
-        with ib.for_range(0, 2) as i, ib.for_range(0, 3 if row else 4) as j:
+        with ib.for_range(0, 2) as i, ib.for_range(0, width(i)) as j:
             out[i * stride + j] = 5
         return ib.get()
 
