@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import mmap
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from treadle.codegen.support.words import WORD
 from treadle.ir.device import Span
-from treadle.sim.gpu import races, traffic
+from treadle.sim.gpu import races, scheduler, traffic
 from treadle.sim.gpu.kernel import COARSEST, HostKernel
 from treadle.sim.gpu.records import MAILBOX_BYTES, Core, Fault, Region, Scope, Site, Tally, Thread
 from treadle.sim.llvm.loader import Library
@@ -22,6 +23,7 @@ from treadle.targets import Target
 _STACK_MARGIN = 48 << 10
 #: Keeps the tops of the stacks out of each other's cache sets.
 _STAGGER = 11 * 64
+_RUN = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 
 
 class Workspace:
@@ -74,6 +76,10 @@ class Run:
         for region, argument in zip(self.regions, arguments, strict=False):
             region[Region.BASE] = argument.address if isinstance(argument, Span) else argument
             region[Region.SIZE] = argument.size if isinstance(argument, Span) else 0
+
+    def serve(self) -> None:
+        """Lets go of the GIL, and returns once every workgroup has been taken."""
+        _RUN(self._library.address(scheduler.run.name))(self.core.ctypes.data)
 
     def _attach(self, field: Core, *shape: int) -> NDArray[np.int64]:
         record = np.zeros(shape, np.int64)

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import queue
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from treadle.codegen.objects import LlvmText
 from treadle.errors import SimulationError, TargetError
@@ -18,6 +15,7 @@ from treadle.ir.device import DeviceKernel, Span
 from treadle.ir.nodes import Function
 from treadle.sim.counts import Counts
 from treadle.sim.gpu import faults, races, scheduler, traffic
+from treadle.sim.gpu.cores import run_all
 from treadle.sim.gpu.kernel import HostKernel, rewrite_kernel
 from treadle.sim.gpu.launch import Run, Workspace
 from treadle.sim.gpu.records import Core, Fault, Tally
@@ -25,10 +23,6 @@ from treadle.sim.llvm import stacks
 from treadle.sim.llvm.loader import Library
 from treadle.sim.memory import Memory
 from treadle.targets import Target, host
-
-_RUN = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
-#: A signal that reaches another thread does not end a wait.
-_WAIT_SECONDS = 0.1
 
 
 class Simulator:
@@ -91,11 +85,14 @@ class Simulator:
             ]
             if self.checks:
                 runs[0].add_checks()
-            try:
-                _run_all(_RUN(library.address(scheduler.run.name)), runs, tickets)
-            except BaseException:
+
+            def stop() -> None:
+                tickets[0] = workgroups
+                for run in runs:
+                    run.core[Core.STOPPED] = 1
                 self._discard_workspaces()
-                raise
+
+            run_all([run.serve for run in runs], stop)
             if failed := [run for run in runs if run.fault[Fault.CAUSE]]:
                 # Workgroups start in order, so this one is the same however many cores there are.
                 error = faults.describe(min(failed, key=lambda run: int(run.core[Core.WORKGROUP])))
@@ -147,27 +144,3 @@ class Simulator:
 def _runtime(checks: bool) -> tuple[Function | LlvmText, ...]:
     routines = (*scheduler.ROUTINES, *((*races.ROUTINES, *traffic.ROUTINES) if checks else ()))
     return stacks.switch_module(), *[routine.build(host.target()) for routine in routines]
-
-
-def _run_all(native: Callable[[int], int], runs: list[Run], tickets: NDArray[np.int64]) -> None:
-    """The calling thread only waits, so that it can handle Ctrl-C."""
-    ended = queue.SimpleQueue[int]()
-
-    def serve(run: Run) -> None:
-        ended.put(native(run.core.ctypes.data))  # without the GIL, until no workgroup is left
-
-    helpers = [threading.Thread(target=serve, args=(run,), name="treadle-sim") for run in runs]
-    try:
-        for helper in helpers:
-            helper.start()
-        running = len(helpers)
-        while running:
-            with suppress(queue.Empty):
-                ended.get(timeout=_WAIT_SECONDS)
-                running -= 1
-    finally:
-        for run in runs:
-            tickets[0], run.core[Core.STOPPED] = run.core[Core.WORKGROUPS], 1
-        for helper in helpers:
-            if helper.is_alive():
-                helper.join()
