@@ -167,6 +167,7 @@ def test_attention_over_many_keys(keys, target):
         return ops.emit(g.Attention(1.0, False, None, False), [q, k, v], DType.f32, (1, 16, 2))
 
     k, v = np.full((1, 1, LONG // 2), np.log(TENTH)), np.ones((1, LONG // 2, 2), np.float32)
-    k[..., 0] = 0
+    k[..., 0], v[:, 1:, 1] = 0, 0
+    expected = np.tile([1, 1 / (1 + 0.1 * (LONG // 2 - 1))], (1, 16, 1))
     _, run = engines(model_of(attend, (1, 16, 1), (1, 1, keys), (1, keys, 2)), target)
-    assert_all(run({"x0": np.ones((1, 16, 1), np.float32), "x1": k, "x2": v}).values(), 1)
+    assert_all(run({"x0": np.ones((1, 16, 1), np.float32), "x1": k, "x2": v}).values(), expected)
