@@ -100,6 +100,8 @@ class _Traces:
 
         def for_inference(aten: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
             nodes.extend(aten.graph.nodes)
+            for node in aten.graph.find_nodes(op="placeholder"):
+                node.meta.setdefault("val", None)  # a trace with fixed sizes has none for a number
             known = TracingContext.get().fw_metadata
             changed = known.mutated_inp_runtime_indices
             frozen = {*known.static_input_indices} - {*changed} if self._freezing else set()
