@@ -13,7 +13,8 @@ def test_a_random_graph_matches_another_engine(seed):
     compare(seed)
 
 
-@pytest.mark.parametrize("seed", range(8))
+# The last two have reshapes that cancel for plain indices, but not for a gathered one.
+@pytest.mark.parametrize("seed", [*range(6), 221, 224])
 def test_a_deep_random_graph_matches_numpy(seed):
     deep.compare(seed)
 

@@ -19,6 +19,10 @@ from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Shape
 from treadle.ir.nodes import Expr, Type
 
+#: An index that costs more than this is computed once, so that the next reshape does not copy it.
+#: A name hides that a vector's lanes lie side by side, so a cheaper index is left as it is.
+_MOST_UNNAMED_COST = 96
+
 
 class Elements:
     """Remembers each element that it has built, so one serves a single block of statements."""
@@ -26,6 +30,7 @@ class Elements:
     def __init__(self, b: Builder, buffer_of: Callable[[Value], Buffer | None]) -> None:
         self._b, self._buffer_of = b, buffer_of
         self._known: dict[tuple[Value, Shape, Expr | None], Expr] = {}
+        self._names: dict[Index, Index] = {}
 
     def read(self, value: Value, indices: Shape, guard: Expr | None = None) -> Expr:
         """Where `guard` is false, the indices may be out of range and the result is arbitrary."""
@@ -58,7 +63,7 @@ class Elements:
             indices, element = results[operand]
             match node.op:
                 case g.Reshape():
-                    indices = reshape_indices(indices, operand.shape, result.shape)
+                    indices = reshape_indices(self._cheap(indices), operand.shape, result.shape)
                 case g.Transpose(order):
                     indices = tuple(indices[axis] for axis in order)
                 case _:
@@ -67,8 +72,17 @@ class Elements:
             self._known[result, indices, None] = element
         return results
 
+    def _cheap(self, indices: Shape) -> Shape:
+        for index in indices:
+            if ix.cost_of(index) > _MOST_UNNAMED_COST and index not in self._names:
+                low = 0 if ix.is_nonnegative(index) else None
+                self._names[index] = self._b.symbol(index, "index", low)
+        return tuple(self._names.get(index, index) for index in indices)
+
     def _element(self, node: Node, indices: Shape, guard: Expr | None) -> Expr:
         result = node.outputs[0]
+        if regroups(node):
+            indices = self._cheap(indices)
         if (viewed := view_indices(node, indices)) is not None:
             return self.read(node.inputs[0], viewed, guard)
         match node.op:
@@ -122,6 +136,14 @@ def view_indices(node: Node, indices: Shape) -> Shape | None:
             sizes = zip(indices, node.inputs[0].shape, node.outputs[0].shape, strict=True)
             return tuple(_broadcast_index(*each) for each in sizes)
     return None
+
+
+def regroups(node: Node) -> bool:
+    """Whether it is a reshape that does more than add or drop axes of size 1."""
+    if not isinstance(node.op, g.Reshape):
+        return False
+    before, after = ([n for n in x.shape if n != 1] for x in (*node.inputs, *node.outputs))
+    return before != after
 
 
 def _broadcast_index(index: Index, size: Index, full_size: Index) -> Index:

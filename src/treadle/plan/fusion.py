@@ -9,11 +9,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
+from itertools import chain
 
 from treadle.graph import nodes as g
 from treadle.graph.nodes import Graph, Node, Value
 from treadle.ir import index as ix
 from treadle.ir.index import Shape
+from treadle.kernels.elements import regroups
 from treadle.kernels.group import Group
 from treadle.plan import indexing
 from treadle.plan.layout import axis_after_reshape
@@ -156,6 +158,7 @@ class _Fusion:
     def _store_costly_views(self) -> None:
         """From the last node to the first, as a kernel's indices go."""
         read_at: dict[Value, dict[Shape, None]] = defaultdict(dict)
+        regroupings: dict[Value, int] = defaultdict(int)
         for node in reversed(self.graph.nodes):
             if not isinstance(node.op, INLINABLE) or (result := node.outputs[0]) in self.place:
                 continue
@@ -163,14 +166,15 @@ class _Fusion:
             places = sorted(read_at.pop(result, ()), key=indexing.cost)[-_MOST_FOLLOWED:]
             places = [plain] if result in self.stored or not places else places
             reads = [self.indexing.backward(node, indices) for indices in places]
-            if places != [plain] and not all(
-                indexing.is_cheap(at) for each in reads for at in each
-            ):
+            is_cheap = places == [plain] or all(map(indexing.is_cheap, chain(*reads)))
+            if not is_cheap or regroupings[result] + regroups(node) > indexing.MOST_REGROUPINGS:
                 self.stored.add(result)
                 reads = [self.indexing.backward(node, plain)]
+            count = regroups(node) + (0 if result in self.stored else regroupings[result])
             for each in reads:
                 for operand, indices in zip(node.inputs, each, strict=True):
                     read_at[operand][indices] = None
+                    regroupings[operand] = max(regroupings[operand], count)
 
     def _groups(self) -> dict[Node, Group]:
         roots = {

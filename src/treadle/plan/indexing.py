@@ -15,6 +15,8 @@ from treadle.kernels.elements import reshape_indices, view_indices
 
 #: For each axis. About two regroupings of it cost this much, and more cost more than a copy.
 MOST_COST = 24
+#: Regroupings that cancel here may not do so for a kernel's own indices, so they are counted too.
+MOST_REGROUPINGS = 4
 
 
 class Indexing:
