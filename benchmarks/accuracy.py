@@ -5,8 +5,8 @@ import numpy as np
 import treadle
 from benchmarks import engines, models
 from benchmarks.report import Table
-from treadle.tools.check import relative_error
-from treadle.tools.inputs import example_inputs
+from treadle.data.inputs import example_inputs
+from treadle.debug.check import relative_error
 
 TOLERANCE = 1e-4
 

@@ -15,12 +15,12 @@ from unittest import mock
 import treadle
 from benchmarks import code_objects, engines, models
 from benchmarks.report import Table
-from treadle.compiler import build
+from treadle.data.inputs import example_inputs
+from treadle.debug.check import relative_error
+from treadle.driver.compiler import build
+from treadle.driver.options import Options
 from treadle.frontends.source import open_source
-from treadle.options import Options
 from treadle.targets.gpus import CHIPS
-from treadle.tools.check import relative_error
-from treadle.tools.inputs import example_inputs
 
 MODELS = (
     "resnet18", "resnet50", "resnet50v2", "mobilenet", "vgg16", "densenet121", "squeezenet1.1",

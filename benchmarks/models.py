@@ -211,7 +211,7 @@ def _fetch_minilm():
 
 def prepare(names=NAMES):
     """The reference is written last and atomically, so that it marks a finished export."""
-    from treadle.tools.arrays import write_arrays
+    from treadle.data.arrays import write_arrays
 
     FOLDER.mkdir(parents=True, exist_ok=True)
     for name in names:

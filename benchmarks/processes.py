@@ -64,7 +64,7 @@ class Roof:
     """What limits a workload: a `PeakMeter` or a `BandwidthMeter`."""
 
     def __init__(self, meter, threads):
-        from treadle.tools import profile
+        from treadle.measure import profile
 
         self._meter = getattr(profile, meter)(threads)
 

@@ -17,7 +17,7 @@ from benchmarks import breadth, engines, models
 from benchmarks.chains import CHAINS
 from benchmarks.processes import in_fresh_process
 from benchmarks.report import Table, machine
-from treadle.tools.check import relative_error
+from treadle.debug.check import relative_error
 
 ROUNDS = 3
 _MOST_OPEN_COST, _MOST_OVER_RESNET, _MOST_GROWTH = 2, 5, 15

@@ -13,9 +13,9 @@ from benchmarks.engines import PEERS, TREADLE, Setup
 from benchmarks.processes import Contestant, Latency, Roof, take_turns
 from benchmarks.report import Table, milliseconds
 from benchmarks.workloads import WORKLOADS, f32_samples, pretrained_case
+from treadle.debug.check import relative_error
 from treadle.kernels.cpu.dots import bf16_dot
 from treadle.targets import host
-from treadle.tools.check import relative_error
 
 _SYMBOLIC_MODEL = "bert-base"
 _SYMBOLIC_LIMIT = 1.05

@@ -10,7 +10,7 @@ from benchmarks.engines import ONNX_RUNTIME, TREADLE, Setup
 from benchmarks.processes import in_fresh_process
 from benchmarks.report import Table
 from benchmarks.speed import fixed_setup
-from treadle.tools.check import relative_error
+from treadle.debug.check import relative_error
 
 _COMPILE_TARGET_SECONDS = {"resnet50": 5, "bert-base": 8}
 _MOST_LOAD_ROUNDS = 3

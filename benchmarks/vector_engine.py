@@ -16,8 +16,8 @@ import treadle
 from benchmarks import engines, models
 from benchmarks.devices import compile_afresh
 from benchmarks.report import Table
-from treadle.options import Options
-from treadle.tools.check import relative_error
+from treadle.debug.check import relative_error
+from treadle.driver.options import Options
 
 MODELS = "bert-base", "minilm", "resnet18"
 TARGETS = {"own": "llvm -mtriple=ve-linux", "CBLAS": "llvm -mtriple=ve-linux -libs=cblas"}

@@ -12,8 +12,8 @@ from tests.frontends.onnx.texts import parse
 from tests.support.graphs import assert_close, normal
 from tests.support.linear import linear
 from tests.support.needs import missing
-from treadle import compiler
 from treadle.artifact import cache
+from treadle.driver import compiler
 from treadle.targets import host
 
 #: tests/fixtures/format1.trd is this model for x86-64-v2, and is never built again.

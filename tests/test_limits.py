@@ -16,9 +16,9 @@ from benchmarks import growth
 from tests.frontends.onnx.engines import compiled
 from tests.frontends.onnx.texts import parse
 from tests.support.linear import BIAS, WEIGHTS, linear
-from treadle.compiler import build
+from treadle.driver.compiler import build
+from treadle.driver.options import Options
 from treadle.frontends.source import open_source
-from treadle.options import Options
 
 COMMAND = [sys.executable, "-m", "treadle"]
 

@@ -10,7 +10,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from tests.support.programs import in_new_process, lookup
 from treadle.frontends.onnx.files import OnnxFile
-from treadle.snapshots import Snapshot
+from treadle.system.snapshots import Snapshot
 
 MIB = 1 << 20
 

@@ -6,7 +6,7 @@ import pytest
 import treadle
 from tests.frontends.onnx.texts import ints, parse
 from tests.support.graphs import normal
-from treadle import compiler
+from treadle.driver import compiler
 
 AXES = """(float[2, n] x, int64[?] axes, int64 along) => (y) {
     sums = CumSum(x, along)  y = ReduceMax<keepdims=0>(sums, axes) }"""

@@ -13,10 +13,10 @@ from tests.support.graphs import artifact_of, assert_close, model_of, normal, we
 from tests.support.schedules import matmul, whole_numbers
 from treadle import te
 from treadle.codegen.backend import compile_function
+from treadle.driver.options import Options, target_of
 from treadle.graph import ops
 from treadle.graph.evaluator import evaluate
 from treadle.module import Module
-from treadle.options import Options, target_of
 from treadle.plan.program import plan
 from treadle.targets import parse_target
 

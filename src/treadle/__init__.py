@@ -22,7 +22,8 @@ from treadle.errors import (
 
 if TYPE_CHECKING:
     from treadle import gemm, onnx_backend, te, tir, zoo
-    from treadle.compiler import compile
+    from treadle.driver.compiler import compile
+    from treadle.driver.scheduled import build, lower
     from treadle.integrations.session import (
         ExecutionMode,
         GraphOptimizationLevel,
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
         get_available_providers,
     )
     from treadle.module import Module, load
-    from treadle.scheduled import build, lower
     from treadle.tuning import tune, tune_schedule
 
 __all__ = [
@@ -65,11 +65,11 @@ __all__ = [
 #: Where each name lives. It is imported on first use, so that loading an artifact stays quick.
 _HOMES = {
     "Module": "module",
-    "build": "scheduled",
-    "compile": "compiler",
+    "build": "driver.scheduled",
+    "compile": "driver.compiler",
     "get_available_providers": "integrations.session",
     "load": "module",
-    "lower": "scheduled",
+    "lower": "driver.scheduled",
     "tune": "tuning",
     "tune_schedule": "tuning",
     **dict.fromkeys(

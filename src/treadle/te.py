@@ -1,6 +1,6 @@
 """Tensor expressions and their schedules, named as in TVM 0.19."""
 
-from treadle.intrinsic_check import check_intrin
+from treadle.driver.intrinsic_check import check_intrin
 from treadle.kernels.micro import matmul_intrin
 from treadle.schedule.axis import reduce_axis, thread_axis
 from treadle.schedule.device.matrix import matrix_intrin

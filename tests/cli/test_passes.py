@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 from tests.support import faults
-from treadle.passes import OPTIONAL
+from treadle.ir.pass_runner import OPTIONAL
 
 pytestmark = pytest.mark.usefixtures("workshop")
 

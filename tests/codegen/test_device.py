@@ -15,7 +15,6 @@ from tests.support.graphs import kernel_of
 from tests.support.loops import elementwise
 from tests.support.simulated import simulate
 from treadle import te
-from treadle.codegen import lld
 from treadle.codegen.backend import compile_function
 from treadle.errors import InternalError, TargetError
 from treadle.ir import expr as ex
@@ -26,9 +25,10 @@ from treadle.ir.interpreter import Interpreter
 from treadle.ir.operations import OPERATIONS
 from treadle.ir.parser import parse
 from treadle.ir.text import show
+from treadle.objects import lld
+from treadle.reports.resources import find_ptxas, resources_of
 from treadle.targets import parse_target
 from treadle.targets.gpus import CHIPS
-from treadle.tools.resources import find_ptxas, resources_of
 
 AMD_CHIPS = [chip for chip in CHIPS if chip.startswith("gfx")]
 

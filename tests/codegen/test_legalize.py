@@ -25,8 +25,8 @@ from treadle.ir.interpreter import Interpreter
 from treadle.ir.operations import OPERATIONS
 from treadle.ir.parser import parse
 from treadle.module import Module
+from treadle.objects.elf import ObjectFile
 from treadle.plan.program import plan
-from treadle.runtime.elf import ObjectFile
 from treadle.targets import parse_target
 
 OLDEST_X86 = "llvm -mtriple=x86_64-linux-gnu"

@@ -13,9 +13,9 @@ from huggingface_hub import errors
 import treadle
 from tests.support import needs
 from tests.support.linear import assert_is_linear, save_external
+from treadle.debug.check import relative_error
 from treadle.errors import ModelError
 from treadle.frontends.source import open_source
-from treadle.tools.check import relative_error
 
 
 def http_error(status):

@@ -9,8 +9,8 @@ import pytest
 
 import treadle
 from treadle import zoo
+from treadle.debug.check import relative_error
 from treadle.frontends.zoo import find
-from treadle.tools.check import relative_error
 
 # The learned parameters of each architecture, which a wrong or missing layer would change.
 PARAMETERS = {

@@ -12,12 +12,12 @@ from pathlib import Path
 import treadle
 from tests.fuzz.graphs import RandomGraph
 from tests.support.graphs import artifact_of
+from treadle.data.inputs import example_inputs
 from treadle.errors import ArtifactError, Error, InternalError
 from treadle.frontends.source import open_source
 from treadle.graph.passes import optimize
 from treadle.ir import index as ix
 from treadle.module import Module
-from treadle.tools.inputs import example_inputs
 
 MUTANTS_PER_SEED = 10
 #: A model whose tensors have grown beyond this is compiled, but not run.

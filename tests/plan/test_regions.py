@@ -6,7 +6,7 @@ from tests.support.graphs import artifact_of, assert_close, engines, normal
 from treadle.errors import Error, InputError
 from treadle.frontends.onnx.importer import import_model
 from treadle.plan import regions
-from treadle.tools.describe import arena_for
+from treadle.reports.describe import arena_for
 
 PAIRS = """(float[n] x, bool outer, bool inner) => (y) <int64[1] one = {1}> {
     kept = Softmax(x)

@@ -19,9 +19,9 @@ from treadle.graph.evaluator import evaluate
 from treadle.ir.device import Span
 from treadle.ir.parser import parse
 from treadle.module import Module
+from treadle.reports.resources import find_ptxas, resources_of
 from treadle.runtime import open_device
 from treadle.targets import installed, parse_target
-from treadle.tools.resources import find_ptxas, resources_of
 
 MODEL = model_of(lambda x: (ops.softmax(ops.add(x, weights(40)), axis=1), x), ("rows", 40))
 

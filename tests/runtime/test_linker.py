@@ -7,8 +7,8 @@ import pytest
 from tests.support import aarch64
 from tests.support.programs import support_objects
 from treadle.errors import ArtifactError, InternalError
+from treadle.objects.linker import link
 from treadle.runtime.library import Library
-from treadle.runtime.linker import link
 from treadle.targets import parse_target
 
 #: `total` refers to code and constants in every way that position-independent code can. It gives

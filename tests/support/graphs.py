@@ -11,7 +11,6 @@ from tests.support.processors import is_native
 from treadle import artifact
 from treadle.codegen.backend import compile_function
 from treadle.codegen.device import device_kernel
-from treadle.codegen.lld import find_linker, link_shared
 from treadle.codegen.lower import lower_to_llvm
 from treadle.codegen.support import support_functions
 from treadle.graph import builder
@@ -22,6 +21,7 @@ from treadle.ir.dtypes import DType
 from treadle.ir.index import Symbol
 from treadle.ir.verifier import verify_calls
 from treadle.module import Module
+from treadle.objects.lld import find_linker, link_shared
 from treadle.plan.program import plan
 from treadle.targets import host_target, parse_target
 

@@ -3,10 +3,10 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
+from treadle.data.given import fit, read_given
 from treadle.errors import InputError
 from treadle.ir.dtypes import DType
 from treadle.ir.program import TensorInfo
-from treadle.tools.given import fit, read_given
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 TWO = [TensorInfo(name, DType.f32, (2, 3)) for name in ("a=b:0", "c")]

@@ -6,14 +6,14 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from treadle.data.arrays import read_arrays, write_arrays
+from treadle.data.inputs import example_inputs
+from treadle.data.shapes import parse_input_shapes
+from treadle.debug.check import relative_error
 from treadle.errors import Error, InputError
 from treadle.ir.dtypes import DType
 from treadle.ir.program import TensorInfo
-from treadle.tools.arrays import read_arrays, write_arrays
-from treadle.tools.check import relative_error
-from treadle.tools.inputs import example_inputs
-from treadle.tools.shapes import parse_input_shapes
-from treadle.tools.top import top_values
+from treadle.reports.top import top_values
 
 TEXT = [
     TensorInfo(name, DType.i64, ("batch", "tokens"))

@@ -12,8 +12,8 @@ from tests.support.graphs import artifact_of, model_of
 from treadle.artifact import Artifact
 from treadle.graph import ops
 from treadle.ir.device import Span
+from treadle.reports.trace import trace_launches
 from treadle.sim import Simulator
-from treadle.tools.trace import trace_launches
 
 HEADER = (
     '<ir_version: 8, opset_import: ["": 17]> g (float[n, 4] x) => (float[a, b] y, float[n, 4] z)'

@@ -19,7 +19,7 @@ from treadle.errors import ArtifactError
 from treadle.ir import abi
 from treadle.ir.device import DeviceKernel
 from treadle.ir.dtypes import Array
-from treadle.snapshots import Snapshot
+from treadle.system.snapshots import Snapshot
 
 __all__ = ["Artifact"]
 

@@ -13,9 +13,9 @@ from treadle.cli import options
 from treadle.cli.terminal import say, say_table
 
 if TYPE_CHECKING:
-    from treadle.options import Options
-    from treadle.tools.check import Comparison, Difference
-    from treadle.tools.locate import Diagnosis, Step
+    from treadle.debug.check import Comparison, Difference
+    from treadle.debug.locate import Diagnosis, Step
+    from treadle.driver.options import Options
 
 
 def command(
@@ -35,10 +35,10 @@ def command(
 ) -> None:
     """Compare a compiled model with the NumPy evaluator, and name the first kernel that differs."""
     from treadle.cli import steps
+    from treadle.debug.check import check, tolerance_for
+    from treadle.debug.locate import diagnose
     from treadle.frontends.source import is_loop_ir, open_source
     from treadle.module import Module
-    from treadle.tools.check import check, tolerance_for
-    from treadle.tools.locate import diagnose
 
     shapes, given = steps.read_shapes(input_shapes), steps.read_inputs(inputs)
     chosen = steps.options_of(target, shapes, precision, math, no_vectorize, debug, disabled_pass)
@@ -61,9 +61,9 @@ def command(
 
 def _device_for(chosen: Options, device: str | None) -> str | None:
     """The simulator stands in for a device that this machine lacks."""
+    from treadle.debug.check import stand_in
     from treadle.runtime import check_device
     from treadle.targets import parse_target
-    from treadle.tools.check import stand_in
 
     target = parse_target(chosen.target)
     check_device(device, target)
@@ -74,8 +74,8 @@ def _device_for(chosen: Options, device: str | None) -> str | None:
 
 def _check_loops(path: str, chosen: Options, device: str | None, tolerance: float | None) -> None:
     from treadle.codegen.workers import Workers
-    from treadle.compiler import build_program
-    from treadle.tools.loop_files import Trial, loose_program, read_functions
+    from treadle.debug.loop_files import Trial, loose_program, read_functions
+    from treadle.driver.compiler import build_program
 
     functions = read_functions(path)
     with Workers() as workers:
@@ -86,7 +86,7 @@ def _check_loops(path: str, chosen: Options, device: str | None, tolerance: floa
 
 
 def _print_table(kind: str, tensors: list[Comparison]) -> bool:
-    from treadle.tools.shapes import format_shape
+    from treadle.data.shapes import format_shape
 
     rows = [
         (
@@ -110,7 +110,7 @@ def _conclude(matches: bool, name: str, judge: str) -> None:
 
 
 def _explain(found: Diagnosis) -> Iterator[str]:
-    from treadle.passes import OPTIONAL
+    from treadle.ir.pass_runner import OPTIONAL
 
     if found.wrong_pass:
         yield f"The results change in the pass {found.wrong_pass}, before there are any kernels."
@@ -128,7 +128,7 @@ def _explain(found: Diagnosis) -> Iterator[str]:
 
 
 def _describe(found: Difference) -> Iterator[str]:
-    from treadle.tools.shapes import format_shape
+    from treadle.data.shapes import format_shape
 
     shape, total = format_shape(found.shape), prod(found.shape)
     if not found.box and found.shape:
@@ -141,7 +141,7 @@ def _describe(found: Difference) -> Iterator[str]:
 
 
 def _explain_nan(found: Diagnosis) -> Iterator[str]:
-    from treadle.tools.shapes import format_shape
+    from treadle.data.shapes import format_shape
 
     if nan := found.nan:
         yield f"The first NaN is at {format_shape(nan.place)} in {_name(nan.step, found.launches)}."

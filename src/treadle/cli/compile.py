@@ -15,10 +15,10 @@ from treadle.cli.terminal import megabytes, say, say_table
 from treadle.errors import InputError
 
 if TYPE_CHECKING:
-    from treadle.compiler import Build
-    from treadle.options import Options
+    from treadle.debug.listing import Listing
+    from treadle.driver.compiler import Build
+    from treadle.driver.options import Options
     from treadle.targets import MathMode
-    from treadle.tools.listing import Listing
 
 _DUMPS = ("graph", "ir", "ll", "asm")
 
@@ -63,12 +63,12 @@ def command(
     start = time.perf_counter()
     from treadle.artifact.files import saving
     from treadle.cli import steps
+    from treadle.data.calls import signature
+    from treadle.data.shapes import format_shape
+    from treadle.driver.options import with_records
     from treadle.export import export_library, is_library
     from treadle.frontends.source import is_loop_ir
     from treadle.module import OTHER_FORMAT, Module
-    from treadle.options import with_records
-    from treadle.tools.calls import signature
-    from treadle.tools.shapes import format_shape
 
     forms, shapes = _read_forms(dump_code), steps.read_shapes(input_shapes)
     steps.refuse_to_overwrite(output, model)
@@ -126,8 +126,8 @@ def command(
 
 
 def _listing(after: list[str], kernel: str | None, chosen: Options) -> Listing:
-    from treadle.options import target_of
-    from treadle.tools.listing import Listing
+    from treadle.debug.listing import Listing
+    from treadle.driver.options import target_of
 
     def write(text: str) -> None:
         say(*text.expandtabs().split("\n"))
@@ -139,13 +139,13 @@ def _listing(after: list[str], kernel: str | None, chosen: Options) -> Listing:
 def _build(model: str, chosen: Options, forms: list[str], listing: Listing | None) -> Build:
     from treadle.cli import steps
     from treadle.codegen.workers import Workers
-    from treadle.compiler import build, build_program
+    from treadle.driver.compiler import build, build_program
     from treadle.frontends.source import is_loop_ir, open_source
 
     watch = listing.watch if listing else None
     dump = [*forms, "asm"] if listing and "llvm" in listing.after else forms
     if is_loop_ir(model):
-        from treadle.tools.loop_files import loose_program, read_functions
+        from treadle.debug.loop_files import loose_program, read_functions
 
         with Workers() as workers:
             functions = read_functions(model)

@@ -45,21 +45,21 @@ def command(
     """Show a model's inputs, outputs, operators, kernels and memory, or trace its launches."""
     from treadle.artifact.files import saving
     from treadle.cli import steps
+    from treadle.data.given import fit
+    from treadle.data.inputs import example_inputs
     from treadle.frontends.source import open_source
+    from treadle.reports.describe import describe
+    from treadle.reports.trace import trace_launches
     from treadle.runtime import Signature
-    from treadle.tools.describe import describe
-    from treadle.tools.given import fit
-    from treadle.tools.inputs import example_inputs
-    from treadle.tools.trace import trace_launches
 
     if html and (as_json or launches):
         raise InputError("--html writes a page, and prints no JSON\n  Ask for one or the other.")
     shapes, given = steps.read_shapes(input_shapes), steps.read_inputs(inputs)
     if html:
-        from treadle.tools import report
+        from treadle.reports import html as page
 
         steps.refuse_to_overwrite(html, model, "--html")
-        listings = report.Listings()
+        listings = page.Listings()
     if html and not steps.is_artifact(model):
         chosen = steps.options_of(target, shapes, precision, math, disabled=disabled_pass)
         artifact = steps.compile_source(
@@ -73,9 +73,9 @@ def command(
     arrays = example_inputs(infos, fit(given, infos)[0], shapes, fill_mode).arrays
 
     if html:
-        facts = report.gather(steps.label(model), artifact, arrays, listings.code, threads, device)
+        facts = page.gather(steps.label(model), artifact, arrays, listings.code, threads, device)
         with saving(html) as file:
-            file.write(report.render(facts).encode())
+            file.write(page.render(facts).encode())
         say(f"Wrote {html}")
     elif launches:
         _print_json(trace_launches(artifact, arrays, device))
@@ -106,7 +106,7 @@ def _print_memory(memory: dict[str, Any]) -> None:
 
 
 def _print_tables(data: dict[str, Any], is_gpu: bool) -> None:
-    from treadle.tools.shapes import format_shape
+    from treadle.data.shapes import format_shape
 
     weights = megabytes(data["weight_bytes"])
     say(f"Built for {data['target']} with {data['math']} math, and {weights} of weights", "")

@@ -46,15 +46,15 @@ def command(
     """Shrink a failing model or loop-IR file to a small one that fails in the same way."""
     from treadle.artifact.files import saving, writable
     from treadle.cli import steps
+    from treadle.data.arrays import write_arrays
+    from treadle.debug.check import tolerance_for
+    from treadle.debug.loop_files import read_functions
+    from treadle.debug.reduce.faults import Command
+    from treadle.debug.reduce.loops import reduce_loops
+    from treadle.debug.reduce.models import ModelReducer
     from treadle.frontends.source import is_loop_ir, open_source
     from treadle.runtime import check_device
     from treadle.targets import parse_target
-    from treadle.tools.arrays import write_arrays
-    from treadle.tools.check import tolerance_for
-    from treadle.tools.loop_files import read_functions
-    from treadle.tools.reduce.faults import Command
-    from treadle.tools.reduce.loops import reduce_loops
-    from treadle.tools.reduce.models import ModelReducer
 
     is_loops, shapes = is_loop_ir(model), steps.read_shapes(input_shapes)
     output = output or Path("reduced.tir" if is_loops else "reduced.onnx")

@@ -67,11 +67,11 @@ def command(
 ) -> None:
     """Run an artifact, or compile a model and run it."""
     from treadle.cli import steps
+    from treadle.data.arrays import write_arrays
+    from treadle.data.calls import choose_function, example_arguments
     from treadle.frontends.mlir.text import is_mlir
+    from treadle.measure.timing import time_runs
     from treadle.module import Module
-    from treadle.tools.arrays import write_arrays
-    from treadle.tools.calls import choose_function, example_arguments
-    from treadle.tools.timing import time_runs
 
     shapes, given = steps.read_shapes(input_shapes), steps.read_inputs(inputs)
     if outputs:
@@ -133,7 +133,7 @@ def command(
 
 def _write_trace(path: Path, kernels: list[KernelProfile], title: str) -> None:
     from treadle.artifact.files import saving
-    from treadle.tools.timeline import trace_events
+    from treadle.reports.timeline import trace_events
 
     with saving(path) as file:
         file.write(json.dumps(trace_events(kernels, title)).encode())
@@ -156,13 +156,13 @@ def _call_results(
 
 
 def _print_outputs(results: dict[str, Array]) -> None:
-    from treadle.tools.shapes import format_shape
+    from treadle.data.shapes import format_shape
 
     say("Outputs: " + " ".join(f"{name}:{format_shape(a.shape)}" for name, a in results.items()))
 
 
 def _print_top(scores: Array, number: int) -> None:
-    from treadle.tools.top import top_values
+    from treadle.reports.top import top_values
 
     rows = [(str(index), f"{value:.6g}") for index, value in top_values(scores, number)]
     say("")
@@ -192,7 +192,7 @@ def _print_time(seconds: list[float], place: str) -> None:
 
 
 def _print_profile(module: Module, arrays: dict[str, Array], repeat: int | None) -> None:
-    from treadle.tools.profile import profile_kernels, rate
+    from treadle.measure.profile import profile_kernels, rate
 
     profile = profile_kernels(module, arrays, repeat)
 

@@ -11,25 +11,25 @@ from typing import TYPE_CHECKING
 
 from treadle.artifact import Artifact
 from treadle.cli.terminal import progress_bar, say
+from treadle.data.given import Given, fit, read_given
+from treadle.data.inputs import example_inputs
+from treadle.data.shapes import format_shape, parse_input_shapes
 from treadle.errors import InputError
 from treadle.frontends.binding import Binding, UnboundInputError
 from treadle.frontends.mlir.text import is_mlir
 from treadle.frontends.source import is_loop_ir, open_source
 from treadle.runtime import check_device
 from treadle.targets import parse_target
-from treadle.tools.given import Given, fit, read_given
-from treadle.tools.inputs import example_inputs
-from treadle.tools.shapes import format_shape, parse_input_shapes
 
 if TYPE_CHECKING:
-    from treadle.compiler import Build
+    from treadle.data.inputs import FillMode, Inputs
+    from treadle.driver.compiler import Build
+    from treadle.driver.options import Options
     from treadle.frontends.source import Source
     from treadle.ir.dtypes import Array
+    from treadle.ir.pass_runner import Watch
     from treadle.module import Module
-    from treadle.options import Options
-    from treadle.passes import Watch
     from treadle.targets import MathMode
-    from treadle.tools.inputs import FillMode, Inputs
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -61,7 +61,7 @@ def options_of(
     no_bounds_checks: bool = False,
 ) -> Options:
     # Running an artifact needs no compiler.
-    from treadle.options import Options
+    from treadle.driver.options import Options
 
     return Options(
         target="cpu" if target is None else target,
@@ -78,7 +78,7 @@ def options_of(
 def compile_source(
     source: Source, options: Options, dump: Collection[str] = (), watch: Watch | None = None
 ) -> Build:
-    from treadle.compiler import build
+    from treadle.driver.compiler import build
 
     with progress_bar() as progress:
         return build(source, options, progress=progress, dump=dump, watch=watch)
@@ -86,7 +86,7 @@ def compile_source(
 
 def compile_for_inputs(source: Source, options: Options, given: Given) -> tuple[Build, Options]:
     """Compiles for the inputs that change the graph, as `treadle.compile` does at each run."""
-    from treadle.specialization import needed_values
+    from treadle.driver.specialization import needed_values
 
     binding = Binding({}, source.initialized_inputs().intersection(given))
     while True:

@@ -7,8 +7,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from treadle.codegen.lld import find_llvm_tool
 from treadle.errors import ModelError, TargetError
+from treadle.objects.lld import find_llvm_tool
 
 __all__ = ["assemble"]
 

@@ -13,7 +13,7 @@ from treadle.codegen.lower import lower_to_llvm
 from treadle.codegen.objects import CompiledObject, ForeignCode
 from treadle.ir import abi, traverse
 from treadle.ir import nodes as ir
-from treadle.passes import Passes
+from treadle.ir.pass_runner import Passes
 from treadle.targets.processors import Toolchain, architecture_of
 from treadle.targets.target import MathMode, Target
 

@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from treadle.codegen.limits import verify_for_target
-from treadle.codegen.lld import find_linker, link_shared
 from treadle.codegen.protocol import Job
 from treadle.codegen.reproducer import failure
 from treadle.codegen.workers import MAX_WORKERS, CompiledObject, Workers
@@ -15,6 +14,7 @@ from treadle.errors import InternalError
 from treadle.ir.device import DeviceKernel
 from treadle.ir.nodes import Function, Var
 from treadle.ir.verifier import verify
+from treadle.objects.lld import find_linker, link_shared
 from treadle.targets.target import MathMode, Target
 
 __all__ = ["PendingKernels", "device_kernel"]

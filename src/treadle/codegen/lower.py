@@ -12,8 +12,8 @@ from treadle.codegen.llvm.device import emit_device_module
 from treadle.codegen.llvm.module import emit_module
 from treadle.codegen.ve import legalize_for_ve
 from treadle.ir.nodes import Function
+from treadle.ir.pass_runner import Passes
 from treadle.ir.verifier import verify
-from treadle.passes import Passes
 from treadle.targets.target import MathMode, Target
 
 

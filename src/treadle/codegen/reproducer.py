@@ -17,8 +17,8 @@ from treadle.codegen.protocol import Job
 from treadle.errors import CompileFailure, Error, InternalError, TargetError
 from treadle.ir import nodes as ir
 from treadle.ir import traverse, verifier
+from treadle.ir.pass_runner import Passes
 from treadle.ir.text import show
-from treadle.passes import Passes
 from treadle.targets import MathMode, Target, list_targets, parse_target
 
 __all__ = ["failure", "verify_calls"]

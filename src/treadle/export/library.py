@@ -15,7 +15,7 @@ from treadle.codegen.workers import Workers
 from treadle.errors import ArtifactError, InputError, TargetError
 from treadle.export import constants, header, linking
 from treadle.export.interface import WEIGHTS, Interface
-from treadle.export.objects import Member, data_object, renamed, write_archive
+from treadle.objects.writer import Member, data_object, renamed, write_archive
 from treadle.targets.processors import architecture_of
 
 __all__ = ["Export", "export_library", "is_library"]

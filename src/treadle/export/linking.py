@@ -11,9 +11,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from treadle.codegen.lld import find_linker
 from treadle.errors import TargetError
-from treadle.export.objects import Member, data_object, write_archive
+from treadle.objects.lld import find_linker
+from treadle.objects.writer import Member, data_object, write_archive
 from treadle.targets import Target, host
 from treadle.targets.processors import architecture_of
 

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from treadle.artifact.files import StrPath
 from treadle.codegen.executor import open_executor
-from treadle.codegen.lld import find_linker, link_shared
 from treadle.errors import InputError
 from treadle.gemm import c_source, report
 from treadle.gemm.formats import read_source
@@ -21,6 +20,7 @@ from treadle.gemm.ranking import table_rows
 from treadle.gemm.stages import Progress, Stages, Unit
 from treadle.gemm.store import digest, open_store
 from treadle.gemm.timing import time_table
+from treadle.objects.lld import find_linker, link_shared
 
 
 @dataclass(frozen=True)

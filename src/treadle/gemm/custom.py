@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from treadle.codegen.assembler import assemble
-from treadle.codegen.lld import find_linker, link_shared
 from treadle.errors import ModelError
 from treadle.gemm.arguments import custom_layout
 from treadle.gemm.formats import document, parameters
@@ -25,8 +24,9 @@ from treadle.gemm.solution import (
     predicates_of,
     stagger_steps,
 )
+from treadle.objects.elf import ObjectFile
+from treadle.objects.lld import find_linker, link_shared
 from treadle.runtime.drivers import MAX_GRID_SIDE
-from treadle.runtime.elf import ObjectFile
 from treadle.targets import Target
 
 #: These give a kernel other arguments or another grid.

@@ -10,7 +10,7 @@ import onnx
 from onnx import ModelProto, NodeProto, helper
 from onnx.backend import base
 
-from treadle.compiler import compile
+from treadle.driver.compiler import compile
 from treadle.errors import InputError, ModelError, TargetError
 from treadle.frontends.binding import UnboundInputError
 from treadle.frontends.source import open_source

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from treadle.compiler import compile
+from treadle.driver.compiler import compile
 from treadle.errors import Error, InputError, InternalError, ModelError
 from treadle.frontends.source import OnnxLike, open_onnx
 from treadle.ir.dtypes import Array

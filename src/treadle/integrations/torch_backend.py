@@ -22,7 +22,7 @@ from torch._inductor import config as inductor
 from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_map_only
 
-from treadle.compiler import compile
+from treadle.driver.compiler import compile
 from treadle.errors import InputError, ModelError
 from treadle.frontends.torch.registry import decompositions
 from treadle.frontends.torch.source import GraphSource

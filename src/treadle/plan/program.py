@@ -10,6 +10,7 @@ from treadle.graph.decompose import decompose, widen
 from treadle.graph.nodes import Graph, Model, Value
 from treadle.graph.quantized import Operands, narrow_products
 from treadle.ir.index import Symbol
+from treadle.ir.pass_runner import Passes
 from treadle.ir.program import Program, TensorInfo
 from treadle.ir.sizes import spelled
 from treadle.kernels.choices import Tuning
@@ -17,7 +18,6 @@ from treadle.kernels.cpu.dots import integer_dot, paired_byte_dot
 from treadle.kernels.frame import Machine
 from treadle.kernels.gpu import products
 from treadle.kernels.gpu.deep import divide_deep_products
-from treadle.passes import Passes
 from treadle.plan.debug import instrument
 from treadle.plan.host import Host
 from treadle.plan.probes import Probe

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from ctypes import c_int, c_long, c_size_t, c_void_p
 
 from treadle.errors import ArtifactError
-from treadle.runtime.linker import link
+from treadle.objects.linker import link
 
 __all__ = ["Library"]
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from treadle.runtime.elf import ObjectFile
+from treadle.objects.elf import ObjectFile
 
 __all__ = ["VisibleLibrary"]
 

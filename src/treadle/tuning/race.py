@@ -12,10 +12,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from treadle.debug.check import TOLERANCES, relative_error
 from treadle.errors import Error
 from treadle.ir.dtypes import Array, DType
 from treadle.module import Module, load
-from treadle.tools.check import TOLERANCES, relative_error
 
 #: A model's inputs by name, or a function's arguments in order.
 Arguments: TypeAlias = Mapping[str, Array] | Sequence[Any]

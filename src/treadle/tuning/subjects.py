@@ -11,11 +11,15 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeAlias, cast
 
-from treadle import compiler, scheduled
 from treadle.artifact.files import StrPath
 from treadle.artifact.records import Conditions, Records
 from treadle.codegen.executor import open_executor
 from treadle.codegen.objects import ForeignCode
+from treadle.data.given import Given, fit
+from treadle.data.inputs import example_inputs
+from treadle.debug.check import TOLERANCES
+from treadle.driver import compiler, scheduled
+from treadle.driver.options import Options, checked
 from treadle.errors import InputError, TargetError
 from treadle.frontends.source import ModelLike, open_source
 from treadle.graph.passes import optimize
@@ -23,13 +27,9 @@ from treadle.ir.dtypes import Array, DType
 from treadle.ir.program import Program
 from treadle.kernels.choices import Choices, Tuning
 from treadle.module import resolve_threads
-from treadle.options import Options, checked
 from treadle.plan.program import describe, plan
 from treadle.schedule.language.schedule import Schedule
 from treadle.targets import MathMode, Target, host, parse_target
-from treadle.tools.check import TOLERANCES
-from treadle.tools.given import Given, fit
-from treadle.tools.inputs import example_inputs
 from treadle.tuning.bench import Bench, Subject
 from treadle.tuning.search import Budget, Outcome, Search
 

@@ -7,9 +7,9 @@ import pytest
 
 import treadle
 from tests.support import mlir
-from treadle.compiler import build
+from treadle.driver.compiler import build
+from treadle.driver.options import Options
 from treadle.frontends.source import open_source
-from treadle.options import Options
 
 SMALLEST = """
 module attributes {gpu.container_module} {

@@ -3,12 +3,12 @@
 import onnx
 
 from tests.support.graphs import artifact_of
+from treadle.driver.specialization import specialize
 from treadle.frontends.binding import UNBOUND, Binding, UnboundInputError
 from treadle.frontends.onnx.importer import import_model
 from treadle.graph.evaluator import evaluate
 from treadle.graph.passes import optimize
 from treadle.module import Module
-from treadle.specialization import specialize
 from treadle.targets import parse_target
 
 

@@ -15,8 +15,8 @@ from treadle.graph.passes import optimize
 from treadle.ir import text
 from treadle.module import Module
 from treadle.plan.program import plan
+from treadle.reports.describe import describe
 from treadle.targets import parse_target
-from treadle.tools.describe import describe
 
 
 def optimized(proto):

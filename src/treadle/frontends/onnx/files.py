@@ -17,7 +17,7 @@ import numpy as np
 
 from treadle.errors import ModelError
 from treadle.frontends.onnx import impostors, wire
-from treadle.snapshots import Snapshot
+from treadle.system.snapshots import Snapshot
 
 # Importing onnx takes longer than loading a cached model, so that waits until there is a parse.
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from treadle.graph.passes.normalize import recognize_normalize
 from treadle.graph.passes.padding import fold_padding
 from treadle.graph.passes.softmax import recognize_softmax
 from treadle.graph.rewrite import Rule, Spare, rewrite
-from treadle.passes import Passes
+from treadle.ir.pass_runner import Passes
 
 _PATTERNS: dict[str, Rule] = {
     "gelu": recognize_gelu,

@@ -12,7 +12,7 @@ from treadle.artifact.files import StrPath
 from treadle.artifact.records import Conditions, Records
 from treadle.errors import InputError, TargetError
 from treadle.frontends.binding import UNBOUND, Binding
-from treadle.passes import OPTIONAL, check_names
+from treadle.ir.pass_runner import OPTIONAL, check_names
 from treadle.targets import MathMode, Target, parse_target
 
 _log = logging.getLogger(__name__)

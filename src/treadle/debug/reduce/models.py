@@ -12,20 +12,20 @@ from pathlib import Path
 import onnx
 from onnx import ModelProto
 
-from treadle.compiler import build
+from treadle.data.given import Given, fit
+from treadle.data.inputs import FillMode, example_inputs
+from treadle.debug.check import check, runs_here
+from treadle.debug.locate import diagnose
+from treadle.debug.reduce.faults import Command, fault_of
+from treadle.debug.reduce.pieces import Pieces
+from treadle.debug.reduce.search import minimize
+from treadle.driver.compiler import build
+from treadle.driver.options import Options, target_of
 from treadle.errors import Error, InputError, TargetError
 from treadle.frontends.source import Source, open_source
 from treadle.ir.dtypes import Array
 from treadle.module import Module
-from treadle.options import Options, target_of
 from treadle.plan.program import describe
-from treadle.tools.check import check, runs_here
-from treadle.tools.given import Given, fit
-from treadle.tools.inputs import FillMode, example_inputs
-from treadle.tools.locate import diagnose
-from treadle.tools.reduce.faults import Command, fault_of
-from treadle.tools.reduce.pieces import Pieces
-from treadle.tools.reduce.search import minimize
 
 __all__ = ["ModelReducer", "ReducedModel"]
 

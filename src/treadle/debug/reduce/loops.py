@@ -10,18 +10,18 @@ from pathlib import Path
 from typing import Any, cast
 
 from treadle.codegen.workers import Workers
+from treadle.debug.check import runs_here
+from treadle.debug.loop_files import Trial
+from treadle.debug.reduce.edits import EDITS, Edit
+from treadle.debug.reduce.faults import Command, fault_of, gist
+from treadle.debug.reduce.search import minimize
+from treadle.driver.options import Options, target_of
 from treadle.errors import Error, InternalError, ModelError, SimulationError
 from treadle.ir.nodes import Function
 from treadle.ir.parser import parse
 from treadle.ir.text import show
 from treadle.ir.verifier import verify, verify_calls
-from treadle.options import Options, target_of
 from treadle.targets import MathMode, host_target
-from treadle.tools.check import runs_here
-from treadle.tools.loop_files import Trial
-from treadle.tools.reduce.edits import EDITS, Edit
-from treadle.tools.reduce.faults import Command, fault_of, gist
-from treadle.tools.reduce.search import minimize
 
 __all__ = ["ReducedLoops", "reduce_loops"]
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from treadle.driver.scheduled import build
 from treadle.errors import InputError
 from treadle.ir import index as ix
 from treadle.ir.dtypes import Array, DType
@@ -20,7 +21,6 @@ from treadle.schedule.language.tensor import ComputeOp, Read, Tensor, placeholde
 from treadle.schedule.program.declared import DeclaredIntrinsic
 from treadle.schedule.refusals import refusal
 from treadle.schedule.terms import Term, rewrite, substitute
-from treadle.scheduled import build
 
 __all__ = ["check_intrin"]
 

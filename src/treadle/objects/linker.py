@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from treadle.errors import InternalError
-from treadle.runtime.elf import ObjectFile
+from treadle.objects.elf import ObjectFile
 
 __all__ = ["Image", "link"]
 

@@ -9,10 +9,10 @@ from functools import partial
 from typing import Any
 
 from treadle.artifact import Artifact, Manifest, formula
+from treadle.data.calls import signature
 from treadle.ir.program import ArenaMap, Tenant, TensorInfo
+from treadle.reports.resources import resources_of
 from treadle.targets import host
-from treadle.tools.calls import signature
-from treadle.tools.resources import resources_of
 
 __all__ = ["arena_for", "describe"]
 

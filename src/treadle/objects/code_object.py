@@ -6,7 +6,7 @@ import io
 import struct
 from typing import Any
 
-from treadle.runtime.elf import ObjectFile
+from treadle.objects.elf import ObjectFile
 
 __all__ = ["kernel_metadata"]
 

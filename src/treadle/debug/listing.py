@@ -13,9 +13,9 @@ from treadle.graph import text as graph_text
 from treadle.graph.nodes import Graph, Model
 from treadle.ir import traverse
 from treadle.ir.nodes import Function
+from treadle.ir.pass_runner import PASSES, Passes, check_names
 from treadle.ir.program import Program
 from treadle.ir.text import show
-from treadle.passes import PASSES, Passes, check_names
 from treadle.plan.program import Plan
 from treadle.targets import MathMode, Target, host_target
 

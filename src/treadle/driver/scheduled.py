@@ -17,8 +17,8 @@ from treadle.codegen.workers import Pending, Workers
 from treadle.errors import InputError, InternalError, TargetError
 from treadle.ir.verifier import verify_calls
 from treadle.module import Module, resolve_threads
+from treadle.objects.linker import link
 from treadle.runtime import check_device
-from treadle.runtime.linker import link
 from treadle.schedule.language.schedule import Schedule
 from treadle.schedule.program.function import Lowered, lower_schedule
 from treadle.schedule.refusals import refusal

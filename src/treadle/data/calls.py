@@ -11,11 +11,11 @@ from numpy.lib.stride_tricks import as_strided
 
 from treadle.artifact import formula
 from treadle.artifact.formula import Formula
+from treadle.data.given import Given, fit
+from treadle.data.inputs import FillMode, Inputs, example_inputs
 from treadle.errors import InputError
 from treadle.ir.dtypes import Array
 from treadle.ir.program import FunctionInfo, Parameter, TensorInfo
-from treadle.tools.given import Given, fit
-from treadle.tools.inputs import FillMode, Inputs, example_inputs
 
 #: For every open dimension alike, since a function seldom says which of them must be equal.
 _OPEN_SIZE = 64

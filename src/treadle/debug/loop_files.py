@@ -12,7 +12,9 @@ from typing import TypeVar
 import numpy as np
 
 from treadle.codegen.workers import Workers
-from treadle.compiler import build_program
+from treadle.debug.check import Comparison, compare
+from treadle.driver.compiler import build_program
+from treadle.driver.options import Options, target_of
 from treadle.errors import Error, InternalError, ModelError
 from treadle.ir import abi, traverse
 from treadle.ir import expr as ex
@@ -27,9 +29,7 @@ from treadle.ir.nodes import Function, Var
 from treadle.ir.parser import parse
 from treadle.ir.program import LaunchSite, Program, TensorInfo
 from treadle.module import Module
-from treadle.options import Options, target_of
 from treadle.targets import Target
-from treadle.tools.check import Comparison, compare
 
 __all__ = ["Trial", "loose_program", "read_functions"]
 

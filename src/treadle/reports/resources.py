@@ -12,9 +12,9 @@ from pathlib import Path
 
 from treadle.errors import ArtifactError, TargetError
 from treadle.ir.device import DeviceKernel
+from treadle.objects.code_object import kernel_metadata
 from treadle.targets import Target
 from treadle.targets.gpus import CHIPS
-from treadle.tools.code_object import kernel_metadata
 
 __all__ = ["Resources", "find_ptxas", "resources_of"]
 

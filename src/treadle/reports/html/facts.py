@@ -9,16 +9,16 @@ from typing import Any
 
 from treadle.artifact import Artifact, formula
 from treadle.codegen.objects import CompiledObject
+from treadle.debug.check import runs_here
+from treadle.debug.listing import with_callees
 from treadle.ir.dtypes import Array
 from treadle.ir.program import ArenaMap, Program
 from treadle.ir.text import show
+from treadle.measure.profile import BandwidthMeter, measure_brief_peak
 from treadle.module import KernelProfile, Module
 from treadle.plan.program import Plan
+from treadle.reports.describe import arena_for, describe
 from treadle.runtime import Signature
-from treadle.tools.check import runs_here
-from treadle.tools.describe import arena_for, describe
-from treadle.tools.listing import with_callees
-from treadle.tools.profile import BandwidthMeter, measure_brief_peak
 
 _RUNS = 10
 

@@ -8,10 +8,10 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
+from treadle.data.shapes import format_shape
 from treadle.errors import InputError
 from treadle.ir.dtypes import Array, DType
 from treadle.ir.program import TensorInfo
-from treadle.tools.shapes import format_shape
 
 FillMode: TypeAlias = Literal["zeros", "ones", "random"]
 

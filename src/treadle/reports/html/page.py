@@ -7,10 +7,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from importlib.resources import files
 
-from treadle.tools.report import charts
-from treadle.tools.report.facts import Facts, Launch
-from treadle.tools.report.markup import Markup, element, quantity
-from treadle.tools.shapes import format_shape
+from treadle.data.shapes import format_shape
+from treadle.reports.html import charts
+from treadle.reports.html.facts import Facts, Launch
+from treadle.reports.html.markup import Markup, element, quantity
 
 __all__ = ["render"]
 

@@ -9,7 +9,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from treadle.compiler import build
+from treadle.debug.check import Difference, compare, difference, place_of
+from treadle.driver.compiler import build
+from treadle.driver.options import Options
 from treadle.errors import InputError
 from treadle.frontends.source import Source
 from treadle.graph import nodes as g
@@ -19,10 +21,8 @@ from treadle.ir.dtypes import Array, DType
 from treadle.ir.operations import OPERATIONS
 from treadle.kernels.group import Group
 from treadle.module import Module
-from treadle.options import Options
 from treadle.plan.probes import Probe
 from treadle.plan.program import Plan
-from treadle.tools.check import Difference, compare, difference, place_of
 
 __all__ = ["Diagnosis", "FirstNan", "Step", "diagnose"]
 

@@ -14,16 +14,16 @@ from treadle import artifact
 from treadle.artifact import Artifact, cache
 from treadle.artifact.files import StrPath
 from treadle.codegen.workers import CompiledObject, Workers
+from treadle.driver.options import Options, checked, target_of, with_records
+from treadle.driver.specialization import specialize
 from treadle.errors import CompileFailure, InputError, InternalError
 from treadle.frontends.binding import Binding
 from treadle.frontends.mlir.text import MlirFile
 from treadle.frontends.source import ModelLike, Source, open_source
+from treadle.ir.pass_runner import Passes, Watch
 from treadle.ir.program import Program
 from treadle.module import Module, resolve_threads
-from treadle.options import Options, checked, target_of, with_records
-from treadle.passes import Passes, Watch
 from treadle.runtime import check_device
-from treadle.specialization import specialize
 from treadle.targets import MathMode, Target, host_target, parse_target
 
 __all__ = ["compile"]

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from treadle.ir.program import ArenaMap
-from treadle.tools.report.facts import Launch, Roofs
-from treadle.tools.report.markup import Markup, element, quantity
+from treadle.reports.html.facts import Launch, Roofs
+from treadle.reports.html.markup import Markup, element, quantity
 
 __all__ = ["arena", "edges", "roofline"]
 

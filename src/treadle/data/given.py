@@ -9,10 +9,10 @@ from typing import TypeAlias
 
 import numpy as np
 
+from treadle.data.arrays import read_arrays
 from treadle.errors import InputError
 from treadle.ir.dtypes import Array
 from treadle.ir.program import TensorInfo
-from treadle.tools.arrays import read_arrays
 
 #: Arrays by the name of their input. One that has no name is listed by its position.
 Given: TypeAlias = Mapping[str | int, Array]

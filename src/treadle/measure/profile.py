@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from treadle.compiler import compile, peak_module
+from treadle.driver.compiler import compile, peak_module
 from treadle.ir.dtypes import Array
 from treadle.module import KernelProfile, Module
 

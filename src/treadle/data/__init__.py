@@ -1,0 +1,1 @@
+"""A run's inputs and outputs as people have them: in files, as text, or made up."""

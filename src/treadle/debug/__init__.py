@@ -1,0 +1,1 @@
+"""Checks compiled code against a reference, and finds and shrinks what goes wrong."""

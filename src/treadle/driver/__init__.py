@@ -1,0 +1,1 @@
+"""From a source to an artifact: the options, the pipeline, and its use of the cache."""

@@ -1,0 +1,1 @@
+"""ELF objects: reading, writing and linking them."""

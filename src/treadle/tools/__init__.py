@@ -1,1 +1,0 @@
-"""Tools over compiled modules: example inputs, array files, timing, checking and profiling."""
