@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+from treadle.targets import families
+
 #: How freely arithmetic may be rearranged and approximated.
 MathMode: TypeAlias = Literal["strict", "default", "fast"]
 
@@ -53,6 +55,12 @@ class Target:
     lane_bytes: int = 4
     #: The threads that a model uses by default, where that is not for the host to say.
     cores: int | None = None
+
+    @property
+    def family(self) -> families.Family:
+        if self.gpu:
+            return families.AMD if self.gpu.vendor == "amd" else families.NVIDIA
+        return families.VECTOR_ENGINE if self.triple.startswith("ve-") else families.CPU
 
     @property
     def is_vector_engine(self) -> bool:

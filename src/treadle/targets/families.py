@@ -1,0 +1,21 @@
+"""The families of machines, and the facts about each that more than one layer needs.
+
+What a family *does* is in one table for each layer, keyed by these records: its templates in
+`plan.families`, its lowering and linking in `codegen.families`, and its launcher and simulator in
+`runtime.families`. They are apart because loading an artifact must not import the compiler.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+
+
+CPU = Family("cpu")
+AMD = Family("amd")
+NVIDIA = Family("nvidia")
+VECTOR_ENGINE = Family("ve")
