@@ -13,10 +13,10 @@ import numpy as np
 import pytest
 
 import treadle
+from tests.driver.test_compiler import ROWS
 from tests.support.graphs import artifact_of, assert_close, model_of, normal, weights
 from tests.support.needs import missing
 from tests.support.programs import artifact, visits
-from tests.test_compiler import ROWS
 from treadle.graph import ops
 from treadle.module import Module
 from treadle.targets import host

@@ -79,7 +79,7 @@ def test_compiling_again_gives_the_same_bytes(module, monkeypatch, tmp_path):
 def test_an_artifact_of_format_1_still_runs():
     if host.architecture().name != "x86-64":
         missing("needs an x86-64 processor")
-    check_lookup(treadle.load(Path(__file__).parent / "fixtures" / "format1.trd"), 7)
+    check_lookup(treadle.load(Path(__file__).parents[1] / "fixtures" / "format1.trd"), 7)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from treadle.ir.entry import export
 from treadle.ir.parser import parse
 from treadle.ir.program import Parameter, Program
 
-FIXTURE = Path(__file__).parent / "fixtures/function1.trd"
+FIXTURE = Path(__file__).parents[1] / "fixtures/function1.trd"
 
 
 def scaled():
