@@ -16,7 +16,14 @@ __all__ = [
 
 
 class Error(Exception):
-    """The base of every error that Treadle raises."""
+    """The base of every error that Treadle raises.
+
+    The first argument says what failed. Each of the others, such as the cause and then the remedy,
+    is an indented line under it.
+    """
+
+    def __init__(self, *lines: str) -> None:
+        super().__init__("\n  ".join(lines))
 
 
 class ModelError(Error):
