@@ -13,9 +13,11 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Family:
     name: str
+    #: Kernels have memory of their own, and the code that launches them runs on the host.
+    has_own_memory: bool = False
 
 
 CPU = Family("cpu")
-AMD = Family("amd")
-NVIDIA = Family("nvidia")
+AMD = Family("amd", has_own_memory=True)
+NVIDIA = Family("nvidia", has_own_memory=True)
 VECTOR_ENGINE = Family("ve")
