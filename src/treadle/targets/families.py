@@ -15,9 +15,11 @@ class Family:
     name: str
     #: Kernels have memory of their own, and the code that launches them runs on the host.
     has_own_memory: bool = False
+    #: Its kernels can run in the simulator, so a launch says how large each of its buffers is.
+    has_simulator: bool = False
 
 
 CPU = Family("cpu")
-AMD = Family("amd", has_own_memory=True)
-NVIDIA = Family("nvidia", has_own_memory=True)
-VECTOR_ENGINE = Family("ve")
+AMD = Family("amd", has_own_memory=True, has_simulator=True)
+NVIDIA = Family("nvidia", has_own_memory=True, has_simulator=True)
+VECTOR_ENGINE = Family("ve", has_simulator=True)
