@@ -17,9 +17,11 @@ class Family:
     has_own_memory: bool = False
     #: Its kernels can run in the simulator, so a launch says how large each of its buffers is.
     has_simulator: bool = False
+    #: Shared memory serves lanes 0-3 of a wide load together with lanes 20-23.
+    pairs_distant_lanes: bool = False
 
 
 CPU = Family("cpu")
-AMD = Family("amd", has_own_memory=True, has_simulator=True)
+AMD = Family("amd", has_own_memory=True, has_simulator=True, pairs_distant_lanes=True)
 NVIDIA = Family("nvidia", has_own_memory=True, has_simulator=True)
 VECTOR_ENGINE = Family("ve", has_simulator=True)
