@@ -19,9 +19,13 @@ class Family:
     has_simulator: bool = False
     #: Shared memory serves lanes 0-3 of a wide load together with lanes 20-23.
     pairs_distant_lanes: bool = False
+    #: What `precision=` may round the operands of f32 products to.
+    lower_precision: str = "bf16"
 
 
 CPU = Family("cpu")
-AMD = Family("amd", has_own_memory=True, has_simulator=True, pairs_distant_lanes=True)
-NVIDIA = Family("nvidia", has_own_memory=True, has_simulator=True)
+AMD = Family(
+    "amd", has_own_memory=True, has_simulator=True, pairs_distant_lanes=True, lower_precision="f16"
+)
+NVIDIA = Family("nvidia", has_own_memory=True, has_simulator=True, lower_precision="f16")
 VECTOR_ENGINE = Family("ve", has_simulator=True)
