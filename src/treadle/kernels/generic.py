@@ -14,6 +14,7 @@ from treadle.ir.nodes import Expr
 from treadle.ir.operations import identity
 from treadle.kernels import sums
 from treadle.kernels.frame import Frame
+from treadle.kernels.windows import read_padded, under_tap
 from treadle.schedule.axis import Axis
 from treadle.schedule.compute import Compute, Reduction
 from treadle.schedule.lower import lower
@@ -64,7 +65,7 @@ def describe(frame: Frame) -> Compute:
 
             def term(i: Shape, r: Shape) -> Expr:
                 channel = i[1] // (result.shape[1] // groups) * weights.shape[1] + r[0]
-                tap = _read_tap(frame, x, window, (i[0], channel, *i[2:]), r[1:], 0)
+                tap = read_padded(frame, x, under_tap(window, (i[0], channel, *i[2:]), r[1:]), 0)
                 return ex.mul(tap, frame.read(weights, (i[1], *r)))
 
             reduction = reducing("add", weights.shape[1:])
@@ -72,7 +73,7 @@ def describe(frame: Frame) -> Compute:
 
             def term(i: Shape, r: Shape) -> Expr:
                 fill = identity(reducer, result.dtype)
-                return _read_tap(frame, node.inputs[0], window, i, r, fill)
+                return read_padded(frame, node.inputs[0], under_tap(window, i, r), fill)
 
             reduction = reducing(reducer, window.taps)
         case _:
@@ -132,15 +133,6 @@ def _contiguous_terms(frame: Frame) -> int | None:
     if isinstance(op, g.Reduce) and (minor := frame.group.minor[frame.node.inputs[0]]) in op.axes:
         return op.axes.index(minor)
     return None
-
-
-def _read_tap(
-    frame: Frame, x: Value, window: g.Window, at: Shape, taps: Shape, fill: float
-) -> Expr:
-    axes = zip(at[2:], taps, window.strides, window.dilations, window.before, strict=True)
-    space = [i * stride + tap * dilation - before for i, tap, stride, dilation, before in axes]
-    inside = ex.both(*map(ex.within, space, x.shape[2:]))
-    return frame.read_or(x, (*at[:2], *space), inside, fill)
 
 
 def concat_parts(frame: Frame, axis: int) -> list[Compute]:

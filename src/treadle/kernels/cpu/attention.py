@@ -11,9 +11,10 @@ from treadle.ir import index as ix
 from treadle.ir.buffer import Buffer
 from treadle.ir.index import Index, Shape
 from treadle.ir.nodes import Expr
+from treadle.kernels.attention import exponential, masked
 from treadle.kernels.cpu import tiling
 from treadle.kernels.cpu.panels import copy_panel, panel_rows
-from treadle.kernels.cpu.rowwise import exponentiate, fill_scores
+from treadle.kernels.cpu.rowwise import Scores
 from treadle.kernels.cpu.tiling import DeepSums, Multiplier, Runs, call_factor, count_calls, named
 from treadle.kernels.frame import Frame
 from treadle.schedule.vectorize import vector_for
@@ -77,6 +78,12 @@ def build(frame: Frame) -> None:
     def fetch_query(i: Index) -> None:
         b.write(scaled, [row, i], ex.mul(frame.read(q, (*head, first + row, i)), op.scale))
 
+    def scores_of(row: Index) -> Scores:
+        return Scores(frame, replace(scores[row], shape=(keys,)), frame.lanes)
+
+    def score(key: Index) -> Expr:
+        return masked(frame, (*head, first + row, key), scores.load(row, key))
+
     def write_result(i: Index) -> None:
         frame.write((*head, first + row, i), ex.mul(mixed.load(row, i), scales.load(row)))
 
@@ -87,12 +94,10 @@ def build(frame: Frame) -> None:
         multiply(scoring, scaled, depth, key_panels, score_sums)
         # Two loops, so that one row's long chain of latencies overlaps the next row's.
         with b.loop("row", height) as row:
-            weights = replace(scores[row], shape=(keys,))
-            b.write(largest, [row], _score(frame, op, weights, (*head, first + row)))
+            b.write(largest, [row], scores_of(row).fill(score))
         with b.loop("row", height) as row:
             _prefetch_token(frame, tuple(next_head), first + row)
-            weights = replace(scores[row], shape=(keys,))
-            b.write(scales, [row], _weigh(frame, op, weights, b.let(largest.load(row))))
+            b.write(scales, [row], _weigh(op, scores_of(row), b.let(largest.load(row))))
         multiply(mixing, scores, keys, value_panels, mixed_sums)
         with b.loop("row", height) as row:
             vector_for(b, features, frame.lanes, write_result)
@@ -123,25 +128,12 @@ def _prefetch_token(frame: Frame, head: Shape, token: Index) -> None:
             frame.prefetch(x, (*head, *at))
 
 
-def _score(frame: Frame, op: g.Attention, row: Buffer, query: Shape) -> Expr:
-    """Masks a row of scores, and gives the largest."""
-    masks = frame.node.inputs[3:]
-
-    def score(i: Index) -> Expr:
-        element = row.load(i)
-        if op.fill is not None:
-            element = ex.select(frame.read(masks[-1], (*query, i)), element, op.fill)
-        return ex.add(element, frame.read(masks[0], (*query, i))) if op.has_bias else element
-
-    return fill_scores(frame, row, score)
-
-
-def _weigh(frame: Frame, op: g.Attention, row: Buffer, largest: Expr) -> Expr:
+def _weigh(op: g.Attention, scores: Scores, largest: Expr) -> Expr:
     """Turns a row of scores into weights, and gives the factor that makes them add up to 1."""
-    b, function = frame.b, "exp" if frame.machine.math == "strict" else "exp_flush"
+    frame, b, row = scores.frame, scores.frame.b, scores.kept
     if op.zero_masked:
         largest = b.let(ex.select(ex.apply("ne", largest, largest.type.dtype.lowest), largest, 0))
-    total = exponentiate(frame, row, largest, function)
+    total = scores.exponentiate(largest, exponential(frame))
     # The largest weight is 1, so this changes only the sum of no weights at all.
     scale = b.variable(ex.apply("div", 1, ex.apply("max", total, 1)), "scale")
     if op.zero_nan:

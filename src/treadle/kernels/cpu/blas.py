@@ -17,7 +17,9 @@ from treadle.ir import index as ix
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Shape, Symbol
 from treadle.ir.nodes import Expr
+from treadle.kernels.cpu.tiling import count_calls
 from treadle.kernels.frame import Frame
+from treadle.kernels.product import of_matmul
 from treadle.kernels.sums import block_span, carry_in_memory
 from treadle.schedule.vectorize import vector_for
 
@@ -54,12 +56,9 @@ def can_build(node: Node) -> bool:
 
 
 def build(frame: Frame) -> None:
-    b, (left, right), dtype = frame.b, frame.node.inputs, frame.result.dtype
-    depth, width = right.shape[-2:]
-    # With one matrix on the right, the left's batch axes are just more rows.
-    batch_shape = right.shape[:-2]
-    row_shape = left.shape[len(batch_shape) : -1]
-    batches, height = ix.product(batch_shape), ix.product(row_shape)
+    b, dtype = frame.b, frame.result.dtype
+    product = of_matmul(frame, dtype)
+    batches, height, width, depth = product.batch, product.rows, product.columns, product.depth
 
     row_blocks = ix.ceildiv(height, MOST_ROWS)
     for_threads = ix.ceildiv(frame.machine.threads, ix.maximum(batches * row_blocks, 1))
@@ -68,36 +67,39 @@ def build(frame: Frame) -> None:
     )
     grid = batches, row_blocks, column_blocks
     batch, row_block, column_block = ix.unravel(frame.split_into(ix.product(grid)), grid)
-    outer = ix.unravel(b.symbol(batch, "batch", 0, batches - 1), batch_shape)
+    batch = b.symbol(batch, "batch", 0, batches - 1)
     rows = _share(frame, height, row_block, row_blocks, MOST_ROWS)
     columns = _share(frame, width, column_block, column_blocks, MOST_COLUMNS)
 
-    def by_row(row: Index, last: Index) -> Shape:
-        return *outer, *ix.unravel(row, row_shape), last
+    def in_left(row: Index, k: Index) -> Shape:
+        return product.left.indices(batch, row, k)
 
-    product = frame.scratch("product", [rows.capacity, columns.capacity], dtype)
-    calls = 1 if ix.at_most(depth, MOST_DEPTH) else ix.maximum(ix.ceildiv(depth, MOST_DEPTH), 1)
+    def in_right(k: Index, column: Index) -> Shape:
+        return product.right.indices(batch, column, k)
+
+    sums = frame.scratch("product", [rows.capacity, columns.capacity], dtype)
+    calls = count_calls(depth, MOST_DEPTH)
     with b.loop("call", calls) as call:
         start, count = (0, depth) if calls == 1 else block_span(b, call, MOST_DEPTH, depth)
         inner = _Span(start, count, ix.minimum(depth, MOST_DEPTH), depth)
-        first = _operand(frame, left, rows, inner, by_row)
-        second = _operand(frame, right, inner, columns, lambda k, column: (*outer, k, column))
+        first = _operand(frame, product.left.value, rows, inner, in_left)
+        second = _operand(frame, product.right.value, inner, columns, in_right)
         beta = ex.select(ex.less(call, 1), ex.as_expr(0, dtype), 1)
         # Integers go as 64-bit words, which serves a library with either size of integer.
         b.call(
             _FUNCTIONS[dtype],
             *(_ROW_MAJOR, first.order, second.order, rows.size, columns.size, count),
             *(ex.as_expr(1, dtype), first.pointer, first.leading, second.pointer, second.leading),
-            *(beta, product.pointer, columns.capacity),
+            *(beta, sums.pointer, columns.capacity),
         )
         if calls != 1:
-            earlier = frame.scratch("earlier", product.shape, dtype)
-            parts = replace(product, shape=(rows.size, columns.size))
+            earlier = frame.scratch("earlier", sums.shape, dtype)
+            parts = replace(sums, shape=(rows.size, columns.size))
             carry_in_memory(b, parts, earlier, frame.machine.lanes(dtype), call, calls)
     with b.loop("row", rows.size) as row:
 
         def finish(column: Index) -> None:
-            frame.write(by_row(rows.first + row, columns.first + column), product.load(row, column))
+            product.write(batch, rows.first + row, columns.first + column, sums.load(row, column))
 
         vector_for(b, columns.size, frame.machine.lanes(dtype), finish)
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 from treadle.ir import index as ix
 from treadle.kernels.cpu import tiling
-from treadle.kernels.cpu.product import ConstantColumns, Product, VariableColumns
+from treadle.kernels.cpu.reading import Reading
 from treadle.kernels.cpu.tiling import TileShape
 from treadle.kernels.frame import Frame
+from treadle.kernels.product import FusedProduct
 
 
 @dataclass(frozen=True)
@@ -24,12 +25,10 @@ class Blocking:
     resident_rows: int | None
 
 
-def choose_blocking(frame: Frame, product: Product) -> Blocking:
+def choose_blocking(frame: Frame, product: FusedProduct, reading: Reading) -> Blocking:
     """Two panels, a block of rows and the waiting sums share the second-level cache."""
-    tile, left = (
-        tiling.pick_tile(frame, product.columns, dot=product.dot, may_widen=True),
-        product.left,
-    )
+    left = reading.left
+    tile = tiling.pick_tile(frame, product.columns, dot=reading.dot, may_widen=True)
     kibibytes = min(frame.target.l2_bytes // 1024, 1024)
     cache = frame.pick("cache", kibibytes, (kibibytes // 2, kibibytes * 3 // 2)) * 256
     deepest = min(cache * 3 // 16 // (tile.vectors * frame.lanes), 1024)
@@ -41,14 +40,14 @@ def choose_blocking(frame: Frame, product: Product) -> Blocking:
     segments = max(deepest // depth, 1)
     while left.segments % segments:
         segments -= 1
-    if isinstance(product.right, VariableColumns) and product.right.interleaved > 1:
+    if reading.interleaved > 1:
         segments = left.segments
         deepest = max(deepest // segments // 16, 1) * 16
     steps = -(-depth // deepest)
     step_depth = min(-(-depth // (16 * steps)) * 16, depth)
     resident_rows = None
     is_one_step = not left.is_staged and step_depth == left.depth
-    if is_one_step and isinstance(product.right, ConstantColumns):
+    if is_one_step and product.weights:
         columns = ix.evaluate(product.columns, {})
         if depth * columns <= cache * 3 // 8 and ix.at_most(depth + columns, product.rows):
             rows = max(cache // 16 // (depth + columns), 2 * tile.rows)

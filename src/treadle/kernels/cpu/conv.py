@@ -11,15 +11,17 @@ from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir import nodes as ir
 from treadle.ir.buffer import Buffer
-from treadle.ir.dtypes import Array, DType
-from treadle.ir.index import Index, Shape
+from treadle.ir.dtypes import DType
+from treadle.ir.index import Index
 from treadle.ir.nodes import Expr
 from treadle.kernels.cpu import gemm
 from treadle.kernels.cpu.dots import Dot
 from treadle.kernels.cpu.matmul import MatrixRows, dot_for, stage
-from treadle.kernels.cpu.product import ConstantColumns, Product, RowBlock, Rows, VariableColumns
+from treadle.kernels.cpu.reading import Reading, RowBlock, Rows
 from treadle.kernels.cpu.tiling import named
 from treadle.kernels.frame import Frame
+from treadle.kernels.product import FusedProduct, of_convolution
+from treadle.kernels.windows import read_padded
 from treadle.schedule.vectorize import Lanes
 
 #: Up to this many channel planes are interleaved with shuffles.
@@ -35,68 +37,45 @@ def keeps_pixels(node: g.Node) -> bool:
 
 
 def build(frame: Frame) -> None:
-    gemm.build(frame, _product(frame))
+    gemm.build(frame, *_product(frame))
 
 
 def build_line(frame: Frame, image: Index, y: Index) -> None:
     """One line of a convolution with a single group, on the calling thread."""
-    product, (_, _, height, width) = _product(frame), frame.result.shape
-    if isinstance(product.left, MatrixRows):
+    (product, reading), (_, _, height, width) = _product(frame), frame.result.shape
+    if isinstance(reading.left, MatrixRows):
         image, y = 0, image * height + y
-    gemm.build_rows(frame, product, image, y * width, width)
+    gemm.build_rows(frame, product, reading, image, y * width, width)
 
 
-def _product(frame: Frame) -> Product:
+def _product(frame: Frame) -> tuple[FusedProduct, Reading]:
     op, (x, weights) = frame.node.op, frame.node.inputs
     assert isinstance(op, g.Conv)
-    groups, window = op.groups, op.window
-    images, filters, *space = frame.result.shape
-    columns, channels = filters // groups, weights.shape[1]
+    window, space, channels = op.window, frame.result.shape[2:], weights.shape[1]
     is_pointwise = window.taps == (1, 1) and window.before == (0, 0)
     is_pointwise &= all(
         ix.at_most((size - 1) * stride + 1, whole)
         for size, stride, whole in zip(space, window.strides, x.shape[2:], strict=True)
     )
-    # A pointwise convolution has no neighbours to keep together, so images are just more rows.
-    batch_shape = (1 if is_pointwise else images, groups)
-    row_shape = (images if is_pointwise else 1, *space)
-
-    def place(batch: Index, row: Index, column: Index, per_group: Index = columns) -> Shape:
-        outer, group = ix.unravel(batch, batch_shape)
-        inner, *pixel = ix.unravel(row, row_shape)
-        return outer + inner, group * per_group + column, *pixel
-
-    def source(batch: Index, row: Index, k: Index) -> Shape:
-        image, channel, y, x = place(batch, row, k, channels)
-        return image, channel, y * window.strides[0], x * window.strides[1]
-
-    def arrange(array: Array) -> Array:
-        return array.reshape(groups, -1, *array.shape[1:]).transpose(0, 3, 4, 2, 1)
-
     is_variable, taps = not frame.group.has_constant_weights, math.prod(window.taps)
     has_whole_vectors, minor = channels % frame.lanes == 0, frame.group.minor[weights]
     is_interleaved = is_variable and has_whole_vectors and minor > 1 and taps <= _MOST_TAPS
-
-    def weight(batch: Index, k: Index, column: Index) -> Shape:
-        if is_interleaved:
-            return batch % groups * columns + column, *ix.unravel(k, weights.shape[1:])
-        *tap, channel = ix.unravel(k, (*window.taps, channels))
-        return batch % groups * columns + column, channel, *tap
-
+    is_transposed = is_interleaved or (minor == 1 and (taps == 1 or has_whole_vectors))
     dot = dot_for(frame)
+    # A pointwise convolution has no neighbours to keep together, so images are just more rows.
+    product = of_convolution(
+        frame,
+        dot.right.dtype,
+        dot.group,
+        channels_last=not is_interleaved,
+        by_image=not is_pointwise,
+    )
     left: Rows = (
-        MatrixRows(frame, dot, x, 1, channels, source)
+        MatrixRows(frame, dot, product, 1)
         if is_pointwise
         else _Band(frame, dot, op, may_join=not is_interleaved)
     )
-    is_transposed = is_interleaved or (minor == 1 and (taps == 1 or has_whole_vectors))
-    right: ConstantColumns | VariableColumns = VariableColumns(
-        weights, weight, is_transposed, taps if is_interleaved else 1
-    )
-    if frame.group.has_constant_weights:
-        right = ConstantColumns(weights, groups, arrange)
-    batch, rows = ix.product(batch_shape), ix.product(row_shape)
-    return Product(dot, batch, rows, columns, left, right, place)
+    return product, Reading(dot, left, is_transposed, taps if is_interleaved else 1)
 
 
 class _Band:
@@ -163,9 +142,8 @@ class _Band:
         before = self._window.before[1]
 
         def element(column: Index, channel: Index) -> Expr:
-            x = column - before
-            inside = ex.both(ex.within(y, height), ex.within(x, width))
-            return frame.read_or(self._x, (image, first_channel + channel, y, x), inside, 0)
+            at = image, first_channel + channel, y, column - before
+            return read_padded(frame, self._x, at, 0)
 
         if not self._is_planar:
             with b.loop("x", line.shape[0]) as x:

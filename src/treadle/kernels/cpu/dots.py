@@ -9,12 +9,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from treadle.ir import expr as ex
 from treadle.ir import nodes as ir
-from treadle.ir.dtypes import Array, DType
+from treadle.ir.dtypes import DType
 from treadle.ir.nodes import Expr, Type
+from treadle.kernels import formats
+from treadle.kernels.formats import WeightFormat
 from treadle.targets.target import Target
 
 EVEN_BYTES = 0x00FF00FF
@@ -28,7 +28,7 @@ def multiply_add(left: Expr, right: ex.Operand, total: Expr) -> Expr:
 @dataclass(frozen=True)
 class Dot:
     left: DType
-    right: DType
+    right: WeightFormat
     #: Also the dtype as which words are stored and loaded.
     total: DType
     #: The LLVM intrinsic, and the dtype as which it takes its factors.
@@ -82,33 +82,22 @@ class Dot:
             return ir.Intrinsic(Type(self.left, 16), _ROUND_TO_BF16, (vector,))
         return ex.convert(vector, self.left)
 
-    def words(self, matrix: Array) -> Array:
-        """The right operand [..., k, columns] with its k in words. Zeros fill the last."""
-        if self.group == 1:
-            return matrix.astype(self.total.numpy, copy=False)
-        *outer, depth, columns = matrix.shape
-        words = np.zeros((*outer, -(-depth // self.group), columns, self.group), self.right.numpy)
-        for place in range(self.group):
-            part = matrix[..., place :: self.group, :]
-            words[..., : part.shape[-2], :, place] = part
-        return words.view(self.total.numpy)[..., 0]
 
-
-F32 = Dot(DType.f32, DType.f32, DType.f32)
-_I32 = Dot(DType.i32, DType.i32, DType.i32)
+F32 = Dot(DType.f32, formats.F32, DType.f32)
+_I32 = Dot(DType.i32, formats.INT32, DType.i32)
 
 # The loop IR carries a bf16 as its bits. LLVM still reads these intrinsics with integer types.
 _ROUND_TO_BF16 = "llvm.x86.avx512bf16.cvtneps2bf16.512"
-_AVX512_BF16 = Dot(DType.bf16, DType.bf16, DType.f32, "llvm.x86.avx512bf16.dpbf16ps.512")
-_BFDOT = Dot(DType.bf16, DType.bf16, DType.f32, "llvm.aarch64.neon.bfdot.v4f32.v16i8", DType.i8)
+_AVX512_BF16 = Dot(DType.bf16, formats.BF16, DType.f32, "llvm.x86.avx512bf16.dpbf16ps.512")
+_BFDOT = Dot(DType.bf16, formats.BF16, DType.f32, "llvm.aarch64.neon.bfdot.v4f32.v16i8", DType.i8)
 
 
 def _bytes(left: DType, instruction: str) -> Dot:
-    return Dot(left, DType.i8, DType.i32, instruction, DType.i8)
+    return Dot(left, formats.INT8, DType.i32, instruction, DType.i8)
 
 
 def _pairs(instruction: str) -> Dot:
-    return Dot(DType.i16, DType.i16, DType.i32, instruction, DType.i16, is_unfused=True)
+    return Dot(DType.i16, formats.INT16, DType.i32, instruction, DType.i16, is_unfused=True)
 
 
 def _paired_bytes(pairing: str, instruction: str) -> Dot:

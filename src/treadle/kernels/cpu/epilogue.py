@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from treadle.graph import nodes as g
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir.buffer import Buffer
-from treadle.ir.index import Index, Shape
+from treadle.ir.index import Index
 from treadle.ir.nodes import Expr
 from treadle.ir.operations import OPERATIONS
-from treadle.kernels.cpu.product import Product
 from treadle.kernels.frame import Frame
+from treadle.kernels.product import FusedProduct
 from treadle.schedule.vectorize import Lanes, vector_for
 
 #: A tile's row of this many sums goes through the epilogue as one vector. Its registers
@@ -35,7 +36,7 @@ class TileResults:
     """The place of one tile in the product."""
 
     frame: Frame
-    product: Product
+    product: FusedProduct
     batch: Index
     row: Index
     height: Index
@@ -54,7 +55,7 @@ class TileResults:
         if not large or not frame.pick("prefetch_epilogue", True, (False,)):
             return
         with b.loop("row", self.height) as row:
-            first = self._place(self._row(row), 0)
+            first = self.product.place(self.batch, self._row(row), self.column)
             for x in large:
                 for line in range(0, panel_width, frame.target.line_bytes // x.dtype.size):
                     b.prefetch(frame.buffer(x).address(*first), line, level=2)
@@ -66,22 +67,17 @@ class TileResults:
             whole = self._row(row)
 
             def write(column: Index) -> None:
-                frame.write(self._place(whole, column), sums.load(row, column))
+                self._write(whole, column, sums.load(row, column))
 
             vector_for(frame.b, self.width, lanes, write)
 
     def write_from_registers(self, sums: Sequence[Sequence[Expr]]) -> None:
         frame = self.frame
         for row, vectors in enumerate(sums):
-            whole, pair = self._row(row), 2 * frame.lanes
-
-            def write(column: Index, total: Expr, whole: Index = whole) -> None:
-                frame.write(self._place(whole, column), total)
-
+            write, pair = partial(self._write, self._row(row)), 2 * frame.lanes
             if len(vectors) == 2 and self._is_joined():
-                Lanes(frame.b, pair).run(
-                    write, ex.shuffle(vectors[0], vectors[1], tuple(range(pair)))
-                )
+                joined = ex.shuffle(vectors[0], vectors[1], tuple(range(pair)))
+                Lanes(frame.b, pair).run(write, joined)
                 continue
             for n, vector in enumerate(vectors):
                 Lanes(frame.b, frame.lanes, n * frame.lanes).run(write, vector)
@@ -96,5 +92,5 @@ class TileResults:
     def _row(self, row: Index) -> Index:
         return self.frame.b.symbol(self.row + row, "row", 0, self.product.rows - 1)
 
-    def _place(self, row: Index, column: Index) -> Shape:
-        return self.product.place(self.batch, row, self.column + column)
+    def _write(self, row: Index, column: Index, total: Expr) -> None:
+        self.product.write(self.batch, row, self.column + column, total)

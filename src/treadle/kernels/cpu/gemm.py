@@ -25,11 +25,12 @@ from treadle.kernels.cpu import epilogue, tiling
 from treadle.kernels.cpu.blocking import Blocking, choose_blocking
 from treadle.kernels.cpu.epilogue import TileResults
 from treadle.kernels.cpu.panels import copy_panel, pack_panels, panel_rows
-from treadle.kernels.cpu.product import ConstantColumns, Product, RowBlock, VariableColumns
+from treadle.kernels.cpu.reading import Reading, RowBlock, SomeRows
 from treadle.kernels.cpu.saturation import LargePairs
 from treadle.kernels.cpu.tile import Factors, load_sums, store_sums
 from treadle.kernels.cpu.tiling import DeepSums, Multiplier, Runs, Stream, named
 from treadle.kernels.frame import Frame
+from treadle.kernels.product import FusedProduct
 
 #: In a sum of up to this many words, calling the tile would be a tenth of the work or more.
 _DEEPEST_INLINED = 64
@@ -37,17 +38,26 @@ _DEEPEST_INLINED = 64
 _FEWEST_INLINED_TILES = 4
 
 
-def build(frame: Frame, product: Product) -> None:
-    gemm = _Gemm(frame, product, choose_blocking(frame, product))
+def build(frame: Frame, product: FusedProduct, reading: Reading) -> None:
+    gemm = _Gemm(frame, product, reading, choose_blocking(frame, product, reading))
     blocks, groups = gemm.share_out(frame.machine.threads)
     gemm.build(frame.split_into(product.batch * blocks * groups), blocks, groups)
 
 
-def build_rows(frame: Frame, product: Product, batch: Index, first: Index, count: Index) -> None:
+def build_rows(
+    frame: Frame, product: FusedProduct, reading: Reading, batch: Index, first: Index, count: Index
+) -> None:
     """Some rows of one matrix, on the calling thread, with weights that stay in the cache."""
-    part = product.some_rows(batch, first, count)
-    blocking = replace(choose_blocking(frame, part), resident_rows=ix.evaluate(count, {}))
-    gemm = _Gemm(frame, part, blocking)
+    part = replace(
+        product,
+        batch=1,
+        rows=count,
+        place=lambda _, row, column: product.place(batch, first + row, column),
+        write=lambda _, row, column, total: product.write(batch, first + row, column, total),
+    )
+    reading = replace(reading, left=SomeRows(reading.left, batch, first))
+    blocking = replace(choose_blocking(frame, part, reading), resident_rows=ix.evaluate(count, {}))
+    gemm = _Gemm(frame, part, reading, blocking)
     blocks, groups = gemm.share_out(1)
     with frame.b.loop("task", blocks * groups) as task:
         gemm.build(task, blocks, groups)
@@ -77,9 +87,13 @@ class _Panel:
 
 
 class _Gemm:
-    def __init__(self, frame: Frame, product: Product, blocking: Blocking) -> None:
+    def __init__(
+        self, frame: Frame, product: FusedProduct, reading: Reading, blocking: Blocking
+    ) -> None:
         self.frame, self.b, self.product, self.blocking = frame, frame.b, product, blocking
-        left, tile = product.left, blocking.tile
+        left, tile = reading.left, blocking.tile
+        dot = replace(reading.dot, right=product.weights.format) if product.weights else reading.dot
+        self.reading, self.left, self.dot = reading, left, dot
         self.chunks = ix.maximum(ix.ceildiv(left.depth, blocking.step_depth), 1)
         self.steps = left.segments // blocking.step_segments * self.chunks
         self.step_size = blocking.step_segments * blocking.step_depth
@@ -90,19 +104,11 @@ class _Gemm:
         self.block_tiles = ix.minimum(ix.ceildiv(ix.maximum(most_rows, 1), tile.rows), self.tiles)
         self.heights = tiling.tile_heights(product.rows, tile.rows)
         factor = math.gcd(left.depth, blocking.step_depth) if isinstance(left.depth, int) else 1
-        self.multiplier = Multiplier(
-            frame,
-            tile,
-            product.columns,
-            self.heights,
-            factor,
-            self.step_size,
-            self.block_tiles,
-            product.dot,
-        )
+        sizes = factor, self.step_size, self.block_tiles
+        self.multiplier = Multiplier(frame, tile, product.columns, self.heights, *sizes, dot)
         self.width, self.panels = self.multiplier.width, self.multiplier.panels
         self.capacity = self.block_tiles * tile.rows
-        paired = weight_range(frame.node) if product.dot.pairing else None
+        paired = weight_range(frame.node) if dot.pairing else None
         self.needs_repairs = paired is not None and paired.overflows_pairs
         self.is_inlined = self._should_inline()
         self.group_panels = self.panels
@@ -134,7 +140,7 @@ class _Gemm:
 
         prepared = self._prepare(batch, first_row, row_count)
         held = self.blocking.tile.rows if self.steps == 1 else self.group_panels * self.capacity
-        sums = DeepSums(frame, "sums", (held, self.width), self.steps, product.dot.total)
+        sums = DeepSums(frame, "sums", (held, self.width), self.steps, self.dot.total)
         packed, is_resident = self._pack_constant(), bool(self.blocking.resident_rows)
         next_block = []
         if is_resident:
@@ -142,14 +148,13 @@ class _Gemm:
 
         with b.loop("step", self.steps) as step, b.loop("panel", panels) as nth:
             number, (segment, start, depth) = first_panel + nth, self._step(step)
-            k = segment * product.left.depth + start
+            k = segment * self.left.depth + start
             if packed:
                 matrix = packed[batch % packed.shape[0]]
                 weights = b.let(matrix.address(number, k, 0), "weights")
                 panel = _Panel(number, step, weights, matrix.address(number, 0, 0))
                 following = self._following(matrix, step, number, first_panel, panels)
-                usual = self.width / tiling.usual_tiles(self.block_tiles)
-                ahead = [Stream.over(b, following, self.width, tiles, usual)]
+                ahead = [self._panel_stream(following, tiles)]
             else:
                 weights = self._copy_panel(batch, number, k, depth * self.blocking.step_segments)
                 panel = _Panel(number, step, weights, None)
@@ -172,8 +177,8 @@ class _Gemm:
                     self._finish_tile(prepared, panel, results, own)
 
     def _prepare(self, batch: Index, first_row: Index, count: Index) -> _Block:
-        frame, product = self.frame, self.product
-        rows = product.left.block(batch, first_row, count, self.capacity)
+        frame = self.frame
+        rows = self.left.block(batch, first_row, count, self.capacity)
         row_offsets = frame.scratch("row_offsets", [self.capacity], DType.i64)
         if self.needs_repairs or not self.is_inlined or _spacing(rows) is None:
             with self.b.loop("row", count) as row:
@@ -181,7 +186,7 @@ class _Gemm:
         segment_offsets, large_pairs = tiling.offset_table(frame, rows.segment_offsets), None
         if self.needs_repairs:
             tables = (row_offsets, count), segment_offsets
-            large_pairs = LargePairs(frame, product.dot, rows.pointer, *tables, product.left.depth)
+            large_pairs = LargePairs(frame, self.dot, rows.pointer, *tables, self.left.depth)
         return _Block(rows, first_row, row_offsets, segment_offsets, large_pairs)
 
     def _tile_call(
@@ -229,7 +234,7 @@ class _Gemm:
     def _inline_tile(
         self, block: _Block, panel: _Panel, results: TileResults, sums: Buffer, ahead: list[Stream]
     ) -> None:
-        b, left, row = self.b, self.product.left, results.row - block.first_row
+        b, left, row = self.b, self.left, results.row - block.first_row
 
         spacing = _spacing(block.rows)
         first = None if spacing is None else block.rows.offset(results.row)
@@ -277,11 +282,11 @@ class _Gemm:
     def _next_block(self, block: _Block, batch: Index, count: Index, calls: Index) -> list[Stream]:
         """The input and the output of the rows that this thread will most likely take next."""
         b, product, rows, first = self.b, self.product, block.rows, block.first_row
-        steps, streams = calls * product.left.depth, []
+        steps, streams = calls * self.left.depth, []
         rows_step = self.blocking.tile.rows / ix.evaluate(self.panels, {})
         if rows.following:
             streams.append(
-                Stream.over(b, rows.following, count * product.left.depth, steps, rows_step)
+                Stream.over(b, rows.following, count * self.left.depth, steps, rows_step)
             )
         if output := self.frame.destination(product.place(batch, first + count, 0)):
             size = output.type.dtype.size
@@ -292,7 +297,7 @@ class _Gemm:
 
     def share_out(self, threads: Index) -> tuple[Index, Index]:
         """Threads divide the larger operand between them, and each reads all of the smaller."""
-        product, left = self.product, self.product.left
+        product, left = self.product, self.left
         threads = ix.maximum(ix.ceildiv(threads, product.batch), 1)
         blocks = ix.ceildiv(self.tiles, self.block_tiles), self.tiles
         groups = ix.ceildiv(self.panels, self.group_panels), self.panels
@@ -309,24 +314,23 @@ class _Gemm:
 
     def _step(self, step: Index) -> tuple[Index, Index, Index]:
         """A step's first segment, and where in each segment it starts and how far it goes."""
-        depth, step_depth = self.product.left.depth, self.blocking.step_depth
+        depth, step_depth = self.left.depth, self.blocking.step_depth
         start = step % self.chunks * step_depth
         length = ix.minimum(step_depth, depth - start)
         return step // self.chunks * self.blocking.step_segments, start, length
 
     def _pack_constant(self) -> Buffer | None:
-        right, left, width = self.product.right, self.product.left, self.width
-        if not isinstance(right, ConstantColumns):
+        weights, width = self.product.weights, self.width
+        if weights is None:
             return None
-        arrange, dot = right.arrange, self.product.dot
 
         def pack(array: Array) -> Array:
-            panels = pack_panels(dot.words(arrange(array)), width)
+            panels = pack_panels(weights.format.pack(weights.arrange(array)), width)
             return np.ascontiguousarray(panels.swapaxes(0, 1))
 
-        shape = right.matrices, self.panels, left.segments * left.depth, width
+        shape = weights.matrices, self.panels, self.left.segments * self.left.depth, width
         sizes = [ix.evaluate(size, {}) for size in shape]
-        return self.frame.packed(right.value, sizes, pack, dot.total)
+        return self.frame.packed(self.product.right.value, sizes, pack, weights.format.stored)
 
     def _following(
         self, matrix: Buffer, step: Index, panel: Index, first_panel: Index, panels: Index
@@ -337,7 +341,7 @@ class _Gemm:
 
         def position(panel: Index, step: Index) -> Expr:
             segment, start, _ = self._step(step)
-            k = segment * self.product.left.depth + start
+            k = segment * self.left.depth + start
             return ex.as_expr(matrix.position((panel, k, 0)))
 
         last = first_panel + panels - 1
@@ -349,23 +353,24 @@ class _Gemm:
     def _source(self, batch: Index, panel: Index, tiles: Index) -> list[Stream]:
         """What a panel will be copied from, if that is one stretch of memory."""
         right, column = self.product.right, Symbol("column")
-        assert isinstance(right, VariableColumns)
-        place = self.frame.locate(right.value, right.indices(batch, 0, column))
+        place = self.frame.locate(right.value, right.indices(batch, column, 0))
         if not place or self.steps != 1 or ix.stride_of(place[1], column) != self.step_size:
             return []
         start = ex.address(place[0], ix.substitute(place[1], {column: panel * self.width}))
-        usual = self.width / tiling.usual_tiles(self.block_tiles)
-        return [Stream.over(self.b, start, self.width, tiles, usual)]
+        return [self._panel_stream(start, tiles)]
+
+    def _panel_stream(self, start: Expr, tiles: Index) -> Stream:
+        words = self.width * start.type.dtype.size // 4
+        return Stream.over(
+            self.b, start, words, tiles, words / tiling.usual_tiles(self.block_tiles)
+        )
 
     def _copy_panel(self, batch: Index, panel: Index, first_k: Index, depth: Index) -> Expr:
-        frame, right = self.frame, self.product.right
-        assert isinstance(right, VariableColumns)
+        frame, right, interleaved = self.frame, self.product.right, self.reading.interleaved
         buffer = frame.scratch("panel", [panel_rows(frame, self.step_size), self.width])
 
         def at(k: Index, column: Index) -> Shape:
-            return right.indices(
-                batch, first_k * right.interleaved + k, panel * self.width + column
-            )
+            return right.indices(batch, panel * self.width + column, first_k * interleaved + k)
 
         def element(k: Index, column: Index) -> Expr:
             return frame.read(right.value, at(k, column))
@@ -374,7 +379,7 @@ class _Gemm:
             frame.prefetch(right.value, at(k, column))
 
         columns = self.multiplier.columns_of(panel)
-        order = right.is_transposed, right.interleaved
+        order = self.reading.is_transposed, interleaved
         copy_panel(frame, buffer, depth, columns, element, *order, prefetch)
         return buffer.pointer
 

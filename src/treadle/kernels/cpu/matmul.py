@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from treadle.graph.nodes import Value
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir import nodes as ir
-from treadle.ir.index import Index, Shape, Symbol
+from treadle.ir.index import Index, Symbol
 from treadle.ir.nodes import Expr
 from treadle.kernels.cpu import gemm
 from treadle.kernels.cpu.dots import F32, Dot, choose_dot
-from treadle.kernels.cpu.product import ConstantColumns, Product, RowBlock, VariableColumns
+from treadle.kernels.cpu.reading import Reading, RowBlock
 from treadle.kernels.frame import Frame
+from treadle.kernels.product import FusedProduct, of_matmul
 from treadle.schedule.vectorize import Lanes, vector_loop
 
 #: More rows than this gain nothing, because the weights are by then a small part of the traffic.
@@ -25,17 +25,10 @@ class MatrixRows:
 
     segments = 1
 
-    def __init__(
-        self,
-        frame: Frame,
-        dot: Dot,
-        value: Value,
-        axis: int,
-        length: Index,
-        indices: Callable[[Index, Index, Index], Shape],
-    ) -> None:
-        """`indices` finds (batch, row, k) in `value`, where k runs for `length` along `axis`."""
-        self._frame, self._dot, self._value, self._indices = frame, dot, value, indices
+    def __init__(self, frame: Frame, dot: Dot, product: FusedProduct, axis: int) -> None:
+        """k runs along `axis` of the left operand."""
+        value, length = product.left.value, product.depth
+        self._frame, self._dot, self._view = frame, dot, product.left
         self._length, self.depth = length, ix.ceildiv(length, dot.group)
         self.is_staged = (
             value.dtype is not dot.left
@@ -50,17 +43,14 @@ class MatrixRows:
     def block(self, batch: Index, first: Index, count: Index, capacity: Index) -> RowBlock:
         frame, dot = self._frame, self._dot
         if self.is_staged:
-            staged = frame.scratch(
-                "rows", [capacity, ix.round_up(self.depth, frame.lanes)], dot.total
-            )
+            shape = capacity, ix.round_up(self.depth, frame.lanes)
+            staged = frame.scratch("rows", shape, dot.total)
             with frame.b.loop("row", count) as row:
-                stage(
-                    frame,
-                    dot,
-                    staged.address(row, 0),
-                    self._length,
-                    lambda k: frame.read(self._value, self._indices(batch, first + row, k)),
-                )
+
+                def element(k: Index) -> Expr:
+                    return frame.read(self._view.value, self._view.indices(batch, first + row, k))
+
+                stage(frame, dot, staged.address(row, 0), self._length, element)
             return RowBlock(staged.pointer, lambda row: staged.position((row - first, 0)))
 
         def offset(row: Index) -> Index:
@@ -73,7 +63,7 @@ class MatrixRows:
         return RowBlock(words, offset, following=following)
 
     def _locate(self, batch: Index, row: Index) -> tuple[Expr, Index]:
-        place = self._frame.locate(self._value, self._indices(batch, row, 0))
+        place = self._frame.locate(self._view.value, self._view.indices(batch, row, 0))
         assert place
         return place
 
@@ -99,25 +89,7 @@ def dot_for(frame: Frame) -> Dot:
 
 
 def build(frame: Frame) -> None:
-    left, right = frame.node.inputs
-    depth, columns = right.shape[-2:]
-    # With one matrix on the right, the left's batch axes are just more rows.
-    batch_shape = right.shape[:-2]
-    row_shape = left.shape[len(batch_shape) : -1]
-
-    def indices(batch: Index, row: Index, last: Index) -> Shape:
-        return *ix.unravel(batch, batch_shape), *ix.unravel(row, row_shape), last
-
-    def weight(batch: Index, k: Index, column: Index) -> Shape:
-        return *ix.unravel(batch, batch_shape), k, column
-
-    operand: ConstantColumns | VariableColumns
-    if frame.group.has_constant_weights:
-        matrices = ix.evaluate(ix.product(batch_shape), {})
-        operand = ConstantColumns(right, matrices, lambda w: w.reshape(-1, *w.shape[-2:]))
-    else:
-        operand = VariableColumns(right, weight, frame.group.minor[right] == len(batch_shape))
-    dot = dot_for(frame)
-    rows = MatrixRows(frame, dot, left, -1, depth, indices)
-    batch, row_count = ix.product(batch_shape), ix.product(row_shape)
-    gemm.build(frame, Product(dot, batch, row_count, columns, rows, operand, indices))
+    dot, right = dot_for(frame), frame.node.inputs[1]
+    product = of_matmul(frame, dot.right.dtype, dot.group)
+    is_transposed = frame.group.minor[right] == len(right.shape) - 2
+    gemm.build(frame, product, Reading(dot, MatrixRows(frame, dot, product, -1), is_transposed))

@@ -134,7 +134,8 @@ def _list_function(dot: Dot, lanes: int) -> Function:
 
 @cache
 def _repair_function(dot: Dot, lanes: int, width: int) -> Function:
-    entries, panel, sums = (Var(_WORDS, name) for name in ("entries", "panel", "sums"))
+    entries, sums = Var(_WORDS, "entries"), Var(_WORDS, "sums")
+    panel, name = Var(ir.pointer_to(dot.right.stored), "panel"), f"repair_pairs_{width}"
     count, first_row = Symbol("count"), Symbol("first_row")
     careful = replace(dot, is_careful=True)
     b = Builder("large pairs")
@@ -145,9 +146,9 @@ def _repair_function(dot: Dot, lanes: int, width: int) -> Function:
         )
         word = b.let(ex.splat(ex.load(entries, entry * _FIELDS + _WORD), lanes))
         for column in range(0, width, lanes):
-            weights = b.let(ex.load(panel, k * width + column, lanes))
+            weights = b.let(dot.right.load(panel, k * width + column, lanes, None))
             place = (row - first_row) * width + column
             total = careful.accumulate(ex.load(sums, place, lanes), word, weights)
             added = dot.accumulate(ir.Const(word.type, 0), word, weights)
             b.store(sums, place, ex.sub(total, added))
-    return Function(f"repair_pairs_{width}", (entries, count, panel, sums, first_row), b.finish())
+    return Function(name + dot.right.suffix, (entries, count, panel, sums, first_row), b.finish())

@@ -51,7 +51,7 @@ class Tile:
         size = f"{self.rows}x{self.vectors * self.lanes}of{self.panel_width}"
         loop = f"{'by' if self.is_exact else 'upto'}{self.unrolled}{'apart' * self.is_stranded}"
         prefetches = f"near{self.near_prefetch}_far{''.join(map(str, self.streams))}"
-        kind = f"{self.dot.left}{'careful' * self.dot.is_careful}"
+        kind = f"{self.dot.left}{self.dot.right.suffix}{'careful' * self.dot.is_careful}"
         return f"tile_{kind}_{size}_{loop}_{prefetches}"
 
 
@@ -97,11 +97,11 @@ def add_products(
     streams: Sequence[tuple[Expr, Index]],
 ) -> None:
     """The tile's loops. A stream is a pointer, and the bytes by which it moves for each k."""
-    weights, lanes = b.variable(factors.panel, "weights"), tile.lanes
+    weights, lanes, load = b.variable(factors.panel, "weights"), tile.lanes, tile.dot.right.load
     ahead = [(b.variable(pointer, "ahead"), stride) for pointer, stride in streams]
 
     def step(k: Index, row: Expr) -> None:
-        loaded = [b.let(ex.load(row, v * lanes, lanes), "w") for v in range(tile.vectors)]
+        loaded = [b.let(load(row, v * lanes, lanes, None), "w") for v in range(tile.vectors)]
         if tile.near_prefetch:
             for line in range(0, tile.vectors * lanes, tile.near_prefetch):
                 b.prefetch(row, NEAR_PREFETCH_ROWS * tile.panel_width + line, level=1)
@@ -144,7 +144,8 @@ def tile_intrinsic(tile: Tile) -> TensorIntrinsic:
     each `ahead` pointer is prefetched, and moves on by its step, in bytes, for each k.
     """
     dot, table = tile.dot, ir.pointer_to(DType.i64)
-    a, panel, c = (Var(ir.pointer_to(dot.total), name) for name in ("a", "panel", "c"))
+    a, c = (Var(ir.pointer_to(dot.total), name) for name in "ac")
+    panel = Var(ir.pointer_to(dot.right.stored), "panel")
     row_offsets, segment_offsets = Var(table, "row_offsets"), Var(table, "segment_offsets")
     segments, depth, c_stride = Symbol("segments"), Symbol("depth"), Symbol("c_stride")
     accumulate = Symbol("accumulate")
@@ -153,13 +154,16 @@ def tile_intrinsic(tile: Tile) -> TensorIntrinsic:
 
     def meaning(b: Builder) -> Compute:
         def term(i: Shape, r: Shape) -> Expr:
-            def element(words: Expr, dtype: DType, word: Index) -> Expr:
-                elements = ex.reinterpret(words, ir.pointer_to(dtype))
-                return ex.convert(ex.load(elements, word * dot.group + r[2]), dot.total)
+            def element(word: Expr, dtype: DType) -> Expr:
+                bits = ex.reinterpret(word, Type(DType.u32))
+                shift = ex.convert(ex.as_expr(r[2] * 8 * dtype.size), DType.u32)
+                own = ex.convert(ex.apply("shr", bits, shift), DType[f"u{8 * dtype.size}"])
+                return ex.convert(ex.reinterpret(own, Type(dtype)), dot.total)
 
             left = _offset(b, row_offsets, i[0]) + _offset(b, segment_offsets, r[0]) + r[1]
             right = (r[0] * depth + r[1]) * tile.panel_width + i[1]
-            return ex.mul(element(a, dot.left, left), element(panel, dot.right, right))
+            weight = element(dot.right.load(panel, right, 1, None), dot.right.dtype)
+            return ex.mul(element(ex.load(a, left), dot.left), weight)
 
         def store(i: Shape, total: Expr) -> None:
             place = i[0] * c_stride + i[1]

@@ -208,10 +208,9 @@ class DeepSums:
             carry_in_memory(b, tile, earlier, self._frame.lanes, block, blocks)
 
 
-def count_calls(depth: Index) -> Index:
+def count_calls(depth: Index, longest: int = LONGEST_CHAIN) -> Index:
     """For `in_calls`. A sum of no terms takes a call too, which stores its zeros."""
-    is_short = ix.at_most(depth, LONGEST_CHAIN)
-    return 1 if is_short else ix.maximum(ix.ceildiv(depth, LONGEST_CHAIN), 1)
+    return 1 if ix.at_most(depth, longest) else ix.maximum(ix.ceildiv(depth, longest), 1)
 
 
 def call_factor(depth: Index) -> Index:

@@ -5,21 +5,19 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable
 from functools import partial
-
-import numpy as np
 
 from treadle.graph import nodes as g
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
-from treadle.ir.dtypes import Array, DType
+from treadle.ir.dtypes import DType
 from treadle.ir.index import Index
 from treadle.ir.nodes import Expr, Var
 from treadle.ir.operations import identity
 from treadle.kernels.frame import Frame
 from treadle.kernels.group import Group
 from treadle.kernels.sums import BLOCK, Totals
+from treadle.kernels.windows import depthwise_weights
 from treadle.schedule.vectorize import Lanes, accumulator, vector_loop
 
 #: A row of the window is unrolled, so wider ones are left to the generic kernel.
@@ -57,7 +55,7 @@ def build_line(frame: Frame, image: Index, y: Index) -> None:
     window, operation = op.window, op.reducer if isinstance(op, g.Pool) else "add"
     _, channels, _, width = frame.result.shape
     strip = frame.pick("strip", _choose_strip(frame, width, window.strides[1]), (2, STRIP, 7))
-    weight = _weight_reader(frame) if isinstance(op, g.Conv) else None
+    weight = depthwise_weights(frame) if isinstance(op, g.Conv) else None
 
     top = y * window.strides[0] - window.before[0]
     first_tap = b.symbol(ix.maximum(ix.ceildiv(-top, window.dilations[0]), 0), "first_tap")
@@ -112,17 +110,3 @@ def _choose_strip(frame: Frame, width: Index, stride: int) -> int:
         return STRIP
     longest = _LONGEST_STRIP if stride == 1 else frame.target.vector_registers // 4
     return min(range(1, longest + 1), key=lambda strip: -(-width // strip) * (strip + 1))
-
-
-def _weight_reader(frame: Frame) -> Callable[[Index, Index, Index], Expr]:
-    """Of (tap row, tap column, channel)."""
-    weights = frame.node.inputs[1]
-    if not frame.group.has_constant_weights:
-        return lambda y, x, channel: frame.read(weights, (channel, 0, y, x))
-    channels, _, *taps = (ix.evaluate(size, {}) for size in weights.shape)
-    packed = frame.packed(weights, (*taps, channels), _channels_last)
-    return lambda y, x, channel: packed.load(y, x, channel)
-
-
-def _channels_last(weights: Array) -> Array:
-    return np.ascontiguousarray(weights[:, 0].transpose(1, 2, 0))

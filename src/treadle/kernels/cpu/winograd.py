@@ -34,6 +34,7 @@ from treadle.kernels.cpu.panels import pack_panels
 from treadle.kernels.cpu.tiling import Multiplier, Runs, Stream, named
 from treadle.kernels.frame import Frame, Machine
 from treadle.kernels.group import Group, constant_of
+from treadle.kernels.windows import read_padded
 from treadle.schedule.vectorize import Lanes, vector_loop
 
 #: What one core can stream from memory while it computes.
@@ -266,7 +267,7 @@ class _Winograd:
             # Whole numbers of this size are exact in f32. What is not finite, no output will use.
             with np.errstate(all="ignore"):
                 points = both @ panels.reshape(len(panels), both.shape[1], -1)
-            return dot.words(points.reshape(len(panels), len(both), -1, width))
+            return dot.right.pack(points.reshape(len(panels), len(both), -1, width))
 
         return pack
 
@@ -278,8 +279,7 @@ class _Winograd:
     def _read(self, corner: Shape, row: Index, column: Index, channel: Index) -> Expr:
         """One of the inputs of a patch."""
         y, x = corner[1] + row - self.window.before[0], corner[2] + column - self.window.before[1]
-        inside = ex.both(*map(ex.within, (y, x), self.x.shape[2:]))
-        return self.frame.read_or(self.x, (corner[0], channel, y, x), inside, 0)
+        return read_padded(self.frame, self.x, (corner[0], channel, y, x), 0)
 
     def _transform_in(self, lanes: Lanes, corner: Shape, inputs: Buffer, patch: Index) -> None:
         b, frame, (rows, columns) = self.b, self.frame, self.points

@@ -17,19 +17,15 @@ from treadle.ir import index as ix
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Shape
 from treadle.ir.nodes import Const, Expr, Type
+from treadle.kernels.attention import exponential, key_and_value, masked
 from treadle.kernels.frame import Frame
 from treadle.kernels.gpu.gemm import Tiling
 from treadle.kernels.gpu.gemm.choice import fit_vectors, instruction_for, spread, typical
 from treadle.kernels.gpu.gemm.kernel import drain
 from treadle.kernels.gpu.gemm.registers import new_sums
 from treadle.kernels.gpu.gemm.staging import SharedTile, Stager, bounded
-from treadle.kernels.gpu.operands import (
-    Factor,
-    may_flush,
-    multiplied_as,
-    strided_factor,
-    vector_width,
-)
+from treadle.kernels.gpu.operands import may_flush, multiplied_as, vector_width, width_of
+from treadle.kernels.product import View, strided
 from treadle.kernels.sums import LONGEST_CHAIN, Totals
 from treadle.schedule.vectorize import Lanes
 
@@ -42,10 +38,10 @@ F32 = DType.f32
 
 
 def build(frame: Frame) -> None:
-    b, (q, k, v, *_) = frame.b, frame.node.inputs
+    b, (q, _, v, *_) = frame.b, frame.node.inputs
     *head_shape, queries, depth = q.shape
     keys, features = v.shape[-2:]
-    dtype = multiplied_as(q.dtype, frame.machine)
+    dtype = multiplied_as(frame)
     grid = *head_shape, ix.ceildiv(queries, QUERIES), ix.ceildiv(features, _block(features))
     task, thread = frame.split_into_workgroups(ix.product(grid), THREADS)
     *head, down, across = (
@@ -53,19 +49,18 @@ def build(frame: Frame) -> None:
     )
     top, left = down * QUERIES, across * _block(features)
 
-    query = strided_factor(frame, q, queries, lambda _, line, i: (*head, line, i), (-2, -1))
-    key = strided_factor(frame, k, keys, lambda _, line, i: (*head, i, line), (-1, -2))
-    value = strided_factor(frame, v, features, lambda _, line, i: (*head, i, line), (-1, -2))
-    scoring_axes = query.operand.along_depth, key.operand.along_depth
-    mixing_axes = True, value.operand.along_depth
-    scoring = _tiling(frame, dtype, KEYS, _block(depth))
-    scoring = fit_vectors(scoring, scoring_axes, (query.width, key.width, 1))
-    mixing = _tiling(frame, dtype, _block(features), KEYS)
-    mixing = fit_vectors(mixing, mixing_axes, (1, value.width, vector_width(features, F32)))
-    query_tile, stage_queries = _staged(frame, query, scoring, 0, depth, thread, dtype)
-    key_tile, stage_keys = _staged(frame, key, scoring, 1, depth, thread, dtype)
-    value_tile, stage_values = _staged(frame, value, mixing, 1, keys, thread, dtype)
-    softmax = _Softmax(frame, thread, (*head, top), scoring, mixing, dtype)
+    query = strided(frame, q, lambda _, line, i: (*head, line, i), (-2, -1))
+    key, value = key_and_value(frame, tuple(head))
+    scoring_axes = query.along_depth, key.along_depth
+    mixing_axes = True, value.along_depth
+    scoring = _tiling(frame, KEYS, _block(depth))
+    scoring = fit_vectors(scoring, scoring_axes, (width_of(query), width_of(key), 1))
+    mixing = _tiling(frame, _block(features), KEYS)
+    mixing = fit_vectors(mixing, mixing_axes, (1, width_of(value), vector_width(features, F32)))
+    query_tile, stage_queries = _staged(frame, query, scoring, 0, (queries, depth), thread)
+    key_tile, stage_keys = _staged(frame, key, scoring, 1, (keys, depth), thread)
+    value_tile, stage_values = _staged(frame, value, mixing, 1, (features, keys), thread)
+    softmax = _Softmax(frame, thread, (*head, top), scoring, mixing)
     mixed = new_sums(b, mixing, dtype, mixing_axes, thread)
 
     steps = ix.ceildiv(depth, scoring.depth)
@@ -104,46 +99,34 @@ def _block(size: Index) -> int:
     return 32 if typical(size) <= 32 else 64
 
 
-def _tiling(frame: Frame, dtype: DType, columns: int, depth: int) -> Tiling:
+def _tiling(frame: Frame, columns: int, depth: int) -> Tiling:
     """Both products need every thread, so waves that are left over split the depth."""
     assert frame.target.gpu
-    matrix = instruction_for(frame.target.gpu, dtype, may_flush(dtype, frame.machine))
+    dtype = multiplied_as(frame)
+    matrix = instruction_for(frame.target.gpu, dtype, may_flush(frame))
     tiling = spread((QUERIES, columns), THREADS, matrix, dtype)
     return replace(tiling, depth=depth, local_split=THREADS // tiling.threads)
 
 
 def _staged(
-    frame: Frame,
-    factor: Factor,
-    tiling: Tiling,
-    side: int,
-    depth: Index,
-    thread: Index,
-    dtype: DType,
+    frame: Frame, view: View, tiling: Tiling, side: int, limits: Shape, thread: Index
 ) -> tuple[SharedTile, Callable[[Index, Index], None]]:
-    """A shared tile, and what fills it from a line and a k on."""
-    b, along_depth, shape = frame.b, factor.operand.along_depth, (tiling.tile[side], tiling.depth)
-    pointer = b.allocate(dtype, [tiling.staged(side, along_depth)], "tile", "shared").pointer
-    tile = SharedTile(pointer, 0, *shape, along_depth, tiling.padding[side])
-    stager = Stager(b, factor.operand, shape, tiling.read_widths[side], thread, THREADS)
-    return tile, lambda *first: stager.store(
-        tile, stager.fetch(0, (first[0], first[1]), (factor.lines, depth))
-    )
+    """A shared tile, and what fills it from a line and a k on, within `limits`."""
+    b, shape = frame.b, (tiling.tile[side], tiling.depth)
+    size = tiling.staged(side, view.along_depth)
+    pointer = b.allocate(multiplied_as(frame), [size], "tile", "shared").pointer
+    tile = SharedTile(pointer, 0, *shape, view.along_depth, tiling.padding[side])
+    stager = Stager(b, view, shape, tiling.read_widths[side], thread, THREADS)
+    return tile, lambda line, k: stager.store(tile, stager.fetch(0, (line, k), limits))
 
 
 class _Softmax:
     """The running softmax of one query, which `SHARERS` threads keep together."""
 
     def __init__(
-        self,
-        frame: Frame,
-        thread: Index,
-        first: Shape,
-        scoring: Tiling,
-        mixing: Tiling,
-        dtype: DType,
+        self, frame: Frame, thread: Index, first: Shape, scoring: Tiling, mixing: Tiling
     ) -> None:
-        b, op = frame.b, frame.node.op
+        b, op, dtype = frame.b, frame.node.op, multiplied_as(frame)
         assert isinstance(op, g.Attention) and frame.target.gpu
         self._frame, self._op, self._parts = frame, op, scoring.local_split
         self._row = bounded(b, thread // SHARERS, "query", QUERIES)
@@ -168,7 +151,7 @@ class _Softmax:
 
     def weigh(self, totals: Totals, first_key: Index) -> None:
         """Turns a block of scores into weights, and sets the factors."""
-        b, function = self._frame.b, "exp" if self._frame.machine.math == "strict" else "exp_flush"
+        b, function = self._frame.b, exponential(self._frame)
         starts = ((part * QUERIES + self._row) * self.stride for part in range(self._parts))
         products = reduce(ex.add, [ex.load(self.scores, at + self._key, OWN_KEYS) for at in starts])
         scores = Lanes(b, OWN_KEYS, first_key + self._key).map(self._score, products)
@@ -205,14 +188,10 @@ class _Softmax:
         return ex.mul(mixed, ex.select(counts, factor, 0))
 
     def _score(self, key: Index, product: Expr) -> Expr:
-        frame, op, (q, _, v, *masks) = self._frame, self._op, self._frame.node.inputs
+        q, _, v, *_ = self._frame.node.inputs
         exists = ex.less(key, v.shape[-2])
         guard = ex.both(ex.less(self._query[-1], q.shape[-2]), exists)
-        score = ex.mul(product, op.scale)
-        if op.fill is not None:
-            score = ex.select(frame.read(masks[-1], (*self._query, key), guard), score, op.fill)
-        if op.has_bias:
-            score = ex.add(score, ex.convert(frame.read(masks[0], (*self._query, key), guard), F32))
+        score = masked(self._frame, (*self._query, key), ex.mul(product, self._op.scale), guard)
         return ex.select(exists, score, F32.lowest)
 
     def _across_sharers(self, operation: str, value: Expr) -> Expr:

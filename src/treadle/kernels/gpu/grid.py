@@ -128,4 +128,4 @@ def estimate(size: Index) -> int:
 
 
 def power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
+    return 1 << max(least - 1, 0).bit_length()

@@ -1,33 +1,41 @@
-"""Matrix multiplication, batched or by one matrix of weights."""
+"""Matrix multiplication, and the kernel of any product that is the root of a group."""
 
 from __future__ import annotations
 
-from treadle.ir import index as ix
-from treadle.ir.dtypes import Array
-from treadle.ir.index import Index, Shape
+from dataclasses import replace
+
 from treadle.kernels.frame import Frame
-from treadle.kernels.gpu.operands import build_product, strided_factor
+from treadle.kernels.gpu import gemm
+from treadle.kernels.gpu.gemm.choice import instruction_for
+from treadle.kernels.gpu.gemm.tiling import VECTOR_BYTES
+from treadle.kernels.gpu.operands import may_flush, multiplied_as, packed, vector_width, width_of
+from treadle.kernels.product import FusedProduct, Product, of_matmul
 
 
 def build(frame: Frame) -> None:
-    left, right = frame.node.inputs
-    depth, columns = right.shape[-2:]
-    # With one matrix on the right, the left's batch axes are just more rows.
-    batch_shape = right.shape[:-2]
-    row_shape = left.shape[len(batch_shape) : -1]
+    build_product(frame, of_matmul(frame, multiplied_as(frame)))
 
-    def in_rows(batch: Index, row: Index, last: Index) -> Shape:
-        return *ix.unravel(batch, batch_shape), *ix.unravel(row, row_shape), last
 
-    def in_columns(batch: Index, column: Index, k: Index) -> Shape:
-        return *ix.unravel(batch, batch_shape), k, column
-
-    factors = (
-        strided_factor(frame, left, ix.product(row_shape), in_rows, (-2, -1)),
-        strided_factor(frame, right, columns, in_columns, (-1, -2), _as_columns),
+def build_product(frame: Frame, fused: FusedProduct) -> None:
+    gpu, result, dtype = frame.target.gpu, frame.result, fused.dtype
+    assert gpu
+    row_axis, column_axis = fused.axes
+    is_turned = frame.group.minor[result] == row_axis % len(result.shape)
+    of_left, of_right = width_of(fused.left), width_of(fused.right)
+    if fused.weights:
+        # Packed, a left operand is read along k. So is a right one, for a matrix instruction.
+        along_depth = is_turned or instruction_for(gpu, dtype) is not None
+        fused = replace(fused, right=replace(fused.right, along_depth=along_depth))
+        of_right = VECTOR_BYTES // dtype.size
+    product: Product = fused.transposed() if is_turned else fused
+    of_result = vector_width(result.shape[row_axis if is_turned else column_axis], result.dtype)
+    widths = (of_right, of_left, of_result) if is_turned else (of_left, of_right, of_result)
+    sizes = product.batch, product.rows, product.columns, product.depth
+    tiling = gemm.choose_tiling(
+        frame.target, dtype, sizes, product.along_depth, widths, may_flush(frame)
     )
-    build_product(frame, ix.product(batch_shape), depth, factors, in_rows, -1, -2)
-
-
-def _as_columns(weights: Array) -> Array:
-    return weights.reshape(-1, *weights.shape[-2:]).swapaxes(1, 2)
+    if fused.weights:
+        weights = packed(frame, fused, tiling.tile[0 if is_turned else 1], tiling.depth)
+        product = replace(product, left=weights) if is_turned else replace(product, right=weights)
+    place = frame.split_into_workgroups(gemm.count_workgroups(product, tiling), tiling.threads)
+    gemm.build(frame.b, product, tiling, *place)

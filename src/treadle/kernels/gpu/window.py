@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import cache, partial
-
-import numpy as np
 
 from treadle.graph import nodes as g
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
-from treadle.ir.dtypes import Array
 from treadle.ir.index import Index, Shape
 from treadle.ir.nodes import Expr
 from treadle.ir.operations import identity
 from treadle.kernels.frame import Frame
 from treadle.kernels.gpu import grid
 from treadle.kernels.gpu.access import map_lanes, vector_width, write_lanes
-from treadle.kernels.group import constant_of
 from treadle.kernels.sums import reducing
+from treadle.kernels.windows import depthwise_weights, read_padded
 from treadle.schedule.vectorize import accumulator
 
 #: A row of the window is unrolled, so wider ones are left to the generic kernel.
@@ -41,7 +37,7 @@ def build(frame: Frame) -> None:
     assert isinstance(op, g.Conv | g.Pool)
     window, operation = op.window, op.reducer if isinstance(op, g.Pool) else "add"
     images, channels, height, width = shape = frame.result.shape
-    weight = _weight_reader(frame) if isinstance(op, g.Conv) else None
+    weight = depthwise_weights(frame) if isinstance(op, g.Conv) else None
     minor, fill = frame.group.minor[frame.result], identity(operation, x.dtype)
 
     def copy(at: Shape) -> None:
@@ -58,16 +54,12 @@ def build(frame: Frame) -> None:
         with reducing(b, operation, totals, window.taps[:1], window.taps[1]) as (tap,):
             row = y * window.strides[0] - window.before[0] + tap * window.dilations[0]
 
+            def read(column: Index, channel: Index) -> Expr:
+                return read_padded(frame, x, (image, channel, row, column), fill)
+
             @cache
             def load(step: int) -> Expr:
-                place = row, start + step
-                inside = ex.both(*map(ex.within, place, x.shape[2:]))
-                return map_lanes(
-                    frame,
-                    lanes,
-                    first,
-                    lambda c: frame.read_or(x, (image, c, *place), inside, fill),
-                )
+                return map_lanes(frame, lanes, first, partial(read, start + step))
 
             for column in range(window.taps[1]):
                 factor = weight and map_lanes(frame, lanes, first, partial(weight, tap, column))
@@ -89,17 +81,3 @@ def _strip(shape: Shape, lanes: int) -> int:
     """As long as leaves enough threads to fill the GPU."""
     affordable = grid.estimate(ix.product(shape)) // (lanes * grid.ENOUGH_THREADS)
     return max(min(affordable, STRIP, grid.estimate(shape[3])), 1)
-
-
-def _weight_reader(frame: Frame) -> Callable[[Index, Index, Index], Expr]:
-    """Of (tap row, tap column, channel)."""
-    weights = frame.node.inputs[1]
-    array = constant_of(weights)
-    if array is None or weights not in frame.group.inputs:
-        return lambda y, x, channel: frame.read(weights, (channel, 0, y, x))
-    packed = frame.packed(weights, (*array.shape[2:], len(array)), _channels_last)
-    return lambda y, x, channel: packed.load(y, x, channel)
-
-
-def _channels_last(weights: Array) -> Array:
-    return np.ascontiguousarray(weights[:, 0].transpose(1, 2, 0))

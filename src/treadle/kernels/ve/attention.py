@@ -5,6 +5,8 @@ Both products and the softmax then have the same vector length, and no sum runs 
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from treadle.graph import nodes as g
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
@@ -12,9 +14,11 @@ from treadle.ir.buffer import Buffer
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index
 from treadle.ir.nodes import Expr
+from treadle.kernels.attention import exponential, key_and_value, masked
 from treadle.kernels.frame import Frame
+from treadle.kernels.product import Operand, Product
 from treadle.kernels.sums import reducing
-from treadle.kernels.ve.product import Product, column_block, multiply, row_tiles
+from treadle.kernels.ve.tile import column_block, multiply, place_in_grid, row_tiles
 from treadle.schedule.vectorize import Lanes, accumulator
 
 #: Fewer queries make short vectors. Then two matmuls and a softmax, along the keys, do better.
@@ -26,13 +30,11 @@ def suits(node: g.Node) -> bool:
 
 
 def build(frame: Frame) -> None:
-    b, op, (q, k, v, *masks) = frame.b, frame.node.op, frame.node.inputs
+    b, op, (q, _, v, *_) = frame.b, frame.node.op, frame.node.inputs
     assert isinstance(op, g.Attention)
     *heads, queries, depth = q.shape
     keys, features = v.shape[-2:]
-    grid = *heads, ix.ceildiv(queries, frame.lanes)
-    parts = zip(ix.unravel(frame.split_into(ix.product(grid)), grid), grid, strict=True)
-    *head, block = (0 if n == 1 else b.symbol(x, "part", 0, n - 1) for x, n in parts)
+    *head, block = place_in_grid(frame, (*heads, ix.ceildiv(queries, frame.lanes)))
     lanes = column_block(frame, queries, block)
     scaled, scores, scales = (
         _by_query(frame.scratch(name, [rows, lanes.count]), lanes)
@@ -42,35 +44,24 @@ def build(frame: Frame) -> None:
     def fetch(query: Index) -> None:
         b.write(scaled, (i, query), ex.mul(frame.read(q, (*head, query, i)), op.scale))
 
-    def score(key: Index, query: Index, element: Expr) -> None:
-        if op.fill is not None:
-            element = ex.select(frame.read(masks[-1], (*head, query, key)), element, op.fill)
-        if op.has_bias:
-            element = ex.add(element, frame.read(masks[0], (*head, query, key)))
-        b.write(scores, (key, query), element)
+    def score(_: Index, key: Index, query: Index, element: Expr) -> None:
+        b.write(scores, (key, query), masked(frame, (*head, query, key), element))
 
-    def finish(feature: Index, query: Index, element: Expr) -> None:
+    def finish(_: Index, feature: Index, query: Index, element: Expr) -> None:
         frame.write((*head, query, feature), ex.mul(element, scales.load(0, query)))
 
-    def run(product: Product) -> None:
+    def run(rows: Index, left: Operand, right: Buffer, write: Callable[..., None]) -> None:
+        by_query = Operand(lambda _, query, k, guard: right.load(k, query, mask=guard), False)
+        product = Product(1, rows, queries, right.shape[0], DType.f32, left, by_query, write)
         with b.loop("tile", row_tiles(product)) as tile:
-            multiply(frame, product, tile, lanes)
-
-    def of_keys(key: Index, i: Index) -> Expr:
-        return frame.read(k, (*head, i, key))
-
-    def of_values(feature: Index, key: Index) -> Expr:
-        return frame.read(v, (*head, key, feature))
+            multiply(frame, product, 0, tile, lanes)
 
     with b.loop("feature", depth) as i:
         lanes.run(fetch)
-    run(Product(keys, queries, [depth], of_keys, lambda query, i: scaled.load(i, query), score))
+    key, value = key_and_value(frame, tuple(head))
+    run(keys, key, scaled, score)
     _weigh(frame, op, lanes, scores, scales)
-    run(
-        Product(
-            features, queries, [keys], of_values, lambda query, n: scores.load(n, query), finish
-        )
-    )
+    run(features, value, scores, finish)
 
 
 def _by_query(buffer: Buffer, lanes: Lanes) -> Buffer:
@@ -79,7 +70,7 @@ def _by_query(buffer: Buffer, lanes: Lanes) -> Buffer:
 
 def _weigh(frame: Frame, op: g.Attention, lanes: Lanes, scores: Buffer, scales: Buffer) -> None:
     """Turns scores into weights, and finds the factors that make them add up to 1."""
-    b, function = frame.b, "exp" if frame.machine.math == "strict" else "exp_flush"
+    b, function = frame.b, exponential(frame)
     largest, total = (accumulator(b, each, DType.f32, lanes.count) for each in ("max", "add"))
     with b.loop("key", scores.shape[0]) as key:
         # A NaN is passed over here, and reaches the sum.

@@ -1,9 +1,9 @@
 """The GPU's matrix product. It knows nothing of graphs: operands come through callbacks."""
 
 from treadle.kernels.gpu.gemm.choice import choose_tiling
-from treadle.kernels.gpu.gemm.kernel import Product, build, count_workgroups
-from treadle.kernels.gpu.gemm.staging import Operand
+from treadle.kernels.gpu.gemm.kernel import build, count_workgroups
 from treadle.kernels.gpu.gemm.tiling import Tiling, shared_bytes, why_invalid
+from treadle.kernels.product import Operand, Product
 
 __all__ = [
     "Operand",

@@ -15,6 +15,7 @@ from treadle.kernels.gpu.gemm.tiling import (
     shared_bytes,
     widest,
 )
+from treadle.kernels.gpu.grid import power_of_two
 from treadle.targets.matrix import INSTRUCTIONS, MatrixInstruction
 from treadle.targets.target import Gpu, Target
 
@@ -50,12 +51,12 @@ def choose_tiling(
     # A step takes a whole cache line of each row, and gives every thread something to load.
     in_flight = THREADS * VECTOR_BYTES // dtype.size * (2 if min(tile) <= SKINNY else 1)
     step = max(min(target.line_bytes // dtype.size, 32), min(in_flight // max(tile), 128))
-    step = max(min(step, _power_above(depth)), tiling.unit[2], 4)
+    step = max(min(step, power_of_two(depth)), tiling.unit[2], 4)
     # Threads that the tile has no work for take a part of the depth.
     split = max(min(THREADS // tiling.threads, step // max(tiling.unit[2], 4)), 1)
     tiling = fit_vectors(replace(tiling, depth=step, local_split=split), along_depth, widths)
-    if matrix and gpu.vendor == "amd" and matrix.a.lane_bits[4] != "-":
-        # AMD serves a wide load's lanes 0-3 with 20-23, which read the next vector along k.
+    if matrix and target.family.pairs_distant_lanes and matrix.a.lane_bits[4] != "-":
+        # Lanes 0-3 are served with 20-23, which read the next vector along k.
         left, right = (tiling.padding[side] * (1 + along_depth[side]) for side in (0, 1))
         tiling = replace(tiling, padding=(left, right))
     high = ix.ceildiv(sizes[1], tile[0])
@@ -124,7 +125,7 @@ def choose_tile(
     assert gpu
 
     def clipped(high: int, wide: int) -> tuple[int, int]:
-        return min(high, _power_above(rows)), min(wide, _power_above(columns))
+        return min(high, power_of_two(rows)), min(wide, power_of_two(columns))
 
     def count(tile: tuple[int, int]) -> int:
         return batch * -(-rows // tile[0]) * -(-columns // tile[1])
@@ -143,7 +144,3 @@ def choose_tile(
     if is_cached and 2 * count(clipped(64, 64)) <= gpu.compute_units:
         return clipped(32, 32)
     return clipped(64, 64)
-
-
-def _power_above(size: int) -> int:
-    return 1 << max(size - 1, 0).bit_length()

@@ -3,45 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from itertools import chain
 
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir import nodes as ir
 from treadle.ir.builder import Builder
-from treadle.ir.dtypes import DType
 from treadle.ir.index import Index
 from treadle.ir.nodes import Expr
 from treadle.kernels.gpu.gemm.registers import Sums, new_sums
-from treadle.kernels.gpu.gemm.staging import Operand, SharedTile, Stager, bounded, is_multiple
+from treadle.kernels.gpu.gemm.staging import SharedTile, Stager, bounded, is_multiple
 from treadle.kernels.gpu.gemm.tiling import Tiling, shared_bytes
+from treadle.kernels.product import Product
 from treadle.schedule.vectorize import Lanes
 from treadle.targets.matrix import accumulator_of
-
-
-@dataclass(frozen=True)
-class Product:
-    """`batch` products of [rows, depth] by [depth, columns].
-
-    Stores are coalesced along the columns. For a result whose rows are neighbours in memory,
-    exchange the operands and so compute its transpose.
-    """
-
-    batch: Index
-    rows: Index
-    columns: Index
-    depth: Index
-    #: What the operands are multiplied as. The sums have `accumulator_of(dtype)`.
-    dtype: DType
-    left: Operand
-    right: Operand
-    #: Builds what becomes of the sum at (batch, row, column). It is vectorized like `read`.
-    write: Callable[[Index, Index, Index, Expr], None]
-
-    @property
-    def along_depth(self) -> tuple[bool, bool]:
-        return self.left.along_depth, self.right.along_depth
 
 
 def count_workgroups(product: Product, tiling: Tiling) -> Index:
@@ -49,24 +24,25 @@ def count_workgroups(product: Product, tiling: Tiling) -> Index:
 
 
 def build(b: Builder, product: Product, tiling: Tiling, workgroup: Index, thread: Index) -> None:
-    """The body of a kernel of `count_workgroups` workgroups, each of `tiling.threads` threads."""
+    """The body of a kernel of `count_workgroups` workgroups, each of `tiling.threads` threads.
+
+    The sums have `accumulator_of(product.dtype)`, and their stores are coalesced along the columns.
+    For a result whose rows are neighbours in memory, build `product.transposed()`.
+    """
     dtype, along_depth = product.dtype, product.along_depth
     batch, down, across = _find_tile(b, product, tiling, workgroup)
     top, left = down * tiling.tile[0], across * tiling.tile[1]
     capacity = shared_bytes(tiling, dtype, along_depth) // accumulator_of(dtype).size
     shared = b.allocate(accumulator_of(dtype), [capacity], "tiles", "shared").pointer
     sums = new_sums(b, tiling, dtype, along_depth, thread)
-    _walk_depth(b, product, sums, viewed_as(shared, dtype), batch, (down, across), thread)
+    operands = ex.reinterpret(shared, ir.pointer_to(dtype, "shared"))
+    _walk_depth(b, product, sums, operands, batch, (down, across), thread)
 
     def write(row: Index, column: Index, value: Expr) -> None:
         product.write(batch, top + row, left + column, value)
 
     limits = product.rows - top, product.columns - left
     drain(sums, shared, capacity, tiling.band(along_depth[0]), thread, limits, write)
-
-
-def viewed_as(pointer: Expr, dtype: DType) -> Expr:
-    return ex.reinterpret(pointer, ir.Type(dtype, 1, pointer.type.scope))
 
 
 def drain(

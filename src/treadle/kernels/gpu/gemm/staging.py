@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from treadle.ir import expr as ex
@@ -10,20 +10,8 @@ from treadle.ir import index as ix
 from treadle.ir.builder import Builder
 from treadle.ir.index import Index
 from treadle.ir.nodes import Const, Expr
+from treadle.kernels.product import Operand
 from treadle.schedule.vectorize import Lanes
-
-
-@dataclass(frozen=True)
-class Operand:
-    """A batch of matrices, each seen as lines that run along k."""
-
-    #: Builds the element at (batch, line, k), or 0 with no access where the guard is false. It is
-    #: written for one element and then vectorized. It may have a wider dtype than the product.
-    read: Callable[[Index, Index, Index, Expr | None], Expr]
-    #: Whether neighbours in memory are neighbours along k, and not in neighbouring lines.
-    along_depth: bool
-    #: Whether zeros follow it up to whole tiles, so that it needs no guard.
-    is_padded: bool = False
 
 
 @dataclass(frozen=True)

@@ -8,17 +8,16 @@ by side, which is why a tile's rows are first copied, transposed, to scratch mem
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir import nodes as ir
-from treadle.ir.buffer import Buffer
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Shape
-from treadle.ir.nodes import Expr, Type
+from treadle.ir.nodes import Type
 from treadle.kernels.frame import Frame
+from treadle.kernels.product import Product
 from treadle.kernels.sums import LONGEST_CHAIN, block_span, carry_in_memory
 from treadle.schedule.vectorize import Lanes, vector_for
 from treadle.targets.processors import PACKED_MULTIPLY_ADD
@@ -27,27 +26,18 @@ from treadle.targets.processors import PACKED_MULTIPLY_ADD
 MOST_ROWS = 32
 
 
-@dataclass(frozen=True)
-class Product:
-    """`finish(row, column, sum over k of scalar(row, *k) * vector(column, *k))`."""
-
-    rows: Index
-    columns: Index
-    #: The axes of k. The scalars are copied in vectors along the last.
-    depth: Sequence[Index]
-    scalar: Callable[..., Expr]
-    vector: Callable[..., Expr]
-    finish: Callable[[Index, Index, Expr], object]
-
-
-def in_tasks(frame: Frame, batch: Shape, product: Callable[[Shape], Product]) -> None:
+def in_tasks(frame: Frame, product: Product, batch_shape: Shape, runs: Index = 1) -> None:
     """A whole kernel, in which each tile of each product of a batch is a task."""
-    any_one = product((0,) * len(batch))
-    grid = *batch, ix.ceildiv(any_one.columns, frame.lanes), row_tiles(any_one)
-    task = frame.split_into(ix.product(grid))
-    parts = zip(ix.unravel(task, grid), grid, strict=True)
-    *at, block, tile = (0 if n == 1 else frame.b.symbol(x, "part", 0, n - 1) for x, n in parts)
-    multiply(frame, product(tuple(at)), tile, column_block(frame, any_one.columns, block))
+    grid = *batch_shape, ix.ceildiv(product.columns, frame.lanes), row_tiles(product)
+    *at, block, tile = place_in_grid(frame, grid)
+    lanes = column_block(frame, product.columns, block)
+    multiply(frame, product, ix.ravel(at, batch_shape), tile, lanes, runs)
+
+
+def place_in_grid(frame: Frame, grid: Shape) -> Shape:
+    """Gives the kernel a task for each place, and finds that of this call."""
+    parts = zip(ix.unravel(frame.split_into(ix.product(grid)), grid), grid, strict=True)
+    return tuple(0 if n == 1 else frame.b.symbol(x, "part", 0, n - 1) for x, n in parts)
 
 
 def row_tiles(product: Product) -> Index:
@@ -63,19 +53,30 @@ def column_block(frame: Frame, columns: Index, block: Index) -> Lanes:
     return Lanes(frame.b, frame.lanes, first, active)
 
 
-def multiply(frame: Frame, product: Product, tile: Index, lanes: Lanes) -> None:
-    b, first = frame.b, tile * MOST_ROWS
+def multiply(
+    frame: Frame, product: Product, batch: Index, tile: Index, lanes: Lanes, runs: Index = 1
+) -> None:
+    """Each row is copied in `runs` equal parts, and in vectors along each."""
+    b, first, depth = frame.b, tile * MOST_ROWS, product.depth
     height = ix.minimum(product.rows - first, MOST_ROWS)
     pairs = (min(product.rows, MOST_ROWS) + 1 if isinstance(product.rows, int) else MOST_ROWS) // 2
-    staged = _stage(frame, product, first, height, pairs)
+    # An odd number of words from one k to the next spreads a strided store over memory's banks.
+    staged = frame.scratch("scalars", [depth, 2 * (pairs | 1)])
+    # The rows past `height` keep whatever was there, and their sums are never used.
+    with b.loop("row", height) as row, b.loop("run", runs) as run:
+
+        def copy(position: Index) -> None:
+            k = run * (depth // runs) + position
+            b.write(staged, (k, row), product.left.read(batch, first + row, k, None))
+
+        vector_for(b, depth // runs, frame.lanes, copy)
     staged_pairs = ex.reinterpret(staged.pointer, ir.pointer_to(DType.u64))
 
     packed = Type(DType.u64, lanes.count)
     sums = [b.variable(ir.Const(packed, 0), "sums") for _ in range(pairs)]
 
     def add_products(step: Index) -> None:
-        k = ix.unravel(step, product.depth)
-        factors = lanes.map(lambda column: product.vector(column, *k))
+        factors = lanes.map(lambda column: product.right.read(batch, column, step, None))
         bits = b.let(ex.convert(ex.reinterpret(factors, Type(DType.u32, lanes.count)), DType.u64))
         twice = b.let(ex.apply("or", ex.apply("shl", bits, 32), bits), "twice")
         for pair, total in enumerate(sums):
@@ -85,7 +86,6 @@ def multiply(frame: Frame, product: Product, tile: Index, lanes: Lanes) -> None:
     # Through memory, so that the epilogue's code appears once and not for every row.
     results = frame.scratch("results", [pairs, lanes.count, 2])
     result_pairs = ex.reinterpret(results.pointer, ir.pointer_to(DType.u64))
-    depth = ix.product(product.depth)
     blocks = 1 if ix.at_most(depth, LONGEST_CHAIN) else ix.ceildiv(depth, LONGEST_CHAIN)
     # A sum of no terms has a block too, which stores its zeros.
     with b.loop("block", ix.maximum(blocks, 1)) as block:
@@ -105,21 +105,6 @@ def multiply(frame: Frame, product: Product, tile: Index, lanes: Lanes) -> None:
 
         def finish(column: Index) -> None:
             element = results.load(row // 2, column - lanes.first, row % 2)
-            product.finish(first + row, column, element)
+            product.write(batch, first + row, column, element)
 
         lanes.run(finish)
-
-
-def _stage(frame: Frame, product: Product, first: Index, height: Index, pairs: int) -> Buffer:
-    """The rows past `height` keep whatever was there, and their sums are never used."""
-    b, (*outer, inner) = frame.b, product.depth
-    # An odd number of words from one k to the next spreads a strided store over memory's banks.
-    staged = frame.scratch("scalars", [*product.depth, 2 * (pairs | 1)])
-    with b.loop("row", height) as row, b.loop("run", ix.product(outer)) as run:
-        at = ix.unravel(run, outer)
-
-        def copy(k: Index) -> None:
-            b.write(staged, (*at, k, row), product.scalar(first + row, *at, k))
-
-        vector_for(b, inner, frame.lanes, copy)
-    return staged

@@ -1,4 +1,4 @@
-"""A matrix product as `gemm` takes it. Depths and offsets count the words of `dots`."""
+"""How tiles get at a product's operands. Depths and offsets count the words of `dots`."""
 
 from __future__ import annotations
 
@@ -6,9 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from treadle.graph.nodes import Value
-from treadle.ir.dtypes import Array
-from treadle.ir.index import Index, Shape
+from treadle.ir.index import Index
 from treadle.ir.nodes import Expr
 from treadle.kernels.cpu.dots import Dot
 
@@ -41,48 +39,19 @@ class Rows(Protocol):
 
 
 @dataclass(frozen=True)
-class ConstantColumns:
-    """A right operand that is packed while compiling. Batch `n` uses matrix `n % matrices`."""
-
-    value: Value
-    matrices: int
-    #: Views the constant as [matrices, ..., k, columns]. A word never spans two of the middle axes.
-    arrange: Callable[[Array], Array]
-
-
-@dataclass(frozen=True)
-class VariableColumns:
-    """A right operand that each task packs for itself."""
-
-    value: Value
-    #: The index in `value` of (batch, k, column).
-    indices: Callable[[Index, Index, Index], Shape]
+class Reading:
+    dot: Dot
+    left: Rows
+    #: Of a right operand that each task packs for itself: whether it lies side by side along k.
     is_transposed: bool
-    #: With more than one, k runs through that many segments of the left operand in turn, as it
+    #: With more than one, its k runs through that many segments of the left operand in turn, as it
     #: runs through a filter's taps for each channel. A step of the sum then takes from them all.
     interleaved: int = 1
 
 
-@dataclass(frozen=True)
-class Product:
-    dot: Dot
-    batch: Index
-    rows: Index
-    columns: Index
-    left: Rows
-    right: ConstantColumns | VariableColumns
-    #: The index in the node's result of (batch, row, column).
-    place: Callable[[Index, Index, Index], Shape]
+class SomeRows:
+    """The rows of one matrix, from `first` on."""
 
-    def some_rows(self, batch: Index, first: Index, count: Index) -> Product:
-        def place(_: Index, row: Index, column: Index) -> Shape:
-            return self.place(batch, first + row, column)
-
-        left = _SomeRows(self.left, batch, first)
-        return replace(self, batch=1, rows=count, left=left, place=place)
-
-
-class _SomeRows:
     def __init__(self, rows: Rows, batch: Index, first: Index) -> None:
         self._rows, self._batch, self._first = rows, batch, first
         self.segments, self.depth, self.is_staged = rows.segments, rows.depth, rows.is_staged
