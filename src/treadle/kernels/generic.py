@@ -119,10 +119,7 @@ def _in_blocks(frame: Frame, compute: Compute) -> Compute:
         )
 
     def in_turn(i: Shape, _: Shape) -> Expr:
-        part = accumulator(b, "add", dtype)
-        with sums.reducing(b, "add", [part], total.shape) as r:
-            b.assign(part, ex.add(part, term(i, r)))
-        return b.let(part)
+        return b.let(sums.reduce_in_turn(b, "add", dtype, total.shape, lambda r: term(i, r)))
 
     return Compute(compute.shape, in_turn if last is None else along_lanes, compute.store)
 
@@ -227,7 +224,7 @@ def scan_line(frame: Frame, op: g.Scan, indices: Callable[[Index], Shape]) -> No
 
 def _scatter(frame: Frame, op: g.Scatter) -> None:
     """One task, because updates of the same row must land in order."""
-    b, (x, rows, updates) = frame.b, frame.node.inputs
+    b, (x, rows, _) = frame.b, frame.node.inputs
     output, lanes = frame.buffer(frame.result), frame.machine.lanes(x.dtype)
 
     def along_row(body: Callable[[Index], object]) -> None:
@@ -240,11 +237,11 @@ def _scatter(frame: Frame, op: g.Scatter) -> None:
         along_row(lambda column: b.write(output, (row, column), frame.read(x, (row, column))))
     with b.loop("update", rows.shape[0]) as update:
         target = b.symbol(frame.read(rows, (update,)), "row")
+        along_row(lambda column: update_element(frame, op, update, target, column))
 
-        def apply(column: Index) -> None:
-            element = frame.read(updates, (update, column))
-            if op.reducer:
-                element = ex.apply(op.reducer, output.load(target, column), element)
-            b.write(output, (target, column), element)
 
-        along_row(apply)
+def update_element(frame: Frame, op: g.Scatter, update: Index, row: Index, column: Index) -> None:
+    output, element = frame.buffer(frame.result), frame.read(frame.node.inputs[2], (update, column))
+    if op.reducer:
+        element = ex.apply(op.reducer, output.load(row, column), element)
+    frame.b.write(output, (row, column), element)

@@ -100,6 +100,16 @@ def reducing(
         yield tuple(position)
 
 
+def reduce_in_turn(
+    b: Builder, operation: str, dtype: DType, shape: Shape, term: Callable[[Shape], Expr]
+) -> Var:
+    """The terms at every position of `shape` combined, one at a time."""
+    total = accumulator(b, operation, dtype)
+    with reducing(b, operation, [total], shape) as position:
+        b.assign(total, ex.apply(operation, total, term(position)))
+    return total
+
+
 def reduce_in_lanes(
     b: Builder,
     operation: str,

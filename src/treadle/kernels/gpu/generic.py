@@ -8,7 +8,7 @@ from treadle.ir import index as ix
 from treadle.ir.index import Index, Shape
 from treadle.ir.nodes import Expr
 from treadle.kernels.frame import Frame
-from treadle.kernels.generic import concat_parts, describe, scan_line
+from treadle.kernels.generic import concat_parts, describe, scan_line, update_element
 from treadle.kernels.gpu import grid, reduction
 from treadle.kernels.gpu.access import along, contiguity
 from treadle.kernels.gpu.grid import THREADS, Job
@@ -103,7 +103,7 @@ def _scatter(frame: Frame, op: g.Scatter) -> Job:
 
     Every owner reads all the indices, so there are only as many as shorten the copying.
     """
-    b, (x, rows, updates), output = frame.b, frame.node.inputs, frame.buffer(frame.result)
+    b, (x, rows, _), output = frame.b, frame.node.inputs, frame.buffer(frame.result)
     height, width, count = map(grid.estimate, (*x.shape, rows.shape[0]))
     owners = grid.power_of_two(min(height, max(height // count, grid.COLUMNS // width, 1)))
 
@@ -115,9 +115,6 @@ def _scatter(frame: Frame, op: g.Scatter) -> Job:
         with b.loop("update", rows.shape[0]) as update:
             target = b.symbol(frame.read(rows, (update,)), "row")
             with b.if_(ex.apply("eq", target % owners, owner)):
-                element = frame.read(updates, (update, column))
-                if op.reducer:
-                    element = ex.apply(op.reducer, output.load(target, column), element)
-                b.write(output, (target, column), element)
+                update_element(frame, op, update, target, column)
 
     return grid.one_thread_each(frame, (owners, x.shape[1]), 1, own)

@@ -17,7 +17,7 @@ from treadle.ir.nodes import Expr
 from treadle.kernels.frame import Frame
 from treadle.kernels.gpu import grid
 from treadle.kernels.gpu.access import along, contiguity, map_lanes, vector_width
-from treadle.kernels.sums import Totals, reducing
+from treadle.kernels.sums import Totals, reduce_in_turn
 from treadle.schedule.compute import Compute, Reduction
 from treadle.schedule.vectorize import accumulator
 from treadle.schedule.workgroup import Team
@@ -27,12 +27,31 @@ SHORTEST_SHARED_ROW = 8
 
 
 def job(frame: Frame, compute: Compute) -> grid.Job:
-    assert compute.reduction
+    assert isinstance(compute.reduction, Reduction)
+    operation, dtype = compute.reduction.operation, frame.result.dtype
     shape, terms, minor = compute.shape, compute.reduction.shape, frame.group.minor[frame.result]
     rank, results, length = len(shape), ix.product(shape), ix.product(terms)
 
     def term(at: Shape) -> Expr:
         return compute.terms(at[:rank], at[rank:])[0]
+
+    def reduce_alone(at: Shape) -> None:
+        total = reduce_in_turn(frame.b, operation, dtype, terms, lambda r: term((*at, *r)))
+        compute.store(at, total)
+
+    def reduce_together(team: Team, at: Shape, is_wanted: Expr | None) -> None:
+        """The members take turns along axis `inner` of the terms, `lanes` terms at a time."""
+        vectors = along(terms, inner, terms[inner] // lanes)
+
+        def of_vector(flat: Index) -> Expr:
+            r = grid.unravel(flat, vectors, inner)
+            first = r[inner] * lanes
+            vector = map_lanes(frame, lanes, first, lambda i: term((*at, *along(r, inner, i))))
+            return ex.reduce_lanes(operation, vector)
+
+        total = reduce_by_team(team, operation, dtype, ix.product(vectors), of_vector)
+        with frame.b.if_(ex.both(is_wanted, ex.less(team.member, 1))):
+            compute.store(at, total)
 
     scores = contiguity(frame, (*shape, *terms), term)
     inner = max(range(len(terms)), key=lambda axis: (scores[rank + axis], axis))
@@ -43,8 +62,8 @@ def job(frame: Frame, compute: Compute) -> grid.Job:
     else:
         layout = grid.teams_down_columns(results, length)
     if layout[0] == 1:
-        return grid.for_each(frame, shape, minor, lambda at: _reduce_alone(frame, compute, at))
-    return grid.one_team_each(frame, shape, minor, layout, _together(frame, compute, inner, lanes))
+        return grid.for_each(frame, shape, minor, reduce_alone)
+    return grid.one_team_each(frame, shape, minor, layout, reduce_together)
 
 
 def reduce_by_team(
@@ -59,40 +78,3 @@ def reduce_by_team(
             element = term(b.symbol(position, "position", 0, extent - 1))
             b.assign(total, ex.apply(operation, total, element))
     return team.reduce_by(operation, total)
-
-
-def _reduce_alone(frame: Frame, compute: Compute, at: Shape) -> None:
-    b, reduction = frame.b, compute.reduction
-    assert isinstance(reduction, Reduction)
-    total = accumulator(b, reduction.operation, frame.result.dtype)
-    with reducing(b, reduction.operation, [total], reduction.shape) as position:
-        b.assign(total, ex.apply(reduction.operation, total, *compute.terms(at, position)))
-    compute.store(at, total)
-
-
-def _together(
-    frame: Frame, compute: Compute, inner: int, lanes: int
-) -> Callable[[Team, Shape, Expr | None], None]:
-    """The members take turns along axis `inner` of the terms, `lanes` terms at a time."""
-    assert isinstance(compute.reduction, Reduction)
-    operation, terms, dtype = (
-        compute.reduction.operation,
-        compute.reduction.shape,
-        frame.result.dtype,
-    )
-    vectors = along(terms, inner, terms[inner] // lanes)
-
-    def reduce(team: Team, at: Shape, is_wanted: Expr | None) -> None:
-        def term(flat: Index) -> Expr:
-            r = grid.unravel(flat, vectors, inner)
-            first = r[inner] * lanes
-            vector = map_lanes(
-                frame, lanes, first, lambda i: compute.terms(at, along(r, inner, i))[0]
-            )
-            return ex.reduce_lanes(operation, vector)
-
-        total = reduce_by_team(team, operation, dtype, ix.product(vectors), term)
-        with frame.b.if_(ex.both(is_wanted, ex.less(team.member, 1))):
-            compute.store(at, total)
-
-    return reduce
