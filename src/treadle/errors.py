@@ -60,3 +60,8 @@ class CompileFailure(InternalError):
     def __init__(self, message: str, cause: str = "", folder: PathLike[str] | None = None) -> None:
         super().__init__(message)
         self.cause, self.folder = cause, folder
+
+
+def whence(source: str) -> str:
+    """What follows a kernel's name in a message: the node or the line that it came from, if any."""
+    return f" (from {source})" if source else ""

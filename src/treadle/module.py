@@ -6,9 +6,9 @@ import os
 import pickle
 import re
 import threading
-import time
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, SupportsIndex
@@ -22,15 +22,9 @@ from treadle.ir import abi
 from treadle.ir.device import Device
 from treadle.ir.dtypes import Array
 from treadle.ir.program import FunctionInfo, TensorInfo
-from treadle.runtime import (
-    Arguments,
-    Destinations,
-    DeviceExecutable,
-    Executable,
-    Signature,
-    check_device,
-    open_device,
-)
+from treadle.runtime import Arguments, Destinations, Signature
+from treadle.runtime.families import LAUNCHERS, Loaded, check_device
+from treadle.runtime.timing import Timing, sample, seconds_of
 from treadle.targets import Target, host
 
 if TYPE_CHECKING:
@@ -58,18 +52,6 @@ class KernelProfile:
     flops: int | None
 
 
-@dataclass(frozen=True)
-class Timing:
-    """Seconds for one call: the mean of each repeat, and statistics over those."""
-
-    results: tuple[float, ...]
-    mean: float
-    median: float
-    min: float
-    max: float
-    std: float
-
-
 class Module:
     """A compiled model, or named functions. Several threads may run it at once.
 
@@ -85,7 +67,7 @@ class Module:
         self._asked_threads = threads
         self._threads = resolve_threads(threads, artifact.manifest.target)
         self._signature = Signature(artifact.manifest.inputs)
-        self._executable: Executable | DeviceExecutable | None = None
+        self._executable: Loaded | None = None
         self._is_model = bool(artifact.manifest.entry)
 
     @property
@@ -191,20 +173,12 @@ class Module:
         function = self._function(func_name)
         number, repeat = _count("number", number), _count("repeat", repeat)
 
-        def measure(call: Callable[[], object]) -> float:
-            start, calls = time.perf_counter(), 0
-            while not calls or (time.perf_counter() - start) * 1000 < min_repeat_ms:
-                for _ in range(number):
-                    call()
-                calls += number
-            return (time.perf_counter() - start) / calls
-
         def evaluate(*given: Any) -> Timing:
             with self._loaded().repeatable(Arguments(function, given)) as call:
                 call()
-                seconds = tuple(measure(call) for _ in range(repeat))
-            mean, median = float(np.mean(seconds)), float(np.median(seconds))
-            return Timing(seconds, mean, median, min(seconds), max(seconds), float(np.std(seconds)))
+                batch = partial(seconds_of, call, number)
+                repeats = [sample(batch, 1, min_repeat_ms / 1000) for _ in range(repeat)]
+            return Timing.of([sum(batches) / len(batches) for batches in repeats])
 
         return evaluate
 
@@ -253,26 +227,23 @@ class Module:
             f"the module has no function {name!r}. It has {', '.join(self.functions)}."
         )
 
-    def _model(self) -> Executable | DeviceExecutable:
+    def _model(self) -> Loaded:
         if not self._is_model and not self.functions:
             raise InputError("this module is loop IR with no entry, and cannot be run.")
         if not self._is_model:
             raise InputError(f"this module is not a model. Use call({self.entry_name!r}, ...).")
         return self._loaded()
 
-    def _loaded(self) -> Executable | DeviceExecutable:
+    def _loaded(self) -> Loaded:
         """Loading waits for the first run, so that a module for another machine can be saved."""
-        if self._executable is None and self.target.gpu:
-            with self._loading:  # so that the weights are uploaded once
-                self._executable = self._executable or DeviceExecutable(
-                    self._artifact, open_device(self._device, self.target)
+        if self._executable is None:
+            family = self.target.family
+            # So that the weights are uploaded once. Elsewhere, a fork could leave the lock held.
+            with self._loading if family.has_own_memory else nullcontext():
+                load = LAUNCHERS[family].load
+                self._executable = self._executable or load(
+                    self._artifact, self._device, self._threads
                 )
-        elif self._executable is None and self._device == "sim":
-            from treadle.runtime.simulated import SimulatedExecutable  # It needs LLVM.
-
-            self._executable = SimulatedExecutable(self._artifact, self._threads)
-        elif self._executable is None:
-            self._executable = Executable(self._artifact, self._threads)
         return self._executable
 
 

@@ -8,7 +8,8 @@ from tests.support import c_programs
 from tests.support.programs import artifact, visits
 from tests.targets.test_host import V1_MOUNTS, V2_MOUNT, fill, version_2
 from treadle.module import Module
-from treadle.targets import host, parse_target
+from treadle.system import machine
+from treadle.targets import parse_target
 
 #: Has 8 processors, finds the system's files under its argument, and exits with its thread count.
 PROGRAM = """
@@ -56,7 +57,7 @@ def threads_under(tmp_path_factory):
 
     def threads_under(root):
         threads = subprocess.run([*command, root], timeout=60).returncode
-        assert threads == max(1, int(min(8, host.cpu_quota(root))))
+        assert threads == max(1, int(min(8, machine.cpu_quota(root))))
         return threads
 
     return threads_under

@@ -62,12 +62,19 @@ def test_a_row_names_a_solution_by_its_place(tmp_path, numbers):
     assert [winner for _, winner, _ in request.winners] == [0, 1, 1, 2, 3]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
-def test_how_a_file_was_saved_makes_no_difference(tmp_path, encoding):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_a_byte_order_mark_and_line_endings_make_no_difference(tmp_path, encoding):
     expected = read_source(path := write(tmp_path, CONFIG))
     text = CONFIG.replace("DataType: s", "DataType: S  # é").replace("\n", "\r\n")
     path.write_bytes(text.encode(encoding))
     assert read_source(path) == expected
+
+
+@pytest.mark.parametrize(("encoding", "line"), [("utf-16", 1), ("cp1252", 2)])
+def test_another_encoding_is_named_as_the_cause(tmp_path, encoding, line):
+    (path := tmp_path / "input.yaml").write_bytes(f"\n# é\n{CONFIG}".encode(encoding))
+    with pytest.raises(ModelError, match=f"line {line} is not UTF-8 text\n  Save the file as"):
+        read_source(path)
 
 
 def test_quoted_numbers_and_no_break_spaces(tmp_path):

@@ -186,7 +186,7 @@ def test_timing_records_the_winners(library, hip, tmp_path, monkeypatch):
             1e-9 if name == CUSTOM else 1e-8 if "GSU" in name else 1e-6 for name in hip.launched
         )
 
-    monkeypatch.setattr("treadle.gemm.timing.perf_counter", clock)
+    monkeypatch.setattr("treadle.runtime.timing.perf_counter", clock)
     folder = shutil.copytree(library, tmp_path / "library")
     options = {"custom_kernels": library.parent, "benchmark": True}
     assert not gemm.build(write(tmp_path, LOGIC), folder, **options).warnings

@@ -36,13 +36,13 @@ def main() -> None:
     try:
         app(prog_name="treadle")
     except Error as error:
-        _fail(str(error))
+        _fail(error)
     except MemoryError:
-        _fail("there is not enough memory\n  Use smaller input shapes, or free some memory.")
+        _fail(Error("there is not enough memory", "Use smaller input shapes, or free some memory."))
 
 
-def _fail(message: str) -> NoReturn:
-    say(*message.split("\n"), file=sys.stderr)
+def _fail(error: Error) -> NoReturn:
+    say(*str(error).split("\n"), file=sys.stderr)
     sys.exit(1)
 
 

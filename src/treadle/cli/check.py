@@ -11,6 +11,7 @@ from typer import Exit
 
 from treadle.cli import options
 from treadle.cli.terminal import say, say_table
+from treadle.data.shapes import format_shape
 
 if TYPE_CHECKING:
     from treadle.debug.check import Comparison, Difference
@@ -41,7 +42,8 @@ def command(
     from treadle.module import Module
 
     shapes, given = steps.read_shapes(input_shapes), steps.read_inputs(inputs)
-    chosen = steps.options_of(target, shapes, precision, math, no_vectorize, debug, disabled_pass)
+    flags = steps.Flags(target, precision, math, no_vectorize, debug, disabled_pass)
+    chosen = flags.options(shapes, device)
     tolerance, device = tolerance_for(precision, tolerance), _device_for(chosen, device)
     if is_loop_ir(model):
         _check_loops(model, chosen, device, tolerance)
@@ -61,14 +63,13 @@ def command(
 
 def _device_for(chosen: Options, device: str | None) -> str | None:
     """The simulator stands in for a device that this machine lacks."""
-    from treadle.debug.check import stand_in
-    from treadle.runtime import check_device
+    from treadle.runtime.families import runs_here
     from treadle.targets import parse_target
 
     target = parse_target(chosen.target)
-    check_device(device, target)
-    if device is None and (device := stand_in(target)):
+    if device is None and target.family.has_simulator and not runs_here(target):
         say(f"There is no {target.name} here, so this checks it in the simulator.")
+        return "sim"
     return device
 
 
@@ -86,8 +87,6 @@ def _check_loops(path: str, chosen: Options, device: str | None, tolerance: floa
 
 
 def _print_table(kind: str, tensors: list[Comparison]) -> bool:
-    from treadle.data.shapes import format_shape
-
     rows = [
         (
             tensor.name,
@@ -128,8 +127,6 @@ def _explain(found: Diagnosis) -> Iterator[str]:
 
 
 def _describe(found: Difference) -> Iterator[str]:
-    from treadle.data.shapes import format_shape
-
     shape, total = format_shape(found.shape), prod(found.shape)
     if not found.box and found.shape:
         yield f"  Wrong:   its size, which should be {shape}"
@@ -141,8 +138,6 @@ def _describe(found: Difference) -> Iterator[str]:
 
 
 def _explain_nan(found: Diagnosis) -> Iterator[str]:
-    from treadle.data.shapes import format_shape
-
     if nan := found.nan:
         yield f"The first NaN is at {format_shape(nan.place)} in {_name(nan.step, found.launches)}."
         yield f"  Nodes:   {', '.join(nan.step.sources)}"

@@ -12,6 +12,7 @@ from typer import Option
 
 from treadle.cli import options
 from treadle.cli.terminal import megabytes, say, say_table
+from treadle.data.shapes import format_shape
 from treadle.errors import InputError
 
 if TYPE_CHECKING:
@@ -64,7 +65,6 @@ def command(
     from treadle.artifact.files import saving
     from treadle.cli import steps
     from treadle.data.calls import signature
-    from treadle.data.shapes import format_shape
     from treadle.driver.options import with_records
     from treadle.export import export_library, is_library
     from treadle.frontends.source import is_loop_ir
@@ -77,21 +77,21 @@ def command(
     remedy = "End the name in .so or .a for a C library, or in .trd for an artifact."
     steps.refuse_other_ending(output, [".trd"], remedy)
     if OTHER_FORMAT.search(output.name) and not is_library(output):
-        raise InputError(f"Treadle does not write the kind of file that {output} names\n  {remedy}")
+        raise InputError(f"Treadle does not write the kind of file that {output} names", remedy)
     if cross_compiler is not None and not is_library(output):
         raise InputError(
-            f"--cross-compiler links a library, but {output} is an artifact\n"
-            "  Leave it out, or give -o a name such as libmodel.so."
+            f"--cross-compiler links a library, but {output} is an artifact",
+            "Leave it out, or give -o a name such as libmodel.so.",
         )
     if is_loop_ir(model) and (is_library(output) or "graph" in forms):
         raise InputError(
-            f"{model} is loop IR, which has no graph and no entry for a library\n"
-            "  Give -o a name such as kernel.trd, and --dump-code any of ir, ll and asm."
+            f"{model} is loop IR, which has no graph and no entry for a library",
+            "Give -o a name such as kernel.trd, and --dump-code any of ir, ll and asm.",
         )
-    chosen = steps.options_of(
-        target, shapes, precision, math, no_vectorize, debug, disabled_pass, no_bounds_checks
+    flags = steps.Flags(
+        target, precision, math, no_vectorize, debug, disabled_pass, no_bounds_checks
     )
-    chosen = with_records(chosen, tuning_records)
+    chosen = with_records(flags.options(shapes), tuning_records)
     after = steps.read_names(print_ir_after) or ["kernels"] * (kernel is not None)
     listing = _listing(after, kernel, chosen) if after or print_pass_times else None
     build = _build(model, chosen, forms, listing)
@@ -171,7 +171,7 @@ def _read_forms(text: str) -> list[str]:
     forms = list(dict.fromkeys(text.replace(",", " ").split()))
     if unknown := [form for form in forms if form not in _DUMPS]:
         raise InputError(
-            f"--dump-code has no form named {', '.join(map(repr, unknown))}\n"
-            f"  Choose from: {', '.join(_DUMPS)}"
+            f"--dump-code has no form named {', '.join(map(repr, unknown))}",
+            f"Choose from: {', '.join(_DUMPS)}",
         )
     return forms

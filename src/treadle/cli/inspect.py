@@ -10,6 +10,7 @@ from typer import Option
 
 from treadle.cli import options
 from treadle.cli.terminal import megabytes, say, say_table
+from treadle.data.shapes import format_shape
 from treadle.errors import InputError
 
 _RESOURCES = {
@@ -53,22 +54,19 @@ def command(
     from treadle.runtime import Signature
 
     if html and (as_json or launches):
-        raise InputError("--html writes a page, and prints no JSON\n  Ask for one or the other.")
+        raise InputError("--html writes a page, and prints no JSON", "Ask for one or the other.")
     shapes, given = steps.read_shapes(input_shapes), steps.read_inputs(inputs)
+    flags = steps.Flags(target, precision, math, disabled_pass=disabled_pass)
     if html:
         from treadle.reports import html as page
 
         steps.refuse_to_overwrite(html, model, "--html")
         listings = page.Listings()
     if html and not steps.is_artifact(model):
-        chosen = steps.options_of(target, shapes, precision, math, disabled=disabled_pass)
-        artifact = steps.compile_source(
-            open_source(model), chosen, ["asm"], listings.watch
-        ).artifact
+        source, chosen = open_source(model), flags.options(shapes)
+        artifact = steps.compile_source(source, chosen, ["asm"], listings.watch).artifact
     else:
-        artifact = steps.open_or_compile(
-            model, target, shapes, precision, math, device, given, disabled=disabled_pass
-        )
+        artifact = steps.open_or_compile(model, flags, shapes, device, given)
     infos = artifact.manifest.inputs
     arrays = example_inputs(infos, fit(given, infos)[0], shapes, fill_mode).arrays
 
@@ -83,7 +81,7 @@ def command(
         _print_json(describe(artifact, Signature(infos).bind(arrays)[1]))
     else:
         data = describe(artifact, Signature(infos).bind(arrays)[1])
-        _print_tables(data, is_gpu=artifact.manifest.target.gpu is not None)
+        _print_tables(data, artifact.manifest.target.family.has_own_memory)
         _print_memory(data["memory"])
 
 
@@ -105,9 +103,7 @@ def _print_memory(memory: dict[str, Any]) -> None:
     say_table((f"Memory for {sizes}" if sizes else "Memory", "Bytes"), rows, "<>")
 
 
-def _print_tables(data: dict[str, Any], is_gpu: bool) -> None:
-    from treadle.data.shapes import format_shape
-
+def _print_tables(data: dict[str, Any], has_resources: bool) -> None:
     weights = megabytes(data["weight_bytes"])
     say(f"Built for {data['target']} with {data['math']} math, and {weights} of weights", "")
     tensors = [
@@ -122,14 +118,14 @@ def _print_tables(data: dict[str, Any], is_gpu: bool) -> None:
     if operators := data["operators"]:
         say("")
         say_table(("Operator", "Nodes"), [(x, str(n)) for x, n in operators.items()], "<>")
-    columns = {"Kernel": "name", "Launches": "launches", **(_RESOURCES if is_gpu else {})}
+    columns = {"Kernel": "name", "Launches": "launches", **(_RESOURCES if has_resources else {})}
     rows = [
         [*(_cell(kernel[key]) for key in columns.values()), "".join(kernel["sources"][:1])]
         for kernel in data["kernels"]
     ]
     say("")
     say_table((*columns, "First node"), rows, "<" + ">" * (len(columns) - 1) + "<")
-    if is_gpu and any(kernel["registers"] is None for kernel in data["kernels"]):
+    if has_resources and any(kernel["registers"] is None for kernel in data["kernels"]):
         say("", "Counting registers needs ptxas. Get it with `pip install nvidia-cuda-nvcc`.")
 
 

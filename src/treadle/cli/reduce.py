@@ -53,8 +53,6 @@ def command(
     from treadle.debug.reduce.loops import reduce_loops
     from treadle.debug.reduce.models import ModelReducer
     from treadle.frontends.source import is_loop_ir, open_source
-    from treadle.runtime import check_device
-    from treadle.targets import parse_target
 
     is_loops, shapes = is_loop_ir(model), steps.read_shapes(input_shapes)
     output = output or Path("reduced.tir" if is_loops else "reduced.onnx")
@@ -62,9 +60,9 @@ def command(
     endings = (".tir", ".ir") if is_loops else (".onnx", ".pb")
     steps.refuse_other_ending(output, endings, f"End the name in {endings[0]}.")
     if not writable(output).parent.is_dir():
-        raise InputError(f"cannot write {output}: its folder does not exist\n  Make it first.")
-    chosen = steps.options_of(target, shapes, precision, math, no_vectorize, debug, disabled_pass)
-    check_device(device, parse_target(chosen.target))
+        raise InputError(f"cannot write {output}: its folder does not exist", "Make it first.")
+    flags = steps.Flags(target, precision, math, no_vectorize, debug, disabled_pass)
+    chosen = flags.options(shapes, device)
     judge = None if test is None else Command(test)
     tolerance = tolerance_for(precision, tolerance)
 
@@ -110,10 +108,10 @@ def _note(noun: str) -> Callable[[int], None]:
 def _no_fault(model: str, test: str | None) -> InputError:
     if test is not None:
         return InputError(
-            f"there is nothing to reduce: --test does not exit with 0 for {model}\n"
-            "  It must exit with 0 while the fault is there, and otherwise once it is gone."
+            f"there is nothing to reduce: --test does not exit with 0 for {model}",
+            "It must exit with 0 while the fault is there, and otherwise once it is gone.",
         )
     return InputError(
-        f"there is nothing to reduce: {model} compiles, and shows no mismatch\n"
-        "  Give the flags with which it failed, --device for a GPU, or a --test of your own."
+        f"there is nothing to reduce: {model} compiles, and shows no mismatch",
+        "Give the flags with which it failed, --device for a GPU, or a --test of your own.",
     )

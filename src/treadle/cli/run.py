@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import statistics
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -13,6 +12,7 @@ from typer import Option
 
 from treadle.cli import options
 from treadle.cli.terminal import count, say, say_table
+from treadle.data.shapes import format_shape
 from treadle.errors import InputError
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from treadle.ir.dtypes import Array
     from treadle.ir.program import FunctionInfo
     from treadle.module import KernelProfile, Module
+    from treadle.runtime.timing import Timing
 
 
 def command(
@@ -70,8 +71,9 @@ def command(
     from treadle.data.arrays import write_arrays
     from treadle.data.calls import choose_function, example_arguments
     from treadle.frontends.mlir.text import is_mlir
-    from treadle.measure.timing import time_runs
+    from treadle.measure.timing import place_of, time_runs
     from treadle.module import Module
+    from treadle.runtime.families import LAUNCHERS, is_simulator
 
     shapes, given = steps.read_shapes(input_shapes), steps.read_inputs(inputs)
     if outputs:
@@ -82,26 +84,19 @@ def command(
     profile = profile or trace is not None
     # An MLIR file's types fix its shapes, so there the flag only sizes made-up arrays.
     fixed = {} if is_mlir(model) else shapes
-    artifact = steps.open_or_compile(
-        model,
-        target,
-        fixed,
-        precision,
-        math,
-        device,
-        given,
-        no_vectorize=no_vectorize,
-        debug=debug,
-        disabled=disabled_pass,
-        no_bounds_checks=no_bounds_checks,
+    flags = steps.Flags(
+        target, precision, math, no_vectorize, debug, disabled_pass, no_bounds_checks
     )
+    artifact = steps.open_or_compile(model, flags, fixed, device, given)
     module = Module(artifact, threads, device)
+    launcher = LAUNCHERS[module.target.family]
+    is_counted = (device or launcher.devices[0]) == launcher.counting_device
 
     if module.functions or entry is not None:
         function = choose_function(artifact.manifest.functions, entry)
-        if trace or (profile and device != "sim:check" and not module.target.is_vector_engine):
+        if trace or (profile and not is_counted):
             raise InputError(
-                "--profile times a model's kernels\n  For a function, use --print-time."
+                "--profile times a model's kernels", "For a function, use --print-time."
             )
         arguments, made, notices = example_arguments(function, given, shapes, fill_mode)
         say(*notices)
@@ -116,19 +111,18 @@ def command(
         write_arrays(outputs, {f"output_{i}": array for i, array in enumerate(results.values())})
     if print_top and results:
         _print_top(next(iter(results.values())), print_top)
-    if profile and device == "sim:check":
+    place = place_of(module, device) + f", not on {launcher.hardware}" * is_simulator(device)
+    if profile and is_counted:
         _print_counts(module)
     if print_time or (repeat and not profile):
-        _print_time(time_runs(run, repeat), _place(module, device))
-    if profile and module.target.is_vector_engine:
-        _print_vector_counts(module)
-    elif profile and not module.target.gpu:
+        _print_time(time_runs(run, repeat), place)
+    if profile and module.device is None:
         _print_profile(module, arrays, repeat)
-    elif profile and device != "sim:check":
-        _print_gpu_profile(module, arrays, repeat, device)
+    elif profile and not is_counted:
+        _print_launches(module.profile(arrays, repeat or 1), place)
     if trace:
-        kernels = module.profile(arrays, repeat or (1 if module.target.gpu else 10))
-        _write_trace(trace, kernels, f"{steps.label(model)} {_place(module, device)}")
+        kernels = module.profile(arrays, repeat or (1 if module.device else 10))
+        _write_trace(trace, kernels, f"{steps.label(model)} {place}")
 
 
 def _write_trace(path: Path, kernels: list[KernelProfile], title: str) -> None:
@@ -156,8 +150,6 @@ def _call_results(
 
 
 def _print_outputs(results: dict[str, Array]) -> None:
-    from treadle.data.shapes import format_shape
-
     say("Outputs: " + " ".join(f"{name}:{format_shape(a.shape)}" for name, a in results.items()))
 
 
@@ -169,26 +161,11 @@ def _print_top(scores: Array, number: int) -> None:
     say_table(("Index", "Value"), rows, ">>")
 
 
-def _place(module: Module, device: str | None) -> str:
-    if module.target.is_vector_engine:
-        return "in the simulator, not on a Vector Engine"
-    if not module.target.gpu:
-        return f"on {count(module.threads, 'thread')}"
-    is_simulated = device and device.startswith("sim")
-    return "in the simulator, not on a GPU" if is_simulated else f"on {module.target.name}"
-
-
-def _print_time(seconds: list[float], place: str) -> None:
-    summaries: dict[str, Callable[[list[float]], float]] = {
-        "mean": statistics.mean,
-        "median": statistics.median,
-        "max": max,
-        "min": min,
-        "std": statistics.pstdev,
-    }
-    say("", f"Time of {count(len(seconds), 'run')} {place}:")
-    row = [f"{summarize(seconds) * 1e3:.3f}" for summarize in summaries.values()]
-    say_table([f"{name} (ms)" for name in summaries], [row], ">>>>>")
+def _print_time(timing: Timing, place: str) -> None:
+    names = "mean", "median", "max", "min", "std"
+    say("", f"Time of {count(len(timing.results), 'run')} {place}:")
+    row = [f"{getattr(timing, name) * 1e3:.3f}" for name in names]
+    say_table([f"{name} (ms)" for name in names], [row], ">>>>>")
 
 
 def _print_profile(module: Module, arrays: dict[str, Array], repeat: int | None) -> None:
@@ -209,47 +186,15 @@ def _print_profile(module: Module, arrays: dict[str, Array], repeat: int | None)
 
 
 def _print_counts(module: Module) -> None:
-    from treadle.sim import Simulator
+    from treadle.sim import Simulator, VectorEngine
 
-    assert isinstance(module.device, Simulator)
-    rows = [
-        (
-            each.kernel,
-            f"{each.flops / 1e6:.1f}",
-            f"{each.bytes_loaded / 1e6:.2f}",
-            f"{each.bytes_stored / 1e6:.2f}",
-            f"{each.flops_per_byte_loaded:.1f}" if each.bytes_loaded else "-",
-            f"{each.coalescing:.0%}",
-            f"{each.worst_conflict}-way" if each.worst_conflict > 1 else "none",
-        )
-        for each in module.device.counts
-    ]
-    header = "Kernel", "MFLOP", "MB loaded", "MB stored", "FLOP/byte", "Lines used", "Conflicts"
-    say("", "The simulator's counts for each launch:")
-    say_table(header, rows, "<>>>>>>")
+    assert isinstance(module.device, Simulator | VectorEngine)
+    subject, header, rows = module.device.count_table()
+    say("", f"The simulator's counts for {subject}:")
+    say_table(header, rows, "<".ljust(len(header), ">"))
 
 
-def _print_vector_counts(module: Module) -> None:
-    from treadle.sim import VectorEngine
-
-    assert isinstance(module.device, VectorEngine)
-    rows = [
-        (
-            name,
-            f"{(each.vector_flops + each.scalar_flops) / 1e6:.1f}",
-            f"{each.vector_share:.2%}" if each.vector_flops + each.scalar_flops else "-",
-            f"{each.mean_length:.1f}" if each.instructions else "-",
-        )
-        for name, each in (*module.device.counts.items(), ("total", module.device.total))
-    ]
-    say("", "The simulator's counts for each kernel, over all its launches:")
-    say_table(("Kernel", "MFLOP", "In vectors", "Mean vector length"), rows, "<>>>")
-
-
-def _print_gpu_profile(
-    module: Module, arrays: dict[str, Array], repeat: int | None, device: str | None
-) -> None:
-    kernels = sorted(module.profile(arrays, repeat or 1), key=lambda kernel: -kernel.seconds)
+def _print_launches(kernels: list[KernelProfile], place: str) -> None:
     total = sum(kernel.seconds for kernel in kernels)
     rows = [
         (
@@ -259,7 +204,7 @@ def _print_gpu_profile(
             f"{kernel.flops / 1e6:.1f}" if kernel.flops else "-",
             ", ".join(kernel.sources),
         )
-        for kernel in kernels
+        for kernel in sorted(kernels, key=lambda kernel: -kernel.seconds)
     ]
-    say("", f"Time of each launch {_place(module, device)}:")
+    say("", f"Time of each launch {place}:")
     say_table(("Kernel", "ms", "Time", "MFLOP", "Nodes"), rows, "<>>><")

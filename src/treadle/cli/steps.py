@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import zipfile
 from collections.abc import Collection
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -50,29 +50,36 @@ def read_names(flags: list[str] | None) -> list[str]:
     return list(dict.fromkeys(" ".join(flags or ()).replace(",", " ").split()))
 
 
-def options_of(
-    target: str | None,
-    shapes: Shapes,
-    precision: str | None,
-    math: MathMode | None,
-    no_vectorize: bool = False,
-    debug: bool = False,
-    disabled: list[str] | None = None,
-    no_bounds_checks: bool = False,
-) -> Options:
-    # Running an artifact needs no compiler.
-    from treadle.driver.options import Options
+@dataclass(frozen=True)
+class Flags:
+    """Those that say how to compile. Each is None or False unless it was given."""
 
-    return Options(
-        target="cpu" if target is None else target,
-        input_shapes=shapes,
-        precision=precision or "f32",
-        math=math or "default",
-        vectorize=not no_vectorize,
-        debug=debug,
-        bounds_checks=not no_bounds_checks,
-        disabled_passes=read_names(disabled),
-    )
+    target: str | None
+    precision: str | None
+    math: MathMode | None
+    no_vectorize: bool = False
+    debug: bool = False
+    disabled_pass: list[str] | None = None
+    no_bounds_checks: bool = False
+
+    def options(self, shapes: Shapes, device: str | None = None) -> Options:
+        """`device` is to run what is compiled."""
+        # Running an artifact needs no compiler.
+        from treadle.driver.options import Options
+
+        target = "cpu" if self.target is None else self.target
+        if device is not None:
+            check_device(device, parse_target(target))
+        return Options(
+            target=target,
+            input_shapes=shapes,
+            precision=self.precision or "f32",
+            math=self.math or "default",
+            vectorize=not self.no_vectorize,
+            debug=self.debug,
+            bounds_checks=not self.no_bounds_checks,
+            disabled_passes=read_names(self.disabled_pass),
+        )
 
 
 def compile_source(
@@ -97,8 +104,8 @@ def compile_for_inputs(source: Source, options: Options, given: Given) -> tuple[
             arrays = fit(given, lack.inputs)[0]
             if absent := [name for name in lack.needed if name not in arrays]:
                 raise InputError(
-                    f"input {absent[0]!r} decides a rank or an axis, so it cannot be made up\n"
-                    f"  Give its value, as in -i {absent[0]}=FILE.npy"
+                    f"input {absent[0]!r} decides a rank or an axis, so it cannot be made up",
+                    f"Give its value, as in -i {absent[0]}=FILE.npy",
                 ) from None
             arrays = example_inputs(lack.inputs, arrays, options.input_shapes).arrays
             values = needed_values(lack, arrays)
@@ -106,33 +113,17 @@ def compile_for_inputs(source: Source, options: Options, given: Given) -> tuple[
 
 
 def open_or_compile(
-    model: str,
-    target: str | None,
-    shapes: Shapes,
-    precision: str | None,
-    math: MathMode | None,
-    device: str | None,
-    given: Given,
-    *,
-    no_vectorize: bool = False,
-    debug: bool = False,
-    disabled: list[str] | None = None,
-    no_bounds_checks: bool = False,
+    model: str, flags: Flags, shapes: Shapes, device: str | None, given: Given
 ) -> Artifact:
     if not is_artifact(model):
-        check_device(device, parse_target("cpu" if target is None else target))
-        options = options_of(
-            target, shapes, precision, math, no_vectorize, debug, disabled, no_bounds_checks
-        )
+        options = flags.options(shapes, device)
         return compile_for_inputs(open_source(model), options, given)[0].artifact
-    switches = {"no-vectorize": no_vectorize or None, "debug": debug or None}
-    switches["disabled-pass"] = bool(disabled) or None
-    switches["no-bounds-checks"] = no_bounds_checks or None
-    for flag, value in {"target": target, "precision": precision, "math": math, **switches}.items():
-        if value is not None:
+    for name, value in vars(flags).items():
+        if value not in (None, False, []):
+            flag = name.replace("_", "-")
             raise InputError(
-                f"{model} is compiled already, so --{flag} cannot change it\n"
-                f"  Leave --{flag} out, or give it to `treadle compile`."
+                f"{model} is compiled already, so --{flag} cannot change it",
+                f"Leave --{flag} out, or give it to `treadle compile`.",
             )
     return Artifact.open(model)
 
@@ -166,14 +157,14 @@ def refuse_to_overwrite(output: Path, model: str, flag: str = "-o") -> None:
 
         files += map(files[0].parent.joinpath, OnnxFile.open(files[0], model).external_locations)
     if any(file.exists() and output.samefile(file) for file in files):
-        raise InputError(f"{flag} {output} would overwrite the model\n  Choose another name.")
+        raise InputError(f"{flag} {output} would overwrite the model", "Choose another name.")
 
 
 def refuse_other_ending(output: Path, endings: Collection[str], remedy: str) -> None:
     """A file under the name of another format would fail much later, in whatever reads that."""
     if output.suffix.lower() in _ENDINGS.difference(endings):
         raise InputError(
-            f"this command does not write the kind of file that {output} names\n  {remedy}"
+            f"this command does not write the kind of file that {output} names", remedy
         )
 
 

@@ -19,7 +19,7 @@ def command() -> None:
             "yes" if target.has_fma else "no",
         )
         for target in list_targets()
-        if not target.gpu
+        if not target.family.has_own_memory
     ]
     say_table(("Target", "Triple", "Processor", "Vector registers", "FMA"), rows, "<<<<<")
     say("", '`cpu` is this machine. TVM\'s spelling works too, as in "llvm -mcpu=znver4".', "")

@@ -44,7 +44,7 @@ def read_arrays(path: Path) -> dict[str, Array]:
         cause = _UNKNOWN
     except ValueError as error:
         cause = str(error)
-    raise InputError(f"cannot read {path}: {cause}\n  {_REMEDY}")
+    raise InputError(f"cannot read {path}: {cause}", _REMEDY)
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:

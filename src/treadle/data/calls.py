@@ -27,12 +27,12 @@ def choose_function(
     """With no name, the only one, or else `main`."""
     by_name = {each.name: each for each in functions}
     if not functions:
-        raise InputError("--entry names a function, but this is a model\n  Leave --entry out.")
+        raise InputError("--entry names a function, but this is a model", "Leave --entry out.")
     if name is None and len(functions) == 1:
         return functions[0]
     if (wanted := "main" if name is None else name.removeprefix("@")) not in by_name:
         cause = "there are several functions" if name is None else f"there is no function {name!r}"
-        raise InputError(f"{cause}\n  Give --entry one of: {', '.join(by_name)}")
+        raise InputError(cause, f"Give --entry one of: {', '.join(by_name)}")
     return by_name[wanted]
 
 

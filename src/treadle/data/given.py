@@ -26,13 +26,13 @@ def read_given(arguments: Iterable[str]) -> Given:
         arrays = read_arrays(path)
         if name and len(arrays) != 1:
             raise InputError(
-                f"{path} holds {len(arrays)} arrays, so it cannot be the input {name!r}\n"
-                f"  Leave out `{name}=` to use the names in the file."
+                f"{path} holds {len(arrays)} arrays, so it cannot be the input {name!r}",
+                f"Leave out `{name}=` to use the names in the file.",
             )
         for own_name, array in arrays.items():
             key = name or own_name or position
             if key in given:
-                raise InputError(f"input {key!r} is given twice\n  Give it once.")
+                raise InputError(f"input {key!r} is given twice", "Give it once.")
             given[key] = array
     return given
 
@@ -66,8 +66,8 @@ def _by_name(given: Given, names: Sequence[str]) -> dict[str, Array]:
     pairs = list(zip(given, names, strict=False))
     if len(given) != len(names) or any(isinstance(key, str) and key != name for key, name in pairs):
         raise InputError(
-            "an array has no name, and the files are not one for each input in order\n"
-            f"  Write -i NAME=FILE. The inputs are: {', '.join(map(repr, names)) or 'none'}"
+            "an array has no name, and the files are not one for each input in order",
+            f"Write -i NAME=FILE. The inputs are: {', '.join(map(repr, names)) or 'none'}",
         )
     return {name: given[key] for key, name in pairs}
 
@@ -80,7 +80,7 @@ def _converted(array: Array, info: TensorInfo) -> Array:
     remedy = f"Save it as {info.dtype.numpy.name}."
     is_float = array.dtype.kind == "f" or array.dtype.name == "bfloat16"
     if not is_float and array.dtype.kind not in "biu":
-        raise InputError(f"{change}\n  {remedy}")
+        raise InputError(change, remedy)
     with np.errstate(all="ignore"):
         result = array.astype(info.dtype.numpy)
         if is_float and info.dtype.is_float:
@@ -89,5 +89,5 @@ def _converted(array: Array, info: TensorInfo) -> Array:
             # The way back finds lost digits, and the signs find a value that wrapped both ways.
             changed = (result.astype(array.dtype) != array) | ((result < 0) != (array < 0))
     if changed.any():
-        raise InputError(f"{change}, which cannot hold its value {array[changed][0]}\n  {remedy}")
+        raise InputError(f"{change}, which cannot hold its value {array[changed][0]}", remedy)
     return result

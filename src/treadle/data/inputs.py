@@ -49,7 +49,8 @@ def example_inputs(
         if tuple(requested) != tuple(known_shapes[name]):
             raise InputError(
                 f"the array for input {name!r} has shape {format_shape(known_shapes[name])}, but "
-                f"{format_shape(requested)} was asked for\n  Make them agree."
+                f"{format_shape(requested)} was asked for",
+                "Make them agree.",
             )
     sizes = {
         dimension: size
@@ -72,8 +73,8 @@ def example_inputs(
             arrays[info.name] = _fill(info, tuple(shape), fill_mode, random)
         except (MemoryError, ValueError) as error:
             raise InputError(
-                f"input {info.name!r} of shape {format_shape(shape)} does not fit in memory\n"
-                "  Give it a smaller shape."
+                f"input {info.name!r} of shape {format_shape(shape)} does not fit in memory",
+                "Give it a smaller shape.",
             ) from error
     return Inputs(arrays, tuple(info.name for info in missing), assumed)
 
@@ -82,8 +83,8 @@ def _check_names(inputs: Sequence[TensorInfo], given: Mapping[str, object]) -> N
     names = [info.name for info in inputs]
     if unknown := [name for name in given if name not in names]:
         raise InputError(
-            f"the model has no input named {', '.join(map(repr, unknown))}\n"
-            f"  Its inputs are: {', '.join(map(repr, names)) or 'none'}"
+            f"the model has no input named {', '.join(map(repr, unknown))}",
+            f"Its inputs are: {', '.join(map(repr, names)) or 'none'}",
         )
 
 

@@ -26,12 +26,12 @@ def parse_input_shapes(text: str) -> dict[str, tuple[int, ...]]:
         entry = _ENTRY.match(rest)
         if entry is None:
             raise InputError(
-                f"cannot read the input shapes at {rest!r}\n"
-                '  Write them as in "data:[1,3,224,224] mask:[1,10]".'
+                f"cannot read the input shapes at {rest!r}",
+                'Write them as in "data:[1,3,224,224] mask:[1,10]".',
             )
         name = entry["double"] or entry["single"] or entry["bare"]
         if name in shapes:
-            raise InputError(f"the shape of input {name!r} is given twice\n  Give it once.")
+            raise InputError(f"the shape of input {name!r} is given twice", "Give it once.")
         shapes[name] = _sizes(name, entry["listed"] or (entry["crossed"] or "").replace("x", ","))
         rest = rest[entry.end() :]
     return shapes
@@ -46,7 +46,7 @@ def _sizes(name: str, text: str) -> tuple[int, ...]:
     for size in sizes:
         if not size.isdecimal():
             raise InputError(
-                f"the shape of input {name!r} has {size!r} for a size\n"
-                "  Sizes are whole numbers. To keep an input's dimensions open, leave it out."
+                f"the shape of input {name!r} has {size!r} for a size",
+                "Sizes are whole numbers. To keep an input's dimensions open, leave it out.",
             )
     return tuple(map(int, sizes))

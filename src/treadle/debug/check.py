@@ -8,13 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from treadle.errors import Error
 from treadle.graph.evaluator import evaluate
 from treadle.graph.nodes import Model
 from treadle.ir.dtypes import Array, DType
 from treadle.module import Module
-from treadle.runtime import check_device, open_device
-from treadle.targets import Target, host
 
 #: By an output's dtype. The others must be exact.
 TOLERANCES = {DType.f64: 1e-4, DType.f32: 1e-4, DType.f16: 1e-2, DType.bf16: 5e-2}
@@ -98,26 +95,6 @@ def place_of(array: Array) -> tuple[int, ...]:
 def tolerance_for(precision: str | None, given: float | None) -> float | None:
     """None leaves it to each tensor's dtype."""
     return TOLERANCES[DType[precision]] if given is None and precision in ("f16", "bf16") else given
-
-
-def runs_here(target: Target) -> bool:
-    """Whether this machine runs the target's code, without the simulator."""
-    if not target.gpu:
-        return target.triple == host.architecture().triple and target.features <= host.features()
-    try:
-        open_device(None, target).close()
-    except Error:
-        return False
-    return True
-
-
-def stand_in(target: Target) -> str | None:
-    """The device that simulates a target which this machine lacks, if there is one."""
-    try:
-        check_device("sim", target)
-    except Error:
-        return None
-    return None if runs_here(target) else "sim"
 
 
 def _allowed(expected: Array, tolerance: float | None) -> float:

@@ -29,6 +29,7 @@ from treadle.ir.nodes import Function, Var
 from treadle.ir.parser import parse
 from treadle.ir.program import LaunchSite, Program, TensorInfo
 from treadle.module import Module
+from treadle.system.text import read_text
 from treadle.targets import Target
 
 __all__ = ["Trial", "loose_program", "read_functions"]
@@ -43,15 +44,15 @@ _USUAL_SIZE = 19
 
 def read_functions(path: str) -> tuple[Function, ...]:
     try:
-        functions = parse(Path(path).read_text("utf-8"))
+        functions = parse(read_text(Path(path)))
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, RecursionError):
         functions = ()
     if not functions:
         raise ModelError(
-            f"cannot read {path}: it holds no loop IR\n"
-            "  Get some from `treadle compile MODEL --print-ir-after kernels`."
+            f"cannot read {path}: it holds no loop IR",
+            "Get some from `treadle compile MODEL --print-ir-after kernels`.",
         )
     return functions
 
@@ -88,11 +89,11 @@ class Trial:
         return compare(_isolated(run, self.seconds), expected, self.tolerance)
 
     def _interpret(self, functions: Sequence[Function]) -> tuple[int, dict[str, Array]]:
-        function, gpu = functions[0], target_of(self.options).gpu
+        function, wave_size = functions[0], target_of(self.options).wave_size
         for length in _LENGTHS:
             arguments = _arguments(function, length)
             try:
-                interpreter = Interpreter(functions, wave_size=gpu.wave_size if gpu else 1)
+                interpreter = Interpreter(functions, wave_size=wave_size)
                 interpreter.call(function.name, *arguments.values())
             except InternalError as error:
                 fault = error
@@ -103,8 +104,8 @@ class Trial:
                     x.name: a for x, a in arguments.items() if isinstance(a, np.ndarray)
                 }
         raise ModelError(
-            f"the interpreter cannot run {function.name} on made-up arguments: {fault}\n"
-            "  Check the model that it came from instead."
+            f"the interpreter cannot run {function.name} on made-up arguments: {fault}",
+            "Check the model that it came from instead.",
         )
 
 
@@ -164,7 +165,7 @@ def _program(
         b.store(outputs, word + 1, argument.size)
         passed.append(ex.reinterpret(ex.as_expr(block), type_))
         infos.append(TensorInfo(parameter.name, type_.dtype, argument.shape))
-        extents += [argument.nbytes] * bool(target.gpu or target.is_vector_engine)
+        extents += [argument.nbytes] * target.family.has_simulator
     if function.is_kernel:
         b.add(ir.Launch(context, function.name, 1, tuple(passed[2:]), 0, tuple(extents)))
     else:

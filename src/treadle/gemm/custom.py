@@ -67,7 +67,7 @@ def load_custom_kernel(
     name = given["CustomKernelName"]
     path = folder / f"{name}.s"
     try:
-        text = document.read_text(path)
+        text = document.read(path)
     except FileNotFoundError:
         raise UnavailableError(f"{path.name} is missing") from None
     except OSError as error:

@@ -22,7 +22,7 @@ from treadle.gemm.problem import MAX_SIZE, Problem, ProblemType
 from treadle.gemm.selection import find_architecture, select
 from treadle.ir.device import Device
 from treadle.ir.dtypes import Array
-from treadle.runtime.devices import check_device, open_device
+from treadle.runtime.families import check_device, is_simulator, open_device
 from treadle.targets import installed, parse_target
 
 
@@ -31,7 +31,7 @@ def load(folder: StrPath, arch: str | None = None, device: str | None = None) ->
     index = read_index(Path(folder))
     offered = index.architectures
     if arch is None and len(offered) > 1:
-        chips = [] if str(device).startswith("sim") else installed.amd_chips()
+        chips = [] if is_simulator(device) else installed.amd_chips()
         if not chips:
             raise TargetError(
                 f"the library {folder} is for {', '.join(offered)}. Choose one with `arch`."
@@ -48,7 +48,7 @@ class Library:
         self.arch, self._folder, self._digests = arch, folder.absolute(), index.files
         self._target, self._device_name = parse_target(arch), device
         check_device(device, self._target)
-        self._is_simulated = str(device).startswith("sim")
+        self._is_simulated = is_simulator(device)
         self._tables = [table for table in index.tables if table.architecture == arch]
         self._device: Device | None = None
         self._files: dict[str, bytes] = {}

@@ -120,8 +120,9 @@ class Stages:
                 if isinstance(verdict, str):
                     raise SimulationError(
                         f"the kernel {subject.entry.name} for {job.architecture} is wrong "
-                        f"{verdict}\n  This is a fault in Treadle. Please report it. "
-                        "The library was not changed."
+                        f"{verdict}",
+                        "This is a fault in Treadle. Please report it. "
+                        "The library was not changed.",
                     )
                 self._store[_key("sizes", job.architecture, subject.entry.name)] = b"%d" % verdict
         for unit in units:
@@ -147,11 +148,12 @@ class Stages:
     ) -> Iterator[tuple[Job, Result]]:
         for done, (job, result) in enumerate(self._executor.run(function, work), 1):
             if isinstance(result, Failure):
-                cause = result.cause.strip().replace("\n", "\n  ")
+                cause = result.cause.strip().split("\n")
                 raise InternalError(
-                    f"{stage} {job.name} for {job.architecture} failed\n  {cause}\n"
-                    "  The library was not changed. Build again to go on from here; if memory ran "
-                    "out, use a smaller -j."
+                    f"{stage} {job.name} for {job.architecture} failed",
+                    *cause,
+                    "The library was not changed. Build again to go on from here; if memory ran "
+                    "out, use a smaller -j.",
                 )
             yield job, result
             if self._progress:

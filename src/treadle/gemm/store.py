@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import hashlib
 import os
 import shutil
@@ -14,6 +13,7 @@ from treadle.artifact.cache import compiler_fingerprint
 from treadle.artifact.files import atomic_file, make_folder, publish
 from treadle.errors import ArtifactError
 from treadle.gemm.index import FILE_NAME, FORMAT, read_index
+from treadle.system.calls import locked
 
 WORK_FOLDER = ".treadle-build"
 _DIGEST_BYTES = 32
@@ -70,12 +70,8 @@ def open_store(folder: Path) -> Iterator[Store]:
         if (folder / FILE_NAME).exists() and not (folder / WORK_FOLDER).exists():
             _refuse_foreign_index(folder)
         make_folder(folder / WORK_FOLDER)
-        lock = os.open(folder / WORK_FOLDER, os.O_RDONLY)
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with locked(folder / WORK_FOLDER):
             yield Store(folder)
-        finally:
-            os.close(lock)
     except BlockingIOError:
         raise ArtifactError(f"another build is writing {folder}. Wait for it to end.") from None
     except OSError as error:

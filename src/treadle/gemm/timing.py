@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from time import perf_counter
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from treadle.gemm.ranking import fastest_first, operations
 from treadle.ir.device import Device, Span
 from treadle.ir.dtypes import DType
 from treadle.runtime.drivers import Hip
+from treadle.runtime.timing import sample, seconds_of
 
 #: Each solution gets the best of this many runs, after one that warms it up.
 _RUNS = 3
@@ -77,14 +77,14 @@ def _fastest(device: Device, table: Table, size: Size) -> tuple[float, int]:
         spans |= {"c": spans["d"], "workspace": memory.allocate("workspace", most)}
 
         def seconds(entry: Entry) -> float:
-            start = perf_counter()
-            launch(device, kind, entry, table.part_sums, problem, spans)
-            device.synchronize()
-            return perf_counter() - start
+            def run() -> None:
+                launch(device, kind, entry, table.part_sums, problem, spans)
+                device.synchronize()
 
-        best, position = min(
-            (min([seconds(entry) for _ in range(1 + _RUNS)][1:]), n) for n, entry in usable.items()
-        )
+            run()
+            return min(sample(lambda: seconds_of(run), _RUNS))
+
+        best, position = min((seconds(entry), n) for n, entry in usable.items())
     return round(operations(size) / best / 1e9, 1), position
 
 

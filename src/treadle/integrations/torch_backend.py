@@ -121,8 +121,8 @@ class _Traces:
 def _refuse_gradients(*arguments: Any) -> NoReturn:
     """At the call, since PyTorch may be set to answer a compiler's error by running eagerly."""
     raise ModelError(
-        "the model's results need gradients, but Treadle compiles only for inference\n"
-        "  Call the model under torch.no_grad() or torch.inference_mode()."
+        "the model's results need gradients, but Treadle compiles only for inference",
+        "Call the model under torch.no_grad() or torch.inference_mode().",
     )
 
 

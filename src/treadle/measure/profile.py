@@ -11,6 +11,7 @@ import numpy as np
 from treadle.driver.compiler import compile, peak_module
 from treadle.ir.dtypes import Array
 from treadle.module import KernelProfile, Module
+from treadle.runtime.timing import sample
 
 _DEFAULT_REPEAT = 10
 _PEAK_SAMPLES = 5
@@ -28,14 +29,18 @@ class PeakMeter:
         self._module = peak_module("cpu", threads)
 
     def measure(self) -> float:
-        """Floating-point operations a second. Noise only slows a sample, so the best counts."""
-        return max(rate(self._module.profile({}, repeat=1)) for _ in range(_PEAK_SAMPLES))
+        """Floating-point operations a second."""
+        return _best_rate(self._module, _PEAK_SAMPLES)
 
 
 def measure_brief_peak(threads: int) -> float:
     """The peak to set beside the best times of single launches, which are short too."""
-    module = peak_module("cpu", threads, _BRIEF_STEPS)
-    return max(rate(module.profile({}, repeat=1)) for _ in range(_BRIEF_SAMPLES))
+    return _best_rate(peak_module("cpu", threads, _BRIEF_STEPS), _BRIEF_SAMPLES)
+
+
+def _best_rate(module: Module, samples: int) -> float:
+    """Noise only slows a sample."""
+    return max(sample(lambda: rate(module.profile({}, repeat=1)), samples))
 
 
 class BandwidthMeter:

@@ -1,31 +1,25 @@
-"""How long a module takes to run."""
+"""How long a module takes to run, and on what."""
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 
-_FEWEST_RUNS = 3
-_MOST_RUNS = 1000
-_ENOUGH_SECONDS = 1.0
+from treadle.module import Module
+from treadle.runtime.families import is_simulator
+from treadle.runtime.timing import Timing, sample, seconds_of
+
+_FEWEST_RUNS, _ENOUGH_SECONDS, _MOST_RUNS = 3, 1.0, 1000
 
 
-def time_runs(run: Callable[[], object], repeat: int | None) -> list[float]:
-    """The seconds of each of `repeat` runs, or by default of about a second's worth.
-
-    A module's first run also faults in its memory and starts its threads, so run it once before.
-    """
-    seconds: list[float] = []
-    while not _is_enough(seconds, repeat):
-        start = time.perf_counter()
-        run()
-        seconds.append(time.perf_counter() - start)
-    return seconds
+def time_runs(run: Callable[[], object], repeat: int | None) -> Timing:
+    """Of `repeat` runs, or by default of about a second's worth."""
+    fewest, most = repeat or _FEWEST_RUNS, repeat or _MOST_RUNS
+    return Timing.of(sample(lambda: seconds_of(run), fewest, _ENOUGH_SECONDS, most))
 
 
-def _is_enough(seconds: list[float], repeat: int | None) -> bool:
-    if repeat is not None:
-        return len(seconds) >= repeat
-    if len(seconds) < _FEWEST_RUNS:
-        return False
-    return len(seconds) >= _MOST_RUNS or sum(seconds) >= _ENOUGH_SECONDS
+def place_of(module: Module, device: str | None) -> str:
+    if is_simulator(device):
+        return "in the simulator"
+    if module.device:
+        return f"on {module.target.name}"
+    return f"on {module.threads} thread{'s' * (module.threads > 1)}"

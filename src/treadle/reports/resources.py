@@ -13,7 +13,7 @@ from pathlib import Path
 from treadle.errors import ArtifactError, TargetError
 from treadle.ir.device import DeviceKernel
 from treadle.objects.code_object import kernel_metadata
-from treadle.targets import Target
+from treadle.targets import Target, families
 from treadle.targets.gpus import CHIPS
 
 __all__ = ["Resources", "find_ptxas", "resources_of"]
@@ -34,15 +34,13 @@ class Resources:
 
 
 def resources_of(kernel: DeviceKernel, target: Target) -> Resources:
-    assert target.gpu
     try:
-        read = _of_code_object if target.gpu.vendor == "amd" else _of_ptx
-        registers, spills, private, shared = read(kernel, target)
+        registers, spills, private, shared = _READERS[target.family](kernel, target)
     except (LookupError, ValueError) as error:
         raise ArtifactError(
             f"the code of the kernel {kernel.name} cannot be read ({error}). Compile it again."
         ) from error
-    waves = -(-kernel.workgroup // target.gpu.wave_size)
+    waves = -(-kernel.workgroup // target.wave_size)
     occupancy = None if registers is None else _occupancy(target, waves, registers, shared)
     return Resources(registers, spills, private, shared, occupancy)
 
@@ -78,8 +76,8 @@ def _of_ptx(kernel: DeviceKernel, target: Target) -> tuple[int | None, int | Non
     report = done.stdout + done.stderr
     if done.returncode:
         raise TargetError(
-            f"{ptxas} refused the kernel {kernel.name}: {report.strip()}\n"
-            "  It must come from CUDA 11.8 or later. Update it, or take it off the PATH."
+            f"{ptxas} refused the kernel {kernel.name}: {report.strip()}",
+            "It must come from CUDA 11.8 or later. Update it, or take it off the PATH.",
         )
     return (
         total(r"Used (\d+) registers", report),
@@ -89,12 +87,14 @@ def _of_ptx(kernel: DeviceKernel, target: Target) -> tuple[int | None, int | Non
     )
 
 
+_READERS = {families.AMD: _of_code_object, families.NVIDIA: _of_ptx}
+
+
 def _occupancy(target: Target, waves: int, registers: int, shared_bytes: int) -> float:
     """`waves` is of one workgroup. A processor holds only whole workgroups."""
-    assert target.gpu
     unit = CHIPS[target.cpu].processor
     # A wave of twice the chip's own size takes two registers for each.
-    registers *= target.gpu.wave_size // CHIPS[target.cpu].gpu.wave_size
+    registers *= target.wave_size // CHIPS[target.cpu].gpu.wave_size
     granted = max(registers + -registers % unit.granule, unit.granule)
     workgroups = unit.simds * min(unit.waves, unit.registers // granted) // waves
     if shared_bytes:

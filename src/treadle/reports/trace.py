@@ -25,7 +25,7 @@ def trace_launches(
 ) -> dict[str, Any]:
     """Kernels run only if their results steer the model: on `device`, or else in the simulator."""
     target = artifact.manifest.target
-    if not target.gpu:
+    if not target.family.has_own_memory:
         raise TargetError(
             f"only a GPU's launches can be traced, but the target is {target.name!r}. "
             "Give a GPU's target, or see the kernels with `treadle run --profile`."

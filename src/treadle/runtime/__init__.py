@@ -2,8 +2,8 @@
 
 from treadle.runtime.arguments import Arguments
 from treadle.runtime.device_executable import DeviceExecutable
-from treadle.runtime.devices import check_device, open_device
 from treadle.runtime.executable import Executable
+from treadle.runtime.families import check_device, open_device
 from treadle.runtime.inputs import Signature
 from treadle.runtime.outputs import Destinations
 

@@ -15,7 +15,7 @@ from treadle.artifact.formula import Formula
 from treadle.errors import InputError
 from treadle.ir.dtypes import Array
 from treadle.ir.program import FunctionInfo, Parameter
-from treadle.runtime.dlpack import from_dlpack, is_dlpack
+from treadle.runtime.dlpack import in_place
 
 __all__ = ["Arguments", "overlap", "overlaps_itself"]
 
@@ -70,13 +70,7 @@ class Arguments:
 
     def _array(self, parameter: Parameter[Formula], value: Any) -> Array:
         name, dtype = parameter.name, parameter.dtype.numpy
-        if isinstance(value, np.ndarray):
-            array = value
-        elif is_dlpack(value):
-            array = from_dlpack(value, f"cannot call {self.function.name}: {name}")
-        else:
-            cause = f"{name} is a {type(value).__name__}."
-            raise self._error(f"{cause} Give a NumPy array or a DLPack tensor.")
+        array = in_place(value, f"cannot call {self.function.name}: {name}")
         if array.dtype != dtype or array.ndim != len(parameter.shape or ()):
             cause = f"{name} is {array.dtype} {list(array.shape)}"
             raise self._error(f"{cause}, but must be {_describe(parameter)}.")

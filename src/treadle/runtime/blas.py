@@ -6,6 +6,7 @@ import ctypes
 import os
 
 from treadle.errors import TargetError
+from treadle.system.calls import open_library
 
 __all__ = ["functions"]
 
@@ -34,11 +35,8 @@ def functions() -> dict[str, int]:
 
 
 def _open(name: str) -> ctypes.CDLL:
-    try:
-        # If the program has it already, its settings are the program's.
-        return ctypes.CDLL(name, os.RTLD_NOLOAD)
-    except OSError:
-        library = ctypes.CDLL(name)
-    if hasattr(library, "openblas_set_num_threads"):
+    library, was_loaded = open_library(name)
+    # If the program has it already, its settings are the program's.
+    if not was_loaded and hasattr(library, "openblas_set_num_threads"):
         library.openblas_set_num_threads(1)  # each of Treadle's threads makes calls of its own
     return library

@@ -11,14 +11,12 @@ from types import FrameType
 from typing import Any, TypeAlias
 
 from treadle.ir.abi import Context
+from treadle.system.calls import STOPPING_SIGNALS
 
 __all__ = ["Services", "function_of", "serving"]
 
 #: For some fields of a context: how many words the function takes, and the function.
 Services: TypeAlias = Mapping[Context, tuple[int, Callable[..., int | None]]]
-
-#: Those whose handlers raise: to interrupt, to shut down, or at a time limit.
-_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGALRM
 
 
 def function_of(words: int) -> type[ctypes._CFunctionType]:
@@ -69,7 +67,8 @@ def serving(services: Services) -> Iterator[ctypes.Array[ctypes.c_int64]]:
     for field, callback in table.items():
         context[field] = ctypes.cast(callback, ctypes.c_void_p).value or 0
     with ExitStack() as stack:
-        for number in _SIGNALS if threading.current_thread() is threading.main_thread() else ():
+        is_main = threading.current_thread() is threading.main_thread()
+        for number in STOPPING_SIGNALS if is_main else ():
             if callable(handler := signal.getsignal(number)):
                 guard(number, handler)
         yield context

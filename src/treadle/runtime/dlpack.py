@@ -10,7 +10,7 @@ import numpy as np
 from treadle.errors import InputError
 from treadle.ir.dtypes import Array
 
-__all__ = ["from_dlpack", "is_dlpack"]
+__all__ = ["from_dlpack", "in_place", "is_dlpack"]
 
 _UNVERSIONED, _VERSIONED = b"dltensor", b"dltensor_versioned"
 _is_capsule = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
@@ -23,6 +23,15 @@ def is_dlpack(value: object) -> bool:
     return hasattr(value, "__dlpack__") or any(
         _is_capsule(value, name) for name in (_UNVERSIONED, _VERSIONED)
     )
+
+
+def in_place(value: object, what: str) -> Array:
+    """The caller's own memory, and never a copy."""
+    if isinstance(value, np.ndarray):
+        return value
+    if is_dlpack(value):
+        return from_dlpack(value, what)
+    raise InputError(f"{what} is a {type(value).__name__}. Give a NumPy array or a DLPack tensor.")
 
 
 def from_dlpack(tensor: Any, what: str) -> Array:

@@ -10,7 +10,8 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 
 from treadle.errors import Error, InputError, TargetError
 from treadle.ir.device import DeviceKernel, Span
-from treadle.targets import installed, probe
+from treadle.system import probe
+from treadle.targets import installed
 
 __all__ = ["MAX_GRID_SIDE", "Cuda", "Hip"]
 

@@ -25,7 +25,7 @@ from treadle.targets import host
 if TYPE_CHECKING:
     from treadle.sim import VectorEngine
 
-__all__ = ["Code", "Executable", "NativeContext", "failure"]
+__all__ = ["Code", "Executable", "NativeContext", "check_machine", "failure"]
 
 
 class Code(Protocol):
@@ -38,13 +38,10 @@ class Code(Protocol):
 _NO_BLOCKS = (ctypes.c_int64 * 1)(0)
 
 
-def _check_machine(artifact: Artifact) -> None:
+def check_machine(artifact: Artifact, remedy: str) -> None:
     """Refuses an artifact whose code this processor might not be able to run."""
     target, family = artifact.manifest.target, host.architecture()
     built_for = f"{artifact.name} was built for {target.name!r} ({target.cpu}, {target.triple})"
-    remedy = "Run it on such a machine, or compile the model here with the target 'cpu'."
-    if target.is_vector_engine:
-        remedy = "Use the device 'sim', or export a library to link on the Vector Engine's host."
     if target.triple != family.triple:
         raise ArtifactError(f"{built_for}, but this machine is {family.name}. {remedy}")
     if missing := sorted(target.features - host.features()):
@@ -108,7 +105,8 @@ class Executable:
 
     def _load(self) -> tuple[Support, Code]:
         artifact, target = self._artifact, self._artifact.manifest.target
-        _check_machine(artifact)
+        remedy = "Run it on such a machine, or compile the model here with the target 'cpu'."
+        check_machine(artifact, remedy)
         support = shared_support(artifact.manifest.abi_version, artifact.support, target.debug)
         linked = blas.functions() if target.blas else {}
         return support, (VisibleLibrary if target.debug else Library)(artifact.code, linked)

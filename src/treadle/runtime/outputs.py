@@ -6,13 +6,11 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from treadle.errors import InputError
 from treadle.ir.dtypes import Array
 from treadle.ir.program import TensorInfo
 from treadle.runtime.arguments import overlap, overlaps_itself
-from treadle.runtime.dlpack import from_dlpack, is_dlpack
+from treadle.runtime.dlpack import in_place
 
 __all__ = ["Destinations"]
 
@@ -50,14 +48,7 @@ class Destinations:
 
 def _writable(info: TensorInfo, value: Any) -> Array:
     what, dtype = f"out[{info.name!r}]", info.dtype.numpy
-    if isinstance(value, np.ndarray):
-        array = value
-    elif is_dlpack(value):
-        array = from_dlpack(value, what)
-    else:
-        raise InputError(
-            f"{what} is a {type(value).__name__}. Give a NumPy array or a DLPack tensor."
-        )
+    array = in_place(value, what)
     if array.dtype != dtype:
         raise InputError(f"{what} has dtype {array.dtype}. Give an array of {dtype.name}.")
     if not array.flags.writeable or overlaps_itself(array):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
-import os
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,6 +16,7 @@ from treadle.ir import abi
 from treadle.ir.dtypes import Array
 from treadle.runtime.library import Library
 from treadle.runtime.visible import VisibleLibrary
+from treadle.system.calls import after_fork
 from treadle.targets import host
 
 __all__ = ["Support", "address_of", "shared_support"]
@@ -40,9 +40,7 @@ _PYTHON = (ctypes.c_void_p * abi.Interpreter.WORDS)(
 )
 # Never freed, since a daemon thread may be in mid-run at exit.
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_PYTHON))
-os.register_at_fork(
-    after_in_child=lambda: _PYTHON.__setitem__(abi.Interpreter.THREAD, threading.get_ident())
-)
+after_fork(lambda: _PYTHON.__setitem__(abi.Interpreter.THREAD, threading.get_ident()))
 
 
 def address_of(array: Array) -> int:

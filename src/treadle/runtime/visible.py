@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 
 from treadle.objects.elf import ObjectFile
+from treadle.system.calls import tell_perf
 
 __all__ = ["VisibleLibrary"]
 
@@ -30,7 +30,7 @@ class VisibleLibrary:
         self._jit = llvm.create_lljit_compiler()
         self._library = builder.link(self._jit, "treadle")
         if os.environ.get("TREADLE_PERF_MAP") == "1":
-            _tell_perf([f"{self.address(name):x} {n:x} {name}\n" for name, n in sizes.items()])
+            tell_perf([f"{self.address(name):x} {n:x} {name}\n" for name, n in sizes.items()])
 
     def address(self, name: str) -> int:
         return int(self._library[name])
@@ -44,13 +44,3 @@ def _function_sizes(file: ObjectFile) -> list[tuple[str, int]]:
         for symbol in file.symbols()
         if symbol.is_global and symbol.section in sections
     ]
-
-
-def _tell_perf(lines: Sequence[str]) -> None:
-    """perf looks in this one place, after the process has ended."""
-    flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW
-    with (
-        suppress(OSError),
-        open(os.open(f"/tmp/perf-{os.getpid()}.map", flags, 0o600), "w") as file,
-    ):
-        file.writelines(lines)

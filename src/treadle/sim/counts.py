@@ -3,7 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import astuple, dataclass
+from typing import TypeAlias
+
+#: What a row stands for, the header, and the rows.
+Table: TypeAlias = tuple[str, Sequence[str], Sequence[Sequence[str]]]
 
 
 @dataclass(frozen=True)
@@ -67,3 +72,34 @@ class VectorCounts:
     def vector_share(self) -> float:
         """Of the floating-point work."""
         return self.vector_flops / (self.vector_flops + self.scalar_flops or 1)
+
+
+def launch_table(counts: Iterable[Counts]) -> Table:
+    header = "Kernel", "MFLOP", "MB loaded", "MB stored", "FLOP/byte", "Lines used", "Conflicts"
+    rows = [
+        (
+            each.kernel,
+            f"{each.flops / 1e6:.1f}",
+            f"{each.bytes_loaded / 1e6:.2f}",
+            f"{each.bytes_stored / 1e6:.2f}",
+            f"{each.flops_per_byte_loaded:.1f}" if each.bytes_loaded else "-",
+            f"{each.coalescing:.0%}",
+            f"{each.worst_conflict}-way" if each.worst_conflict > 1 else "none",
+        )
+        for each in counts
+    ]
+    return "each launch", header, rows
+
+
+def vector_table(counts: Mapping[str, VectorCounts], total: VectorCounts) -> Table:
+    header = "Kernel", "MFLOP", "In vectors", "Mean vector length"
+    rows = [
+        (
+            name,
+            f"{(each.vector_flops + each.scalar_flops) / 1e6:.1f}",
+            f"{each.vector_share:.2%}" if each.vector_flops + each.scalar_flops else "-",
+            f"{each.mean_length:.1f}" if each.instructions else "-",
+        )
+        for name, each in (*counts.items(), ("total", total))
+    ]
+    return "each kernel, over all its launches", header, rows

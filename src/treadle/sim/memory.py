@@ -3,22 +3,13 @@
 from __future__ import annotations
 
 import bisect
-import mmap
-from contextlib import suppress
 
 import numpy as np
 from numpy.typing import NDArray
 
 from treadle.errors import SimulationError
 from treadle.sim.llvm.rewriter import POISON
-
-
-def map_pages(size: int, advice: int = mmap.MADV_NORMAL) -> NDArray[np.uint8]:
-    """Zeros from the start of a page, which take no room until they are touched."""
-    pages = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with suppress(OSError):
-        pages.madvise(advice)
-    return np.frombuffer(pages, np.uint8, size)
+from treadle.system.calls import map_pages
 
 
 class Memory:
@@ -29,7 +20,7 @@ class Memory:
 
     def allocate(self, size: int) -> int:
         try:
-            block = map_pages(size, mmap.MADV_HUGEPAGE)
+            block = np.frombuffer(map_pages(size, huge=True), np.uint8)
         except (OSError, OverflowError):
             return 0
         if self._poisoned:

@@ -1,1 +1,1 @@
-"""Calls to the operating system."""
+"""Python's calls to the operating system. A port to another one rewrites this folder."""

@@ -5,9 +5,7 @@ A memory map would show later writes to the file, and kill the process if the fi
 
 from __future__ import annotations
 
-import ctypes
 import errno
-import mmap
 import os
 import threading
 from collections.abc import Callable
@@ -16,10 +14,12 @@ from typing import BinaryIO, TypeAlias
 
 from zlib_ng import zlib_ng
 
+from treadle.system import calls, machine
+
 __all__ = ["Snapshot"]
 
 #: A thread takes one at a time, so that no two wait for the same page fault.
-_HUGE_PAGE = 2 << 20
+_HUGE_PAGE = calls.HUGE_PAGE
 #: Small enough to be still in the second-level cache when its checksum is taken.
 _PIECE = 256 << 10
 #: Memory is the limit beyond this.
@@ -33,7 +33,7 @@ class Snapshot:
     """Bytes that nothing can change. They start on a page, and a huge one if they fill any."""
 
     def __init__(self, size: int, fill: _Fill) -> None:
-        memory = _pages(size)
+        memory = calls.map_pages(size, huge=True)
         starts = range(0, size, _HUGE_PAGE)
         #: Of each huge page.
         self._checksums = [0] * len(starts)
@@ -60,7 +60,7 @@ class Snapshot:
 
         def fill(buffer: memoryview, offset: int) -> None:
             while buffer:
-                if not (count := os.preadv(file.fileno(), [buffer], offset)):
+                if not (count := calls.read_at(file.fileno(), buffer, offset)):
                     raise changed
                 buffer, offset = buffer[count:], offset + count
 
@@ -92,17 +92,6 @@ class Snapshot:
         return checksum
 
 
-def _pages(size: int) -> memoryview:
-    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-    if size < _HUGE_PAGE:
-        return memoryview(mmap.mmap(-1, max(size, 1), flags))[:size]
-    pages = mmap.mmap(-1, size + _HUGE_PAGE, flags)
-    start = -ctypes.addressof(ctypes.c_char.from_buffer(pages)) % _HUGE_PAGE
-    with suppress(OSError):  # where the system has no huge pages
-        pages.madvise(mmap.MADV_HUGEPAGE, start, size)
-    return memoryview(pages)[start : start + size]
-
-
 def _for_each(work: Callable[[int], None], items: range) -> None:
     """Not an executor, which refuses work once the main thread has ended."""
     waiting = iter(items)
@@ -117,7 +106,7 @@ def _for_each(work: Callable[[int], None], items: range) -> None:
 
     helpers = []
     with suppress(RuntimeError):  # the system has no more threads to give
-        for _ in range(min(len(os.sched_getaffinity(0)), _MOST_THREADS, len(items) // 2) - 1):
+        for _ in range(min(machine.usable_cores(), _MOST_THREADS, len(items) // 2) - 1):
             helper = threading.Thread(target=serve, name="treadle-read")
             helper.start()
             helpers.append(helper)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from treadle.errors import TargetError
 from treadle.targets.target import Gpu, Target
 
-__all__ = ["CHIPS", "TRIPLES", "Chip", "Processor", "target"]
+__all__ = ["CHIPS", "TRIPLES", "Chip", "Processor", "chips_of", "target"]
 
 TRIPLES = {"amd": "amdgcn-amd-amdhsa", "nvidia": "nvptx64-nvidia-cuda"}
 
@@ -69,6 +69,10 @@ CHIPS = {
     "sm_89": Chip(_nvidia(128), Processor(4, 12, 512, 8, 100), 128, 73728, 128),
     "sm_90": Chip(_nvidia(132), Processor(4, 16, 512, 8, 228), 256, 51200, 128),
 }
+
+
+def chips_of(vendor: str) -> list[str]:
+    return [name for name, chip in CHIPS.items() if chip.gpu.vendor == vendor]
 
 
 def target(target_id: str) -> Target:

@@ -16,48 +16,38 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from treadle.system import machine, probe
 from treadle.targets.gpus import CHIPS
 
-__all__ = [
-    "amd_chips",
-    "chip",
-    "driver_libraries",
-    "nvidia_chips",
-    "rocm_folders",
-    "usable_chips",
-]
+__all__ = ["amd_chips", "chip", "driver_libraries", "nvidia_chips", "rocm_folders", "usable_chips"]
 
 #: The second is WSL2's, which a container's loader may not know.
 CUDA_LIBRARIES = "libcuda.so.1", "/usr/lib/wsl/lib/libcuda.so.1"
 _HIP_LIBRARIES = tuple(f"libamdhip64.so{version}" for version in ("", ".7", ".6", ".5"))
-_ROOT = Path("/")
 #: For a driver whose GPU hangs.
 _PATIENCE_SECONDS = 60
 
 
 def chip(vendor: str) -> str:
     """The first visible chip that Treadle knows. With no GPU at all, a common one."""
-    if found := amd_chips() if vendor == "amd" else nvidia_chips():
+    if found := {"amd": amd_chips, "nvidia": nvidia_chips}[vendor]():
         return next((name for name in found if name in CHIPS), found[0])
     return _common_chip(vendor)
 
 
 def usable_chips(vendor: str) -> list[str]:
     """Those that the driver offers, and that Treadle can compile for."""
-    found = _ask_driver("amd") if vendor == "amd" else nvidia_chips()
-    return [name for name in found if name in CHIPS]
+    return [name for name in _ask_driver(vendor) if name in CHIPS]
 
 
-def amd_chips(root: Path = _ROOT) -> list[str]:
+def amd_chips(root: Path = machine.ROOT) -> list[str]:
     """The visible ones. Compiling needs no ROCm, so without it the kernel's list serves."""
     return _ask_driver("amd") or _amd_chips_in_kernel(root)
 
 
 def nvidia_chips() -> list[str]:
-    """For the first device. PTX also runs on later chips, which count as the last one known."""
-    known = [int(name[3:]) for name in CHIPS if name.startswith("sm_")]
-    found = [int(name[3:]) for name in _ask_driver("nvidia")]
-    return [f"sm_{max((each for each in known if each <= own), default=own)}" for own in found]
+    """For the first device."""
+    return _ask_driver("nvidia")
 
 
 def rocm_folders() -> list[Path]:
@@ -68,9 +58,10 @@ def rocm_folders() -> list[Path]:
 
 def driver_libraries(vendor: str) -> list[str]:
     """What to give `dlopen`, the likeliest first."""
-    if vendor != "amd":
-        return list(CUDA_LIBRARIES)
+    return {"amd": _hip_libraries(), "nvidia": list(CUDA_LIBRARIES)}[vendor]
 
+
+def _hip_libraries() -> list[str]:
     def inside(folders: Sequence[Path]) -> list[str]:
         return [str(folder / "lib" / name) for folder in folders for name in _HIP_LIBRARIES]
 
@@ -102,7 +93,16 @@ def _common_chip(vendor: str) -> str:
 
 
 def _ask_driver(vendor: str) -> list[str]:
-    return list(_run_probe((vendor, *driver_libraries(vendor)), frozenset(os.environ.items())))
+    arguments = vendor, *driver_libraries(vendor)
+    return list(map(_as_known, _run_probe(arguments, frozenset(os.environ.items()))))
+
+
+def _as_known(name: str) -> str:
+    """PTX also runs on later chips, which count as the last one known."""
+    if not name.startswith("sm_"):
+        return name
+    own, known = int(name[3:]), [int(each[3:]) for each in CHIPS if each.startswith("sm_")]
+    return f"sm_{max((each for each in known if each <= own), default=own)}"
 
 
 @functools.lru_cache(8)
@@ -110,7 +110,7 @@ def _run_probe(arguments: tuple[str, ...], environment: frozenset[tuple[str, str
     """A driver that is missing, crashes or hangs has no chips."""
     import subprocess
 
-    command = [sys.executable, "-S", "-P", str(Path(__file__).with_name("probe.py")), *arguments]
+    command = [sys.executable, "-S", "-P", probe.__file__, *arguments]
     try:
         done = subprocess.run(
             command,
@@ -133,17 +133,14 @@ class _Node(NamedTuple):
 def _amd_chips_in_kernel(root: Path) -> list[str]:
     """With ROCm's settings applied. HIP's numbers count the devices that ROCr left visible."""
     settings, nodes = os.environ, []
-    paths = root.glob("sys/class/kfd/kfd/topology/nodes/*/properties")
-    for path in sorted(paths, key=lambda path: path.parent.name.zfill(4)):
-        with suppress(OSError):
-            fields = dict(re.findall(r"^(\w+) (\d+)$", path.read_text(), re.M))
-            # Two decimal digits for each of the minor version and the stepping. A CPU has 0.
-            if own := re.fullmatch(r"(\d+)(\d\d)(\d\d)", fields.get("gfx_target_version", "")):
-                name = "HSA_OVERRIDE_GFX_VERSION"
-                override = settings.get(f"{name}_{path.parent.name}", settings.get(name, ""))
-                version = re.fullmatch(r"(\d+)\.(\d+)\.(\d+)", override) or own
-                name = "gfx{}{:x}{:x}".format(*map(int, version.groups()))
-                nodes.append(_Node(name, f"gpu-{int(fields.get('unique_id', 0)):016x}"))
+    for number, fields in machine.amd_nodes(root).items():
+        # Two decimal digits for each of the minor version and the stepping. A CPU has 0.
+        if own := re.fullmatch(r"(\d+)(\d\d)(\d\d)", fields.get("gfx_target_version", "")):
+            name = "HSA_OVERRIDE_GFX_VERSION"
+            override = settings.get(f"{name}_{number}", settings.get(name, ""))
+            version = re.fullmatch(r"(\d+)\.(\d+)\.(\d+)", override) or own
+            name = "gfx{}{:x}{:x}".format(*map(int, version.groups()))
+            nodes.append(_Node(name, f"gpu-{int(fields.get('unique_id', 0)):016x}"))
     nodes = _visible(nodes, settings.get("ROCR_VISIBLE_DEVICES"))
     for_hip = settings.get("HIP_VISIBLE_DEVICES", settings.get("CUDA_VISIBLE_DEVICES"))
     return [node.chip for node in _visible(nodes, for_hip)]

@@ -69,7 +69,7 @@ def parse_target(text: str) -> Target:
 
 def _from_gpu_options(kind: str, words: list[str]) -> Target:
     vendor, spellings = _GPU_KINDS[kind]
-    chips = [name for name, chip in gpus.CHIPS.items() if chip.gpu.vendor == vendor]
+    chips = gpus.chips_of(vendor)
     options = _read_options(" ".join([kind, *words]), words, (*spellings, "-mtriple", "-mattr"))
     if not options.get("-mtriple", gpus.TRIPLES[vendor]).startswith(gpus.TRIPLES[vendor][:5]):
         raise TargetError(f"the triple of {kind} is {gpus.TRIPLES[vendor]}. Leave -mtriple out.")

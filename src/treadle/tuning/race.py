@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import signal
-import time
+import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,6 +15,8 @@ from treadle.debug.check import TOLERANCES, relative_error
 from treadle.errors import Error
 from treadle.ir.dtypes import Array, DType
 from treadle.module import Module, load
+from treadle.runtime.timing import sample, seconds_of
+from treadle.system.calls import dying_after
 
 #: A model's inputs by name, or a function's arguments in order.
 Arguments: TypeAlias = Mapping[str, Array] | Sequence[Any]
@@ -59,25 +60,25 @@ def run_race(race: Race) -> Times | str:
     entrants = race.default, race.candidate
     try:
         default, candidate = modules = [load(e.artifact, threads=race.threads) for e in entrants]
-        start = time.perf_counter()
-        expected = _results(default, race.arguments)
-        signal.alarm(int(_PATIENCE * (time.perf_counter() - start)) + _GRACE_SECONDS)
-        found = _results(candidate, race.arguments)
+        expected: list[Array] = []
+        usual = seconds_of(lambda: expected.extend(_results(default, race.arguments)))
+        with dying_after(int(_PATIENCE * usual) + _GRACE_SECONDS):
+            found = _results(candidate, race.arguments)
     except Error as error:
         return str(error)
-    finally:
-        signal.alarm(0)
     for ours, theirs in zip(found, expected, strict=True):
         allowed = max(TOLERANCES.get(DType.of(theirs), 0), race.tolerance)
         if (difference := relative_error(ours, theirs)) > allowed:
             return f"its result differs from the default's by {difference:.1e} of the largest value"
 
-    rounds: list[list[dict[str, float]]] = []
-    end = time.perf_counter() + race.seconds
-    while len(rounds) < _FEWEST_ROUNDS or time.perf_counter() < end:
-        order = -1 if len(rounds) % 2 else 1
+    orders = itertools.cycle((1, -1))
+
+    def one_round() -> list[dict[str, float]]:
+        order = next(orders)
         turns = list(zip(modules, entrants, strict=True))[::order]
-        rounds.append([_turn(*each, race.arguments) for each in turns][::order])
+        return [_turn(*each, race.arguments) for each in turns][::order]
+
+    rounds = sample(one_round, _FEWEST_ROUNDS, race.seconds)
     names = rounds[0][0].keys() & rounds[0][1].keys()
     return Times(
         {name: float(np.median([old[name] for old, _ in rounds])) for name in names},
@@ -105,6 +106,5 @@ def _turn(module: Module, entrant: Entrant, arguments: Arguments) -> dict[str, f
                 seconds[name] += launch.seconds
         return seconds
     module(*(copies := _copies(arguments)))
-    start = time.perf_counter()
-    module(*copies)
-    return dict.fromkeys((WHOLE, *entrant.description_of.values()), time.perf_counter() - start)
+    names = WHOLE, *entrant.description_of.values()
+    return dict.fromkeys(names, seconds_of(lambda: module(*copies)))

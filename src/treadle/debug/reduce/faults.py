@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import tempfile
 import time
 from pathlib import Path
 
@@ -42,14 +43,19 @@ class Command:
         try:
             self._words = shlex.split(line)
         except ValueError as error:
-            raise InputError(f"--test is not a command: {error}\n  Close its quotes.") from None
+            raise InputError(f"--test is not a command: {error}", "Close its quotes.") from None
         if not self._words or not shutil.which(self._words[0]):
             raise InputError(
-                f"--test cannot run {line!r}\n  Start it with a program that is executable."
+                f"--test cannot run {line!r}", "Start it with a program that is executable."
             )
         self._seconds: float | None = None
 
-    def fault(self, path: Path) -> str | None:
+    def fault(self, ending: str, contents: bytes) -> str | None:
+        with tempfile.TemporaryDirectory(prefix="treadle-reduce-") as folder:
+            (path := Path(folder, f"candidate{ending}")).write_bytes(contents)
+            return self._run(path)
+
+    def _run(self, path: Path) -> str | None:
         start, quiet = time.monotonic(), subprocess.DEVNULL
         try:
             status = subprocess.call(
@@ -59,8 +65,8 @@ class Command:
             return None
         except OSError as error:
             raise InputError(
-                f"--test cannot run {self._words[0]}: {error.strerror}\n"
-                "  If it is a script, start it with a #! line."
+                f"--test cannot run {self._words[0]}: {error.strerror}",
+                "If it is a script, start it with a #! line.",
             ) from None
         self._seconds = self._seconds or _PATIENCE * (time.monotonic() - start) + _GRACE_SECONDS
         return None if status else "the test exits with 0"

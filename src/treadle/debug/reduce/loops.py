@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, cast
 
 from treadle.codegen.workers import Workers
-from treadle.debug.check import runs_here
 from treadle.debug.loop_files import Trial
 from treadle.debug.reduce.edits import EDITS, Edit
 from treadle.debug.reduce.faults import Command, fault_of, gist
@@ -21,6 +18,7 @@ from treadle.ir.nodes import Function
 from treadle.ir.parser import parse
 from treadle.ir.text import show
 from treadle.ir.verifier import verify, verify_calls
+from treadle.runtime.families import runs_here
 from treadle.targets import MathMode, host_target
 
 __all__ = ["ReducedLoops", "reduce_loops"]
@@ -115,12 +113,7 @@ def _invalidity(functions: Functions) -> str | None:
 
 
 def _by_command(test: Command) -> Judge:
-    def judge(functions: Functions) -> str | None:
-        with tempfile.TemporaryDirectory(prefix="treadle-reduce-") as folder:
-            (path := Path(folder, "candidate.tir")).write_text(show(functions), "utf-8")
-            return test.fault(path)
-
-    return judge
+    return lambda functions: test.fault(".tir", show(functions).encode())
 
 
 def _by_compiling(trial: Trial) -> Judge:
@@ -130,7 +123,8 @@ def _by_compiling(trial: Trial) -> Judge:
         if fault := _invalidity(functions):
             return fault
         for function in functions:
-            machine = host_target() if target.gpu and function.workgroup is None else target
+            is_for_host = target.family.has_own_memory and function.workgroup is None
+            machine = host_target() if is_for_host else target
             if cause := trial.workers.submit([function], machine, math).failure():
                 return gist(cause)
         return None

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import re
-import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 
-import onnx
 from onnx import ModelProto
 
 from treadle.data.given import Given, fit
 from treadle.data.inputs import FillMode, example_inputs
-from treadle.debug.check import check, runs_here
+from treadle.debug.check import check
 from treadle.debug.locate import diagnose
 from treadle.debug.reduce.faults import Command, fault_of
 from treadle.debug.reduce.pieces import Pieces
@@ -26,6 +23,7 @@ from treadle.frontends.source import Source, open_source
 from treadle.ir.dtypes import Array
 from treadle.module import Module
 from treadle.plan.program import describe
+from treadle.runtime.families import runs_here
 
 __all__ = ["ModelReducer", "ReducedModel"]
 
@@ -83,9 +81,7 @@ class ModelReducer:
         self, model: ModelProto, inputs: Mapping[str, Array], wanted: str | None
     ) -> str | None:
         if self.test:
-            with tempfile.TemporaryDirectory(prefix="treadle-reduce-") as folder:
-                onnx.save(model, path := Path(folder, "candidate.onnx"))
-                return self.test.fault(path)
+            return self.test.fault(".onnx", model.SerializeToString())
         names = [each.name for each in model.graph.input]
         shapes = {x: s for x, s in (self.options.input_shapes or {}).items() if x in names}
         # The first time, a shape for an input that the model lacks is the user's mistake.
@@ -106,10 +102,8 @@ class ModelReducer:
         built = build(source, self.options, watch=lambda *_: None)
         if not self.device and not runs_here(target_of(self.options)):
             return None
-        module, inputs = (
-            Module(built.artifact, self.threads, self.device),
-            self._complete(source, dict(given.items())),
-        )
+        module = Module(built.artifact, self.threads, self.device)
+        inputs = self._complete(source, dict(given.items()))
         outputs = check(module, source.load(self.options.input_shapes), inputs, self.tolerance)
         if all(each.passed for each in outputs):
             return None

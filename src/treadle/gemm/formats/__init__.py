@@ -14,7 +14,7 @@ __all__ = ["read_source"]
 
 def read_source(path: Path) -> Source:
     try:
-        text = document.read_text(path)
+        text = document.read(path)
     except OSError as error:
         raise ModelError(f"cannot read {path}: {error.strerror}. Name a YAML file.") from None
     source = Source(str(path))

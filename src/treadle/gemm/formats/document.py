@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import difflib
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -13,6 +12,7 @@ from typing import Any, TypeAlias
 import yaml
 
 from treadle.errors import ModelError
+from treadle.system.text import read_text
 
 #: Of a file with its aliases expanded. rocBLAS's solutions have about 500 nodes each.
 MAX_NODES = 10_000_000
@@ -96,13 +96,9 @@ def nearest(name: object, valid: Iterable[str], cutoff: float = 0.6) -> str | No
     return by_case[near[0]] if near else None
 
 
-def read_text(path: Path) -> str:
-    data = path.read_bytes()
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Whatever is not ASCII is in a comment or a label, so a legacy encoding does no harm.
-    text = data.decode("utf-16" if is_wide else "utf-8-sig", "replace")
+def read(path: Path) -> str:
     # No-break spaces come with text that was copied from a web page.
-    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")
+    return read_text(path).replace("\xa0", " ")
 
 
 def parse(text: str, file: str, warnings: list[str]) -> Node:
@@ -119,9 +115,9 @@ def parse(text: str, file: str, warnings: list[str]) -> Node:
             else ""
         )
         raise ModelError(
-            f"{file}:{line}: broken YAML: {error.problem}{start}.\n"
-            f"  The line is {''.join(text.splitlines()[line - 1 : line])[:80]!r}. "
-            "Check the brackets and quotes there, and indent with spaces."
+            f"{file}:{line}: broken YAML: {error.problem}{start}.",
+            f"The line is {''.join(text.splitlines()[line - 1 : line])[:80]!r}. "
+            "Check the brackets and quotes there, and indent with spaces.",
         ) from None
     except yaml.YAMLError as error:
         cause = str(error).partition("\n")[0]

@@ -9,7 +9,7 @@ from treadle.gemm.formats.document import Node
 from treadle.gemm.problem import ProblemType, Size
 from treadle.gemm.solution import Parameters
 from treadle.targets import Target, parse_target
-from treadle.targets.gpus import CHIPS
+from treadle.targets.gpus import chips_of
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Source:
 
 def parse_architectures(text: str) -> list[Target]:
     """Target ids between commas or semicolons, or "all"."""
-    amd = [name for name, chip in CHIPS.items() if chip.gpu.vendor == "amd"]
+    amd = chips_of("amd")
     names = text.lower().replace(",", " ").replace(";", " ").split()
     for name in names or [text]:
         if name != "all" and not name.startswith("gfx"):

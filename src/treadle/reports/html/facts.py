@@ -9,16 +9,18 @@ from typing import Any
 
 from treadle.artifact import Artifact, formula
 from treadle.codegen.objects import CompiledObject
-from treadle.debug.check import runs_here
 from treadle.debug.listing import with_callees
 from treadle.ir.dtypes import Array
 from treadle.ir.program import ArenaMap, Program
 from treadle.ir.text import show
 from treadle.measure.profile import BandwidthMeter, measure_brief_peak
+from treadle.measure.timing import place_of
 from treadle.module import KernelProfile, Module
 from treadle.plan.program import Plan
 from treadle.reports.describe import arena_for, describe
 from treadle.runtime import Signature
+from treadle.runtime.families import is_simulator, runs_here
+from treadle.runtime.timing import sample
 
 _RUNS = 10
 
@@ -86,13 +88,14 @@ def gather(
     profile: list[KernelProfile] = []
     place, roofs = "", None
     if manifest.entry and (device or runs_here(target)):
-        module, is_simulated = Module(artifact, threads, device), (device or "").startswith("sim")
+        module = Module(artifact, threads, device)
         # Noise only slows a launch, so its best time counts.
-        runs = [module.profile(inputs, repeat=1) for _ in range(1 if is_simulated else _RUNS)]
+        runs = sample(
+            lambda: module.profile(inputs, repeat=1), 1 if is_simulator(device) else _RUNS
+        )
         profile = [min(same, key=lambda each: each.seconds) for same in zip(*runs, strict=True)]
-        place = "in the simulator" if is_simulated else f"on {target.name}"
-        if not target.gpu and not is_simulated:
-            place = f"on {module.threads} thread{'s' * (module.threads > 1)}"
+        place = place_of(module, device)
+        if module.device is None:
             roofs = Roofs(
                 measure_brief_peak(module.threads), BandwidthMeter(module.threads).measure()
             )

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import TypeAlias
+
+from treadle.system.calls import after_fork
 
 __all__ = ["run_all"]
 
@@ -20,7 +21,7 @@ _WAIT_SECONDS = 0.1
 
 #: Starting a thread takes longer than a small launch. An executor's do not survive a fork.
 _idle: list[_Inbox] = []
-os.register_at_fork(after_in_child=_idle.clear)
+after_fork(_idle.clear)
 
 
 def run_all(jobs: Sequence[Callable[[], object]], stop: Callable[[], None]) -> None:

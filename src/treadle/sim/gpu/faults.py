@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from treadle.errors import SimulationError
+from treadle.errors import SimulationError, whence
 from treadle.ir.device import Span
 from treadle.sim.gpu.kernel import Step
 from treadle.sim.gpu.launch import Run
@@ -31,8 +31,8 @@ def describe(run: Run) -> SimulationError:
             waits = min(step, rival, key=lambda each: _BLAME.index(each.what))
             title, source = f"divergent {waits.what.removeprefix('a ')}", waits.source
             elsewhere = rival.what.replace("a ", "another ", rival.what == step.what)
-            deed = f"reaches {step.what}{_from(step.source)}, "
-            deed += f"but thread {other} reaches {elsewhere}{_from(rival.source)}"
+            deed = f"reaches {step.what}{whence(step.source)}, "
+            deed += f"but thread {other} reaches {elsewhere}{whence(rival.source)}"
             whole = "workgroup" if waits.what == "a barrier" else "wave"
             remedy = f"The whole {whole} must reach it. Move it out of the branch or the loop."
         case Cause.ABSENT_LANE:
@@ -44,18 +44,14 @@ def describe(run: Run) -> SimulationError:
             deed = f"holds other values of {'AB'[fault[Fault.OTHER_ACTION]]} than lane {other}"
             remedy = "On this chip every 16 lanes must hold the same fragments of A and B."
     return SimulationError(
-        f"{title} in kernel {run.kernel.device.name}{_from(source)}\n"
-        f"  Thread {fault[Fault.THREAD]} of workgroup {run.core[Core.WORKGROUP]} {deed}.\n"
-        f"  {remedy}"
+        f"{title} in kernel {run.kernel.device.name}{whence(source)}",
+        f"Thread {fault[Fault.THREAD]} of workgroup {run.core[Core.WORKGROUP]} {deed}.",
+        remedy,
     )
 
 
 #: Where threads part ways, the first of these is the likeliest to be under the branch.
 _BLAME = ("a shuffle", "a matrix instruction", "a barrier", "the kernel's end")
-
-
-def _from(source: str) -> str:
-    return f" (from {source})" if source else ""
 
 
 def _deed(run: Run, access: Access, offset: int) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from treadle.codegen.llvm.syntax import Value
 from treadle.codegen.objects import LlvmText
-from treadle.errors import SimulationError
+from treadle.errors import SimulationError, whence
 from treadle.ir.device import TABLE, DeviceKernel
 from treadle.sim.gpu import races, scheduler
 from treadle.sim.gpu.batches import Batch, gather_batches
@@ -242,15 +242,14 @@ class _KernelRewriter(Rewriter):
         return out.value(f"or i32 {half}, {out.value(f'and i32 {lane}, 31')}")
 
     def _exchange(self, instruction: Instruction, value: Value, lane: str) -> None:
-        assert self._target.gpu
         out, site = self.out, self._site("a shuffle", instruction.source)
-        lane = out.value(f"and i32 {lane}, {self._target.gpu.wave_size - 1}")
+        lane = out.value(f"and i32 {lane}, {self._target.wave_size - 1}")
         words = [out.value(f"zext i32 {word} to i64") for word in (value.text, lane)]
         other = out.call_words(scheduler.exchange.name, _THREAD, site, *words)
         out.value(f"trunc i64 {other} to i32", instruction.result)
 
     def _unknown(self, instruction: Instruction, call: Call) -> SimulationError:
-        origin = f" (from {instruction.source})" if instruction.source else ""
+        origin = whence(instruction.source)
         return SimulationError(
             f"cannot simulate kernel {self._kernel.device.name}{origin}: the simulator has no "
             f"model of this call to {call.callee}. Run the kernel on a GPU, or avoid the call."

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import math
-import mmap
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,7 +15,7 @@ from treadle.sim.gpu import races, scheduler, traffic
 from treadle.sim.gpu.kernel import COARSEST, HostKernel
 from treadle.sim.gpu.records import MAILBOX_BYTES, Core, Fault, Region, Scope, Site, Tally, Thread
 from treadle.sim.llvm.loader import Library
-from treadle.sim.memory import map_pages
+from treadle.system.calls import map_pages
 from treadle.targets import Target
 
 #: For the runtime's frames, and for a signal's handler.
@@ -35,7 +34,7 @@ class Workspace:
     def reserve(self, field: Core, size: int) -> int:
         if field not in self._areas or self._areas[field].size < size:
             # Only a little of each stack is ever touched.
-            self._areas[field] = map_pages(size, mmap.MADV_NOHUGEPAGE)
+            self._areas[field] = np.frombuffer(map_pages(size, huge=False), np.uint8)
         return self._areas[field].ctypes.data
 
 
@@ -50,7 +49,6 @@ class Run:
         arguments: Sequence[Span | int],
         tickets: NDArray[np.int64],
     ) -> None:
-        assert target.gpu
         self.kernel, self.arguments = kernel, arguments
         self._library, self._target, self._workspace = library, target, workspace
         #: Whatever the records point at.
@@ -61,7 +59,7 @@ class Run:
         stack_bytes = (1 << (kernel.frame_bytes + _STACK_MARGIN).bit_length()) + _STAGGER
         core[Core.KERNEL] = library.address(kernel.module.name)
         core[Core.WORKGROUPS], core[Core.TICKETS] = workgroups, tickets.ctypes.data
-        core[Core.THREADS], core[Core.WAVE_SIZE] = threads, target.gpu.wave_size
+        core[Core.THREADS], core[Core.WAVE_SIZE] = threads, target.wave_size
         core[Core.STACK_BYTES], core[Core.SHARED_BYTES] = stack_bytes, kernel.shared_bytes
         self._reserve(Core.FIRST_THREAD, threads * Thread.WORDS * WORD)
         self._reserve(Core.STACKS, threads * stack_bytes)
@@ -98,7 +96,7 @@ class Run:
         self.tally = self._attach(Core.TALLY, Tally.WORDS)
         self.first_epochs = self._attach(Core.FIRST_EPOCHS, core[Core.WORKGROUPS])
         self._attach(Core.LAST_PHASES, kernel.shared_bytes // 4 + 1)
-        order = traffic.wide_load_order(self._target)
+        order = traffic.WIDE_LOAD_ORDERS[self._target.family]
         self._attach(Core.WIDE_LOAD_ORDER, len(order))[:] = order
         self._reserve(Core.REQUESTS, traffic.CAPACITY * traffic.Request.WORDS * WORD)
         self._reserve(Core.BUCKETS, traffic.BUCKETS * WORD)
@@ -131,7 +129,8 @@ class Run:
         bases, sizes = self.regions[cluster, Region.BASE], self.regions[cluster, Region.SIZE]
         origin = int(bases.min()) // COARSEST * COARSEST
         shift = math.gcd(*[buffer.granule for buffer in buffers]).bit_length() - 1
-        cells = map_pages((int((bases + sizes).max()) - origin >> shift) * races.CELL_BYTES)
+        count = int((bases + sizes).max()) - origin >> shift
+        cells = np.frombuffer(map_pages(count * races.CELL_BYTES), np.uint8)
         self._kept.append(cells)
         self.regions[cluster, Region.CELLS] = cells.ctypes.data
         self.regions[cluster, Region.ORIGIN], self.regions[cluster, Region.SHIFT] = origin, shift

@@ -66,7 +66,6 @@ class Layout:
 
 
 def layout_of(intrinsic: str, target: Target) -> Layout | None:
-    assert target.gpu
     if intrinsic == "llvm.amdgcn.mfma.f64.16x16x4f64":
         return _mfma(16, 4, "f64")
     if found := _MFMA.fullmatch(intrinsic):
@@ -78,7 +77,7 @@ def layout_of(intrinsic: str, target: Target) -> Layout | None:
         return replace(_mfma(size, depth, dtype), flushes=flushes) if is_one_block else None
     if found := _WMMA.fullmatch(intrinsic):
         generation = _rdna3 if target.cpu.startswith("gfx11") else _rdna4
-        return generation(target.gpu.wave_size, found[1].replace("iu8", "i8"))
+        return generation(target.wave_size, found[1].replace("iu8", "i8"))
     if found := _MMA.fullmatch(intrinsic):
         dtype = {"f32.f32": "f16", "s8": "i8"}.get(found[3], found[3])
         is_volta_form = (found[1], dtype) == ("8", "f16")

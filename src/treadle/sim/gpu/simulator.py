@@ -13,7 +13,7 @@ from treadle.codegen.objects import LlvmText
 from treadle.errors import SimulationError, TargetError
 from treadle.ir.device import DeviceKernel, Span
 from treadle.ir.nodes import Function
-from treadle.sim.counts import Counts
+from treadle.sim.counts import Counts, Table, launch_table
 from treadle.sim.gpu import faults, races, scheduler, traffic
 from treadle.sim.gpu.cores import run_all
 from treadle.sim.gpu.kernel import HostKernel, rewrite_kernel
@@ -33,7 +33,7 @@ class Simulator:
     """
 
     def __init__(self, target: Target, checks: bool = False) -> None:
-        if not target.gpu:
+        if not target.family.has_own_memory:
             raise TargetError(
                 f"the simulator runs GPU code, but {target.name} is no GPU. "
                 "Compile for one, such as gfx906 or sm_80."
@@ -44,6 +44,9 @@ class Simulator:
         self._kernels: dict[str, tuple[HostKernel, Library]] = {}
         self._workspaces = [Workspace() for _ in range(1 if checks else host.default_threads())]
         self._lock = threading.Lock()
+
+    def count_table(self) -> Table:
+        return launch_table(self.counts)
 
     def load(self, kernels: Sequence[DeviceKernel]) -> None:
         rewritten = [rewrite_kernel(each, self.target, checks=self.checks) for each in kernels]

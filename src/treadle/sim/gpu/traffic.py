@@ -14,9 +14,9 @@ from treadle.ir import index as ix
 from treadle.ir.index import Index
 from treadle.sim.gpu.records import Core, Scope, Site, Tally, Thread
 from treadle.sim.llvm.accesses import Kind
-from treadle.targets import Target
+from treadle.targets import families
 
-__all__ = ["BUCKETS", "CAPACITY", "ROUTINES", "Request", "note", "settle", "wide_load_order"]
+__all__ = ["BUCKETS", "CAPACITY", "ROUTINES", "WIDE_LOAD_ORDERS", "Request", "note", "settle"]
 
 #: With more requests than this between two barriers, a wave's lanes are judged apart.
 CAPACITY = 1 << 18
@@ -37,12 +37,12 @@ class Request(enum.IntEnum):
     WORDS = ADDRESSES + _MAX_LANES
 
 
-def wide_load_order(target: Target) -> list[int]:
-    """AMD's `ds_read_b128` serves lanes 0-3 with 20-23, 4-7 with 16-19, and so on."""
-    if target.gpu and target.gpu.vendor == "amd":
-        fours = [half + four for half in (0, 32) for four in (0, 20, 4, 16, 8, 28, 12, 24)]
-        return [four + lane for four in fours for lane in range(4)]
-    return list(range(_MAX_LANES))
+#: AMD's `ds_read_b128` serves lanes 0-3 with 20-23, 4-7 with 16-19, and so on.
+_AMD_FOURS = [half + four for half in (0, 32) for four in (0, 20, 4, 16, 8, 28, 12, 24)]
+WIDE_LOAD_ORDERS = {
+    families.AMD: [four + lane for four in _AMD_FOURS for lane in range(4)],
+    families.NVIDIA: list(range(_MAX_LANES)),
+}
 
 
 def note(

@@ -11,16 +11,17 @@ from numpy.lib.array_utils import byte_bounds
 
 from treadle.codegen.objects import LlvmText
 from treadle.codegen.support import support_functions
-from treadle.errors import SimulationError
+from treadle.errors import SimulationError, whence
 from treadle.ir.dtypes import Array
 from treadle.ir.nodes import Function
-from treadle.sim.counts import VectorCounts
+from treadle.sim.counts import Table, VectorCounts, vector_table
 from treadle.sim.llvm.accesses import Kind
 from treadle.sim.llvm.loader import Library, compiled
 from treadle.sim.ve import state
 from treadle.sim.ve.function import HostFunction, rewrite_function
 from treadle.sim.ve.instructions import LANES
 from treadle.sim.ve.state import State, Tally
+from treadle.system.calls import c_function
 from treadle.targets import host
 
 __all__ = ["VectorEngine"]
@@ -58,6 +59,9 @@ class VectorEngine:
     @property
     def total(self) -> VectorCounts:
         return sum(self.counts.values(), VectorCounts())
+
+    def count_table(self) -> Table:
+        return vector_table(self.counts, self.total)
 
     @staticmethod
     def support() -> list[bytes]:
@@ -97,10 +101,10 @@ class VectorEngine:
 
 
 def _check_imports(functions: Sequence[HostFunction], linked: Mapping[str, int]) -> None:
-    defined, libc = {*linked, *(each.name for each in functions)}, ctypes.CDLL(None)
+    defined = {*linked, *(each.name for each in functions)}
     for function in functions:
         for name in function.imports:
-            if name not in defined and not hasattr(libc, name):
+            if name not in defined and not c_function(name):
                 raise SimulationError(
                     f"cannot simulate {function.name}: it calls {name}, which is neither loop IR "
                     "nor in this machine's C library. Run it on a Vector Engine, or avoid the call."
@@ -120,5 +124,4 @@ def _fault(function: HostFunction, number: int, start: int, base: int, size: int
         elif (base + offset) % access.alignment:
             what, source = "misaligned access", access.source
             detail = f"{deed} {base + offset:#x}. Make that a multiple of {access.alignment}."
-    origin = f" (from {source})" if source else ""
-    return SimulationError(f"{what} in kernel {function.name}{origin}\n  {detail}")
+    return SimulationError(f"{what} in kernel {function.name}{whence(source)}", detail)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from treadle.codegen.llvm.syntax import Value, global_name
 from treadle.codegen.objects import LlvmText
-from treadle.errors import SimulationError
+from treadle.errors import SimulationError, whence
 from treadle.ir import abi
 from treadle.ir import nodes as ir
 from treadle.sim.llvm.accesses import Access, Kind, Origin, Pointers
@@ -170,10 +170,9 @@ class _FunctionRewriter(Rewriter):
 
     def _callee(self, name: str, source: str) -> str:
         if (function := instructions.host_function(name)) is None:
-            origin = f" (from {source})" if source else ""
             raise SimulationError(
-                f"cannot simulate {self.function.name}{origin}: the simulator has no model of "
-                f"{_PREFIX}{name}. Run it on a Vector Engine, or avoid the call."
+                f"cannot simulate {self.function.name}{whence(source)}: the simulator has no "
+                f"model of {_PREFIX}{name}. Run it on a Vector Engine, or avoid the call."
             )
         self._callees[name] = function
         return function.name

@@ -60,5 +60,5 @@ def cuda_chips(cuda: ctypes.CDLL) -> list[str]:
 
 if __name__ == "__main__":
     vendor, *libraries = sys.argv[1:]
-    for chip in (hip_chips if vendor == "amd" else cuda_chips)(open_library(libraries)):
+    for chip in {"amd": hip_chips, "nvidia": cuda_chips}[vendor](open_library(libraries)):
         print(f"\nchip {chip}", flush=True)  # The driver may write here too.
