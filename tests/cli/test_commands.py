@@ -220,6 +220,12 @@ def test_a_gpu_model_from_compile_to_check(treadle):
     assert json.loads(treadle("inspect a.trd --launches").out)["steps"][0]["kind"] == "launch"
 
 
+def test_the_vector_engine_is_profiled_and_timed_in_the_simulator(treadle):
+    out = treadle("run model.onnx --target ve --device sim --profile --print-time --repeat 2").out
+    assert re.search(r"Mean vector length\n(.*\n)+total +[\d.]+ +[\d.]+%", out)
+    assert "Time of 2 runs in the simulator, not on a Vector Engine" in out
+
+
 def test_inspect_a_cpu_model(treadle):
     assert re.search(r"input +x +float32 +\[rows,30\]", treadle("inspect model.onnx").out)
     [kernel] = json.loads(treadle("inspect model.onnx --json").out)["kernels"]

@@ -66,7 +66,8 @@ def test_a_trace_is_enough_to_replay_a_model(tmp_path, body, target):
         np.testing.assert_allclose(outputs[name], expected, rtol=1e-5)
 
 
-def test_a_trace_says_when_arguments_go_in_a_table():
+def test_a_trace_says_when_arguments_go_in_a_table(monkeypatch):
+    monkeypatch.setattr("treadle.graph.ops.views.MOST_PIECES", 512)  # or else it is a tree
     inputs = {f"x{n}": np.ones(1, np.float32) for n in range(512)}
     model = model_of(lambda *xs: ops.concat(xs, 0), *inputs.values())
     [step] = trace_launches(artifact_of(model, "sm_80"), inputs)["steps"]
