@@ -71,8 +71,8 @@ class Listing:
         def print_result(name: str, result: object, _: float) -> None:
             self._print(name, lambda: show(result) if isinstance(result, Function) else str(result))
 
-        drives_a_gpu = self._target.gpu and function.workgroup is None
-        target = host_target() if drives_a_gpu else self._target
+        drives_a_device = self._target.family.has_own_memory and function.workgroup is None
+        target = host_target() if drives_a_device else self._target
         try:
             with deep_recursion():
                 lower_to_llvm(function, target, self._math, Passes(watch=print_result))

@@ -24,6 +24,7 @@ from treadle.kernels.frame import Machine
 from treadle.kernels.group import Group, Kernel, Operand, constant_of
 from treadle.plan.chains import join_chains
 from treadle.plan.concats import Piece, remove_concats
+from treadle.plan.families import planning_for
 from treadle.plan.fusion import fuse
 from treadle.plan.layout import choose_layouts
 from treadle.plan.memory import Slot, Weights, bytes_of, bytes_spanned, can_overwrite
@@ -35,9 +36,6 @@ from treadle.plan.sizes import MOST_MAGNITUDE, Risks, risks_of, with_names_defin
 
 BYTES, WORDS = ir.pointer_to(DType.u8), ir.pointer_to(DType.i64)
 
-#: Between slots, so that equal tensors do not fall on the same cache sets.
-STAGGER_BYTES = 5 * abi.ALIGNMENT
-
 
 class Host:
     """Builds the entry function, and collects the kernels, weights and checks that it uses."""
@@ -47,7 +45,7 @@ class Host:
     ) -> None:
         """`names` has the model's own name for each of its inputs and outputs."""
         self.machine, self.b, self._names = machine, Builder("host"), names
-        self._is_device = machine.target.gpu is not None
+        self._is_device = machine.target.family.has_own_memory
         # A tensor starts a line of memory, or a wave's accesses would straddle one line more.
         self._alignment = max(abi.ALIGNMENT, machine.target.line_bytes)
         self.kernels = Kernels(machine, tuning or Tuning())
@@ -182,7 +180,7 @@ class Host:
         # An empty result needs no work, and the count of its tasks may have divided by zero.
         filled = ix.product(ix.minimum(size, 1) for size in group.root.outputs[0].shape)
         target = self.machine.target
-        is_checked = self._is_device or target.debug or target.is_vector_engine
+        is_checked = target.debug or target.family.has_simulator
         spans = [self._span(group, operand) for operand in kernel.operands if is_checked]
         names, extents = tuple(name for name, _ in spans), tuple(size for _, size in spans)
         name = kernel.function.name
@@ -255,7 +253,7 @@ class Host:
         del body[:checks]
 
     def _new_region(self) -> Region:
-        gap = 0 if self._is_device else STAGGER_BYTES
+        gap = planning_for(self.machine.target).stagger_bytes
         return Region(self.b, self.machine.threads, self._alignment, gap)
 
     def _memory_from(self, function: Context, size: Index) -> Expr:
@@ -311,11 +309,12 @@ class _Run:
 
     def _steps(self) -> Sequence[Group | Node]:
         graph, machine = self.graph, self.host.machine
-        minor = choose_layouts(graph, machine.target)
+        planning = planning_for(machine.target)
+        minor = choose_layouts(graph, rows_keep_layout=planning.rows_keep_layout)
         steps = fuse(graph, minor, machine.lanes(), epilogues="epilogues" not in machine.disabled)
-        if machine.target.takes_cpu_templates and "chains" not in machine.disabled:
+        if planning.joins_chains and "chains" not in machine.disabled:
             steps = join_chains(steps, graph.outputs, machine.target)
-        if machine.target.takes_cpu_templates and "concats" not in machine.disabled:
+        if planning.removes_concats and "concats" not in machine.disabled:
             steps, self.pieces = remove_concats(steps, graph.outputs, self.host.is_known)
         return steps
 

@@ -10,7 +10,6 @@ from treadle.graph import nodes as g
 from treadle.graph.nodes import Graph, Node, Value
 from treadle.ir import index as ix
 from treadle.ir.index import Shape
-from treadle.targets.target import Target
 
 
 def row_major(shape: Shape) -> int:
@@ -18,7 +17,7 @@ def row_major(shape: Shape) -> int:
     return max((axis for axis, size in enumerate(shape) if size != 1), default=len(shape) - 1)
 
 
-def choose_layouts(graph: Graph, target: Target) -> dict[Value, int]:
+def choose_layouts(graph: Graph, *, rows_keep_layout: bool = False) -> dict[Value, int]:
     """What callers and subgraphs see is row-major."""
     minor = {value: row_major(value.shape) for value in graph.inputs}
     age = dict.fromkeys(graph.inputs, 0)
@@ -28,7 +27,7 @@ def choose_layouts(graph: Graph, target: Target) -> dict[Value, int]:
             shared.update(node.inputs)
     for position, node in enumerate(graph.nodes, 1):
         for value in node.outputs:
-            axis = None if value in shared else _inherited(node, minor, age, target)
+            axis = None if value in shared else _inherited(node, minor, age, rows_keep_layout)
             is_useful = axis is not None and value.shape and value.shape[axis] != 1
             minor[value] = axis if axis is not None and is_useful else row_major(value.shape)
             age[value] = -1 if isinstance(node.op, g.Broadcast | g.Constant) else position
@@ -36,7 +35,7 @@ def choose_layouts(graph: Graph, target: Target) -> dict[Value, int]:
 
 
 def _inherited(
-    node: Node, minor: dict[Value, int], age: dict[Value, int], target: Target
+    node: Node, minor: dict[Value, int], age: dict[Value, int], rows_keep_layout: bool
 ) -> int | None:
     match node.op:
         case g.Conv():
@@ -48,8 +47,7 @@ def _inherited(
             return minor[max(node.inputs, key=age.__getitem__)]
         case g.Cast() | g.Reinterpret() | g.Slice() | g.Pad() | g.Pool() | g.Reduce():
             return minor[node.inputs[0]]
-        case g.Softmax() | g.Normalize() | g.Scan() if target.gpu:
-            # Threads that read side by side then write side by side.
+        case g.Softmax() | g.Normalize() | g.Scan() if rows_keep_layout:
             return minor[node.inputs[0]]
         case g.Transpose(order) if order:
             return order.index(minor[node.inputs[0]])

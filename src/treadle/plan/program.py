@@ -7,22 +7,17 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from treadle.graph.decompose import decompose, widen
-from treadle.graph.nodes import Graph, Model, Value
-from treadle.graph.quantized import Operands, narrow_products
+from treadle.graph.nodes import Model, Value
 from treadle.ir.index import Symbol
 from treadle.ir.pass_runner import Passes
 from treadle.ir.program import Program, TensorInfo
 from treadle.ir.sizes import spelled
 from treadle.kernels.choices import Tuning
-from treadle.kernels.cpu.dots import integer_dot, paired_byte_dot
 from treadle.kernels.frame import Machine
-from treadle.kernels.gpu import products
-from treadle.kernels.gpu.deep import divide_deep_products
 from treadle.plan.debug import instrument
+from treadle.plan.families import planning_for
 from treadle.plan.host import Host
 from treadle.plan.probes import Probe
-from treadle.plan.reductions import divide_long_reductions
-from treadle.plan.relayouts import add_relayouts
 from treadle.plan.selection import can_keep_whole
 from treadle.targets.target import MathMode, Target
 
@@ -49,24 +44,15 @@ def plan(
 ) -> Program:
     """If it is `probed`, the program also gives every tensor that a kernel stores."""
     passes = passes or Passes()
-    threads = Symbol("threads", low=1)
+    planning, threads = planning_for(target), Symbol("threads", low=1)
     machine = Machine(target, math, threads, precision, disabled=frozenset(passes.disabled))
-    graph = passes.run("widen", widen, model.graph, keep=products.suits if target.gpu else None)
+    graph = passes.run("widen", widen, model.graph, keep=planning.widens_itself)
     graph = passes.run("decompose", decompose, graph, partial(can_keep_whole, machine=machine))
-    if target.gpu:
-        graph = passes.improve("divide", partial(_divide, target=target), graph)
-    elif target.takes_cpu_templates:
-        operands = Operands(integer_dot(target).left, paired_byte_dot(target) is not None)
-        narrow = partial(narrow_products, operands=operands, is_exact=math == "strict")
-        graph = passes.improve("quantize", narrow, graph)
-        graph = passes.improve("relayout", partial(add_relayouts, target=target), graph)
+    for name, improve in planning.passes.items():
+        graph = passes.improve(name, partial(improve, machine), graph)
     return passes.run(
         "kernels", _build, replace(model, graph=graph), machine, tuning, probed
     ).program
-
-
-def _divide(graph: Graph, target: Target) -> Graph:
-    return divide_long_reductions(divide_deep_products(graph, target))
 
 
 def _build(model: Model, machine: Machine, tuning: Tuning | None, probed: bool) -> Plan:

@@ -17,7 +17,6 @@ from treadle.graph.rewrite import rewrite
 from treadle.ir import index as ix
 from treadle.ir.dtypes import DType
 from treadle.plan.layout import choose_layouts, row_major
-from treadle.targets.target import Target
 
 #: Along a shorter axis, most of a block's lanes would be idle.
 _SHORTEST = 7
@@ -25,17 +24,17 @@ _SHORTEST = 7
 _FEWEST_ELEMENTS = 4096
 
 
-def add_relayouts(graph: Graph, target: Target) -> Graph:
+def add_relayouts(graph: Graph) -> Graph:
     """This comes after every other rewrite, since a rewrite would drop the copies."""
 
     def suited(each: Graph) -> set[Node]:
-        minor = choose_layouts(each, target)
+        minor = choose_layouts(each)
         convs = [node for node in each.nodes if isinstance(node.op, g.Conv)]
         return set(each.nodes) - {n for n in convs if _is_worth(n.inputs[0], minor[n.inputs[0]], 1)}
 
     if len(suited(graph)) < len(graph.nodes):
         graph = rewrite(graph, _with_channels_last, spare=suited)
-    natural = choose_layouts(replace(graph, outputs=()), target)
+    natural = choose_layouts(replace(graph, outputs=()))
     copies = {
         x: _copy(x, row_major(x.shape))
         for x in graph.outputs

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from treadle.graph.nodes import Value
+from treadle.graph import nodes as g
+from treadle.graph.nodes import Node, Value
 from treadle.ir import index as ix
+from treadle.ir.index import Index
 from treadle.ir.program import LaunchSite
 from treadle.ir.sizes import spelled
 from treadle.kernels.group import Group
 from treadle.plan.memory import bytes_of
-from treadle.plan.selection import count_flops
 
 
 class Sites:
@@ -24,7 +25,7 @@ class Sites:
 
     def add(self, kernel: str, group: Group, buffers: tuple[str, ...]) -> int:
         number, result = len(self), group.outputs[0]
-        counts = count_flops(group), ix.total(map(bytes_of, group.tensors))
+        counts = ix.total(map(_flops, group.nodes)), ix.total(map(bytes_of, group.tensors))
         flops, traffic = (count if self._is_known(count) else None for count in counts)
         reads = tuple(sorted({site for x in group.inputs for site in self._writers_of(x)}))
         shown = f"{result.dtype}[{','.join(map(spelled, result.shape))}]"
@@ -45,3 +46,27 @@ class Sites:
                     seen.update(part.node.inputs)
             self._writers[value] = frozenset(writers)
         return self._writers[value]
+
+
+def _flops(node: Node) -> Index:
+    """By the operators' definitions, so Winograd can seem to pass the machine's peak."""
+    (result,) = node.outputs
+    is_arithmetic = result.dtype.is_float or isinstance(node.op, g.MatMul | g.Conv)
+    elements = ix.product(result.shape) if is_arithmetic else 0
+    match node.op:
+        case g.MatMul():
+            return 2 * elements * node.inputs[0].shape[-1]
+        case g.Conv():
+            return 2 * elements * ix.product(node.inputs[1].shape[1:])
+        case g.Attention():
+            q, _, v, *_ = node.inputs
+            return 2 * (ix.product(q.shape) + elements) * v.shape[-2]
+        case g.Pool(_, shape):
+            return elements * ix.product(shape.taps)
+        case g.Reduce() if result.dtype.is_float:
+            return ix.product(node.inputs[0].shape)
+        case g.Softmax() | g.Normalize():
+            return 5 * elements
+        case g.Elementwise() | g.Scan():
+            return elements
+    return 0

@@ -71,8 +71,3 @@ class Target:
     def is_vector_engine(self) -> bool:
         """NEC's SX-Aurora, whose vectors LLVM can compile only as intrinsics."""
         return self.triple.startswith("ve-")
-
-    @property
-    def takes_cpu_templates(self) -> bool:
-        """Scalar code for the Vector Engine does too."""
-        return not (self.gpu or (self.is_vector_engine and self.most_lanes > 1))

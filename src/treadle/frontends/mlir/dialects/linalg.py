@@ -15,8 +15,8 @@ from treadle.ir import nodes as ir
 from treadle.ir.abi import Context
 from treadle.ir.buffer import Buffer
 from treadle.ir.index import Index, Shape
-from treadle.kernels import views
 from treadle.kernels.frame import Machine
+from treadle.plan import views
 
 #: The loops that index each operand of a product: rows are 0, columns 1, and the depth 2.
 _PRODUCT_AXES = (0, 2), (2, 1), (0, 1)

@@ -15,11 +15,9 @@ from treadle.ir.builder import Builder
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index
 from treadle.ir.nodes import Expr
-from treadle.kernels.cpu import matmul as cpu_matmul
 from treadle.kernels.frame import Frame, Machine
-from treadle.kernels.gpu import matmul as gpu_matmul
 from treadle.kernels.group import Group, Kernel
-from treadle.kernels.ve import linear as ve_linear
+from treadle.plan.families import planning_for
 from treadle.targets.target import Target
 
 __all__ = ["add_product", "has_matmul"]
@@ -35,7 +33,7 @@ class _ViewFrame(Frame):
 
 
 def has_matmul(target: Target, dtype: DType) -> bool:
-    return dtype.is_float if target.gpu else dtype is DType.f32
+    return dtype in planning_for(target).matmul_dtypes
 
 
 def add_product(
@@ -75,10 +73,7 @@ def add_product(
     minor[product] = minor[output]
     group = Group(graph.nodes[0], (graph.nodes[1],), (), inputs, (output,), minor)
     frame = _ViewFrame(group, machine, views)
-    if machine.target.takes_cpu_templates:
-        cpu_matmul.build(frame)
-    else:
-        (gpu_matmul.build if machine.target.gpu else ve_linear.matmul)(frame)
+    planning_for(machine.target).matmul(frame)
     kernel = frame.finish("matmul")
     layouts = sorted(ix.symbols_of(*symbols.values()) - {*kernel.symbols}, key=lambda x: x.key)
     function = replace(kernel.function, parameters=(*kernel.function.parameters, *layouts))

@@ -1,0 +1,194 @@
+"""How each family of targets is planned for: its templates, its graph passes and its choices."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeAlias
+
+from treadle.graph import nodes as g
+from treadle.graph.nodes import Graph, Node
+from treadle.graph.quantized import Operands, is_byte_product, narrow_products
+from treadle.ir import abi
+from treadle.ir import index as ix
+from treadle.ir.dtypes import DType
+from treadle.kernels import generic
+from treadle.kernels.cpu import (
+    attention,
+    blas,
+    chain,
+    conv,
+    matmul,
+    relayout,
+    rowwise,
+    window,
+    winograd,
+)
+from treadle.kernels.cpu.dots import integer_dot, paired_byte_dot
+from treadle.kernels.frame import Frame, Machine
+from treadle.kernels.gpu import generic as gpu_generic
+from treadle.kernels.gpu import matmul as gpu_matmul
+from treadle.kernels.gpu import products
+from treadle.kernels.gpu import rowwise as gpu_rowwise
+from treadle.kernels.gpu import window as gpu_window
+from treadle.kernels.gpu.deep import divide_deep_products
+from treadle.kernels.group import Chain, Group
+from treadle.kernels.ve import attention as ve_attention
+from treadle.kernels.ve import linear as ve_linear
+from treadle.kernels.ve import rowwise as ve_rowwise
+from treadle.plan.reductions import divide_long_reductions
+from treadle.plan.relayouts import add_relayouts
+from treadle.targets import families
+from treadle.targets.target import Target
+
+Template: TypeAlias = Callable[[Frame], None]
+#: The name of a kernel, and the template that builds it.
+Choice: TypeAlias = tuple[str, Template]
+
+
+@dataclass(frozen=True)
+class Planning:
+    #: The template for a group. None leaves it to `generic`, which builds any.
+    choose: Callable[[Group, Machine], Choice | None]
+    generic: Template
+    #: For `views`, which has no graph to choose by.
+    matmul: Template
+    matmul_dtypes: Collection[DType] = (DType.f32,)
+    #: Picks the nodes whose template adds up 16-bit floats in f32 by itself.
+    widens_itself: Callable[[Node], bool] | None = None
+    #: By their names, in order. They come after the passes that every family has.
+    passes: Mapping[str, Callable[[Machine, Graph], Graph]] = field(default_factory=dict)
+    #: Whether a softmax, a normalization or a scan stores its result in its operand's layout.
+    rows_keep_layout: bool = False
+    joins_chains: bool = False
+    removes_concats: bool = False
+    #: Between slots, so that equal tensors do not fall on the same cache sets.
+    stagger_bytes: int = 5 * abi.ALIGNMENT
+    #: What plans code without vectors, if these templates cannot.
+    scalar: Planning | None = None
+
+
+def planning_for(target: Target) -> Planning:
+    planning = _PLANNINGS[target.family]
+    return planning.scalar if planning.scalar and target.most_lanes == 1 else planning
+
+
+def _has_template(node: Node) -> bool:
+    """Templates are for f32 tensors that are not known to be empty."""
+    tensors = (*node.inputs, *node.outputs)
+    return node.outputs[0].dtype is DType.f32 and all(0 not in x.shape for x in tensors)
+
+
+def _choose_for_gpu(group: Group, machine: Machine) -> Choice | None:
+    if product := products.choose(group, machine):
+        return product
+    if _has_template(group.root):
+        match group.root.op:
+            case g.Softmax():
+                return "softmax", gpu_rowwise.softmax
+            case g.Normalize():
+                return "normalize", gpu_rowwise.normalize
+            case g.Pool() if gpu_window.suits(group.root):
+                return "pool", gpu_window.build
+            case g.Conv() if gpu_window.suits(group.root):
+                return "depthwise", gpu_window.build
+    return None
+
+
+def _choose_for_ve(group: Group, machine: Machine) -> Choice | None:
+    """Pools and depthwise convolutions are generic kernels, with vectors along the channels."""
+    node = group.root
+    if machine.target.blas and blas.can_build(node):
+        return "cblas", blas.build
+    if _has_template(node):
+        match node.op:
+            case g.MatMul():
+                return "matmul", ve_linear.matmul
+            case g.Conv(_, groups) if groups == 1 or node.inputs[1].shape[1] != 1:
+                return "conv", ve_linear.conv
+            case g.Attention() if ve_attention.suits(node):
+                return "attention", ve_attention.build
+            case g.Softmax():
+                return "softmax", ve_rowwise.softmax
+            case g.Normalize():
+                return "normalize", ve_rowwise.normalize
+    return None
+
+
+def _choose_for_cpu(group: Group, machine: Machine) -> Choice | None:
+    node, (result,) = group.root, group.root.outputs
+    if isinstance(group, Chain):
+        has_pool = any(map(window.is_pool, group.stages))
+        return "pool_chain" if has_pool else "depthwise_chain", chain.build
+    if is_byte_product(node):
+        if isinstance(node.op, g.MatMul):
+            return "matmul_i8", matmul.build
+        return _winograd(group, machine, "_i8") or ("conv_i8", conv.build)
+    if machine.target.blas and blas.can_build(node):
+        return "cblas", blas.build
+    if _has_template(node):
+        is_image = len(result.shape) == 4
+        match node.op:
+            case g.MatMul():
+                return "matmul", matmul.build
+            case g.Attention():
+                return "attention", attention.build
+            case g.Concat() if len(node.inputs) == 1:
+                if group.minor[node.inputs[0]] != group.minor[result]:
+                    return "relayout", relayout.build
+            case g.Softmax():
+                return "softmax", rowwise.softmax
+            case g.Normalize():
+                return "normalize", rowwise.normalize
+            case g.Pool() if window.is_pool(group):
+                return "pool", window.build
+            case g.Conv(shape) if is_image and not ix.symbols_of(*node.inputs[1].shape):
+                if window.is_depthwise(node):
+                    return "depthwise", window.build
+                direct = f"conv{shape.taps[0]}x{shape.taps[1]}", conv.build
+                return _winograd(group, machine) or direct
+    return None
+
+
+def _winograd(group: Group, machine: Machine, suffix: str = "") -> Choice | None:
+    if "winograd" in machine.disabled or not (patch := winograd.choose_patch(group, machine)):
+        return None
+    return f"winograd{patch}{suffix}", partial(winograd.build, patch=patch)
+
+
+def _quantize(machine: Machine, graph: Graph) -> Graph:
+    target = machine.target
+    operands = Operands(integer_dot(target).left, paired_byte_dot(target) is not None)
+    return narrow_products(graph, operands, is_exact=machine.math == "strict")
+
+
+def _divide(machine: Machine, graph: Graph) -> Graph:
+    return divide_long_reductions(divide_deep_products(graph, machine.target))
+
+
+_CPU = Planning(
+    _choose_for_cpu,
+    generic.build,
+    matmul.build,
+    passes={"quantize": _quantize, "relayout": lambda _, graph: add_relayouts(graph)},
+    joins_chains=True,
+    removes_concats=True,
+)
+_GPU = Planning(
+    _choose_for_gpu,
+    gpu_generic.build,
+    gpu_matmul.build,
+    matmul_dtypes=[dtype for dtype in DType if dtype.is_float],
+    widens_itself=products.suits,
+    passes={"divide": _divide},
+    # Threads that read side by side then write side by side.
+    rows_keep_layout=True,
+    stagger_bytes=0,
+)
+_PLANNINGS = {
+    families.CPU: _CPU,
+    families.AMD: _GPU,
+    families.NVIDIA: _GPU,
+    families.VECTOR_ENGINE: Planning(_choose_for_ve, generic.build, ve_linear.matmul, scalar=_CPU),
+}
