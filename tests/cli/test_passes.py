@@ -18,8 +18,8 @@ def test_every_pass_is_printed_and_timed(treadle):
     out = treadle("compile net.onnx --print-ir-after all --print-pass-times").out
     printed = list(dict.fromkeys(re.findall(r"^[#;] after (\w+)$", out, re.MULTILINE)))
     graphs = ["import", "recognize", "regroup", "widen", "decompose", "quantize"]
-    assert printed == [*graphs, "relayout", "kernels", "legalize", "emit", "llvm"]
-    assert all(text in out for text in ("= Conv(", "@kernel", "\ndefine ", ".globl"))
+    assert printed == [*graphs, "relayout", "plan", "kernels", "legalize", "emit", "llvm"]
+    assert all(text in out for text in ("= Conv(", "launch 0:", "@kernel", "\ndefine ", ".globl"))
     times = dict(re.findall(r"^(\w+) +(\d+\.\d)$", out.partition("ms in workers")[2], re.MULTILINE))
     assert {*printed, "verify", "write"} == times.keys() and float(times["llvm"]) > 0
 
@@ -86,7 +86,7 @@ def test_a_reproducer_replays_the_failure(treadle, monkeypatch, fault, target, s
 def test_a_failure_before_there_is_loop_ir(treadle, monkeypatch):
     faults.plant(monkeypatch, "right", faults.exception)
     err = treadle("compile net.onnx", status=1).err
-    assert err.startswith("cannot compile net.onnx for cpu, in the pass kernels\n")
+    assert err.startswith("cannot compile net.onnx for cpu, in the pass plan\n")
     assert re.search(r"KeyError: 'planted'\n  while building conv1x1_2 \(from right\)", err)
 
 

@@ -2,16 +2,12 @@ import pytest
 
 from tests.support.graphs import check, model_of, weights
 from treadle.graph import ops
-from treadle.ir.index import Symbol
-from treadle.kernels.frame import Machine
-from treadle.plan.host import Host
+from treadle.plan.program import plan
 from treadle.targets import parse_target
 
 
 def planned(function, *inputs):
-    host = Host(Machine(parse_target("cpu"), "default", Symbol("threads", low=1)), {})
-    host.entry(model_of(function, *inputs).graph)
-    return host
+    return plan(model_of(function, *inputs), parse_target("cpu"), "default")
 
 
 def residual_network(x, layers=6):
@@ -26,13 +22,13 @@ def residual_network(x, layers=6):
 
 @pytest.mark.parametrize("rows", [40, "n"])
 def test_a_residual_stream_is_updated_in_place(rows):
-    assert len(planned(residual_network, (rows, 32)).region.arena.slots) == 2
+    assert len(planned(residual_network, (rows, 32)).arena.slots) == 2
     check(residual_network, (rows, 32), sizes=[{"n": 1}, {"n": 300}], tolerance=1e-3)
 
 
 def test_equal_layers_share_their_code():
-    host = planned(residual_network, (40, 32))
-    assert (len(host.sites), len({site.kernel for site in host.sites.entries})) == (14, 3)
+    program = planned(residual_network, (40, 32))
+    assert (len(program.sites), len({site.kernel for site in program.sites})) == (14, 3)
 
 
 def test_an_operand_of_the_product_is_not_overwritten():
@@ -44,5 +40,5 @@ def test_an_operand_of_the_product_is_not_overwritten():
 
 
 def test_a_constant_is_stored_only_in_the_layout_that_is_used():
-    host = planned(lambda x: ops.matmul(x, weights(100, 64)), (8, 100))
-    assert host.weights.size == 100 * 64 * 4
+    program = planned(lambda x: ops.matmul(x, weights(100, 64)), (8, 100))
+    assert program.weight_bytes == 100 * 64 * 4

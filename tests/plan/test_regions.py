@@ -5,7 +5,7 @@ from tests.frontends.onnx.texts import parse
 from tests.support.graphs import artifact_of, assert_close, engines, normal
 from treadle.errors import Error, InputError
 from treadle.frontends.onnx.importer import import_model
-from treadle.plan import regions
+from treadle.plan import host
 from treadle.reports.describe import arena_for
 
 PAIRS = """(float[n] x, bool outer, bool inner) => (y) <int64[1] one = {1}> {
@@ -35,7 +35,7 @@ def inputs(size, outer, inner):
 
 @pytest.mark.parametrize("target", ["cpu", "gfx90a", "ve"])
 def test_branches_within_the_arena_and_beyond_it(monkeypatch, target):
-    monkeypatch.setattr(regions, "MOST_RESERVED_BYTES", 8000)
+    monkeypatch.setattr(host, "MOST_RESERVED_BYTES", 8000)
     evaluate, run = engines(import_model(parse(PAIRS)), target)
     for case in [(5, True, True), (70, True, True), (70, True, False), (70, False, True)]:
         assert_close(run(inputs(*case))["y"], evaluate(inputs(*case))["y"])

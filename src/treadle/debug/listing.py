@@ -16,7 +16,8 @@ from treadle.ir.nodes import Function
 from treadle.ir.pass_runner import PASSES, Passes, check_names
 from treadle.ir.program import Program
 from treadle.ir.text import show
-from treadle.plan.program import Plan
+from treadle.plan import text as plan_text
+from treadle.plan.steps import Plan
 from treadle.targets import MathMode, Target, host_target
 
 __all__ = ["Listing", "with_callees"]
@@ -34,7 +35,7 @@ class Listing:
         write: Callable[[str], None],
     ) -> None:
         check_names(after, (*PASSES, "all"), "to print after")
-        # A graph has no kernels yet.
+        # Only from here on can one kernel be shown alone.
         every = PASSES[PASSES.index("kernels") :] if kernel else PASSES
         self.after = every if "all" in after else after
         self._kernel, self._target, self._math, self._write = kernel, target, math, write
@@ -53,8 +54,10 @@ class Listing:
                 self._print(name, lambda: graph_text.show(result))
             case Graph() if model := self._model:
                 self._print(name, lambda: graph_text.show(replace(model, graph=result)))
-            case Plan(program) | (Program() as program):
-                self.start_from(program.functions)
+            case Plan():
+                self._print(name, lambda: plan_text.show(result))
+            case Program():
+                self.start_from(result.functions)
             case list():
                 self._compiled(result)
 

@@ -22,7 +22,7 @@ from treadle.ir.operations import OPERATIONS
 from treadle.kernels.group import Group
 from treadle.module import Module
 from treadle.plan.probes import Probe
-from treadle.plan.program import Plan
+from treadle.plan.steps import Plan
 
 __all__ = ["Diagnosis", "FirstNan", "Step", "diagnose"]
 
@@ -78,7 +78,7 @@ def diagnose(
         results[name] = result
 
     built = build(source, replace(options, probed=True), watch=keep)
-    plan = results["kernels"]
+    plan = results["plan"]
     assert isinstance(plan, Plan)
     outputs = list(Module(built.artifact, threads, device).run(inputs).values())
     judge = _Judge(plan, outputs[len(plan.model.output_names) :], tolerance)
@@ -118,7 +118,7 @@ class _Judge:
         return expected if found and not _is_close_call(probe, found) else actual
 
     def diagnosis(self) -> Diagnosis:
-        probes, launches = self._plan.probes, len(self._plan.program.sites)
+        probes, launches = self._plan.probes, len(self._plan.sites)
         nan = next((self._nans[p.value] for p in probes if p.value in self._nans), None)
         wrong = [(p, self._differences[p.value]) for p in probes if p.value in self._differences]
         if not wrong:
@@ -127,7 +127,7 @@ class _Judge:
         return Diagnosis(launches, self._step(probe), found, _is_close_call(probe, found), nan=nan)
 
     def _step(self, probe: Probe) -> Step:
-        kernels = dict.fromkeys(self._plan.program.sites[site].kernel for site in probe.sites)
+        kernels = dict.fromkeys(self._plan.sites[site].kernel for site in probe.sites)
         control = "" if isinstance(probe.step, Group) else type(probe.step.op).__name__
         return Step(tuple(kernels), probe.step.sources, probe.sites.start + 1, control)
 

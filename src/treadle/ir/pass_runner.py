@@ -15,7 +15,7 @@ __all__ = ["OPTIONAL", "PASSES", "Passes", "Watch", "check_names"]
 #: In order. Each has a result that can be printed.
 PASSES = (
     *("import", "recognize", "regroup", "widen", "decompose", "divide", "quantize", "relayout"),
-    *("kernels", "legalize", "emit", "llvm"),
+    *("plan", "kernels", "legalize", "emit", "llvm"),
 )
 #: The passes, and the parts of passes, without which a model is only slower.
 OPTIONAL = (

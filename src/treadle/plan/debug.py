@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from treadle.ir import abi, bounds
+from treadle.ir import abi, bounds, traverse
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir import nodes as ir
@@ -47,18 +47,11 @@ class _Host:
     def block(self, block: ir.Block) -> ir.Block:
         b = Builder()
         for statement in block:
-            match statement:
-                case ir.Launch():
-                    b.source = statement.source
-                    self._launch(b, statement)
-                case ir.For() | ir.While():
-                    b.add(replace(statement, body=self.block(statement.body)))
-                case ir.If(_, then, otherwise):
-                    b.add(
-                        replace(statement, then=self.block(then), otherwise=self.block(otherwise))
-                    )
-                case _:
-                    b.add(statement)
+            if isinstance(statement, ir.Launch):
+                b.source = statement.source
+                self._launch(b, statement)
+            else:
+                b.add(traverse.map_blocks(statement, self.block))
         return b.finish()
 
     def _launch(self, b: Builder, launch: ir.Launch) -> None:

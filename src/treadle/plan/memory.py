@@ -10,32 +10,18 @@ import numpy as np
 from treadle.graph import nodes as g
 from treadle.graph.nodes import Value
 from treadle.ir import index as ix
-from treadle.ir import nodes as ir
-from treadle.ir.buffer import dense_strides
-from treadle.ir.dtypes import Array, DType
-from treadle.ir.index import Index
+from treadle.ir.dtypes import Array
+from treadle.ir.index import Index, Shape, Symbol
 from treadle.ir.program import ArenaMap, Tenant, Weight
 from treadle.ir.sizes import Values, roots_of
 from treadle.kernels.group import Group, constant_of
-from treadle.plan.sizes import largest
+from treadle.plan.sizes import bytes_of, largest
+from treadle.plan.steps import WEIGHTS, Branch, Buffer, Place, Region
 
 #: Stands in for a symbol when sizes are compared to choose a slot. Any choice is correct.
 USUAL_SIZE = 64
 #: Of the free slots, so that a choice takes no longer in a larger model.
 _MOST_CONSIDERED = 64
-
-
-def bytes_of(value: Value) -> Index:
-    return ix.product(value.shape) * value.dtype.size
-
-
-def bytes_spanned(group: Group, value: Value) -> Index:
-    """From a tensor's first element to the end of its last."""
-    if value not in group.wholes:
-        return bytes_of(value)
-    strides = dense_strides(group.wholes[value], group.minor[value])
-    last = ix.total((size - 1) * stride for size, stride in zip(value.shape, strides, strict=True))
-    return ix.maximum(last + 1, 0) * value.dtype.size
 
 
 class Weights:
@@ -47,7 +33,7 @@ class Weights:
         self.size = 0
         self._offsets: dict[Hashable, int] = {}
 
-    def offset(self, value: Value, packing: tuple[Callable[[Array], Array], int] | None) -> int:
+    def place(self, value: Value, packing: tuple[Callable[[Array], Array], int] | None) -> Place:
         array = constant_of(value)
         assert array is not None
         if (value, packing) not in self._offsets:
@@ -55,18 +41,18 @@ class Weights:
             self._offsets[value, packing] = self.size
             self.entries.append(Weight(self.size, lambda: pack(array)))
             self.size += -(-size // self._alignment) * self._alignment
-        return self._offsets[value, packing]
+        return Place(WEIGHTS, self._offsets[value, packing])
 
 
 @dataclass(eq=False)
 class Slot:
     """A stretch of the arena that holds one tensor after another."""
 
+    buffer: Buffer
     number: int = 0
     #: What it must hold, and the largest of those for a usual input.
     sizes: list[Index] = field(default_factory=list)
     usual: int = 0
-    pointer: ir.Var = field(default_factory=lambda: ir.Var(ir.pointer_to(DType.u8), "slot"))
 
     def widen(self, size: Index) -> None:
         if not self.sizes or not ix.at_most(size, self.sizes[-1]):
@@ -82,7 +68,10 @@ class Arena:
     """Slots, and not offsets, are planned, because they stay valid whatever the sizes come to."""
 
     def __init__(self) -> None:
-        self.slots: list[Slot] = []
+        self.scratch, self.scratch_stride = Slot(Buffer("scratch")), Symbol("scratch_stride")
+        self.branches: list[Branch] = []
+        self._shapes: dict[Shape, None] = {}
+        self._slots: list[Slot] = []
         self._free: list[Slot] = []
         self._past: list[Tenant[Index]] = []
         self._present: dict[Slot, Tenant[Index]] = {}
@@ -98,27 +87,48 @@ class Arena:
             slot = snug[-1] if snug else min(fitting or recent, key=lambda s: abs(s.usual - usual))
             del self._free[len(self._free) - len(recent) + recent.index(slot)]
         else:
-            slot = Slot(len(self.slots))
-            self.slots.append(slot)
+            slot = Slot(Buffer("slot"), len(self._slots))
+            self._slots.append(slot)
         slot.widen(size)
         slot.usual = max(slot.usual, usual)
         return slot
 
-    def hold(self, slot: Slot, size: Index, site: int) -> None:
+    def hold(self, slot: Slot, value: Value, site: int) -> None:
         """Notes that from this launch on, a slot that has been taken holds another tensor."""
         self._vacate(slot, site)
-        self._present[slot] = Tenant(slot.number, size, site, site)
+        self._present[slot] = Tenant(slot.number, bytes_of(value), site, site)
+        self._shapes[value.shape] = None
 
     def release(self, slot: Slot, site: int) -> None:
         self._vacate(slot, site)
         self._free.append(slot)
 
-    def map(self, scratch: Index) -> ArenaMap[Index]:
-        return ArenaMap(scratch, tuple(slot.size() for slot in self.slots), tuple(self._past))
+    def region(self) -> Region:
+        sizes = tuple(slot.size() for slot in self._slots)
+        return Region(
+            self.scratch.buffer,
+            self.scratch_stride,
+            tuple(slot.buffer for slot in self._slots),
+            ArenaMap(self.scratch.size(), sizes, tuple(self._past)),
+            tuple(self._shapes),
+            tuple(self.branches),
+        )
 
     def _vacate(self, slot: Slot, site: int) -> None:
         if tenant := self._present.pop(slot, None):
             self._past.append(replace(tenant, stop=site))
+
+
+def whole_map(region: Region) -> ArenaMap[Index]:
+    """For reports, which list the slots of each branch after those around it."""
+    own, no_rooms = region.map, {branch.room: 0 for branch in region.branches}
+    scratch, tenants = [own.scratch], list(own.tenants)
+    slots = [ix.substitute(size, no_rooms) for size in own.slots]
+    for inner in (whole_map(branch.region) for branch in region.branches):
+        tenants += (replace(each, slot=each.slot + len(slots)) for each in inner.tenants)
+        scratch.append(inner.scratch)
+        slots += inner.slots
+    return ArenaMap(largest(scratch), tuple(slots), tuple(tenants))
 
 
 def can_overwrite(group: Group, old: Value, new: Value) -> bool:

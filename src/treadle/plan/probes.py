@@ -16,7 +16,7 @@ from treadle.ir.buffer import dense_strides
 from treadle.ir.dtypes import Array
 from treadle.ir.index import Shape, Symbol
 from treadle.kernels.group import Group
-from treadle.plan.memory import bytes_spanned
+from treadle.plan.sizes import bytes_spanned
 
 
 @dataclass(frozen=True)

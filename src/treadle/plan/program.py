@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from treadle.graph.decompose import decompose, widen
@@ -16,20 +16,12 @@ from treadle.kernels.choices import Tuning
 from treadle.kernels.frame import Machine
 from treadle.plan.debug import instrument
 from treadle.plan.families import planning_for
-from treadle.plan.host import Host
-from treadle.plan.probes import Probe
+from treadle.plan.host import host_function
+from treadle.plan.memory import whole_map
+from treadle.plan.planner import decide
 from treadle.plan.selection import can_keep_whole
+from treadle.plan.steps import Plan
 from treadle.targets.target import MathMode, Target
-
-
-@dataclass(frozen=True)
-class Plan:
-    """The result of the pass `kernels`."""
-
-    program: Program
-    #: As the kernels compute it.
-    model: Model
-    probes: tuple[Probe, ...]
 
 
 def plan(
@@ -50,31 +42,29 @@ def plan(
     graph = passes.run("decompose", decompose, graph, partial(can_keep_whole, machine=machine))
     for name, improve in planning.passes.items():
         graph = passes.improve(name, partial(improve, machine), graph)
-    return passes.run(
-        "kernels", _build, replace(model, graph=graph), machine, tuning, probed
-    ).program
+    model, tuning = replace(model, graph=graph), tuning or Tuning()
+    decided = passes.run("plan", decide, model, machine, tuning, probed)
+    return passes.run("kernels", _program, decided)
 
 
-def _build(model: Model, machine: Machine, tuning: Tuning | None, probed: bool) -> Plan:
-    graph, names = model.graph, (*model.output_names, *model.input_names)
-    host = Host(machine, dict(zip((*graph.outputs, *graph.inputs), names, strict=True)), tuning)
-    entry = host.entry(graph, probed=probed)
+def _program(plan: Plan) -> Program:
+    model, graph = plan.model, plan.model.graph
     # A probe's name is longer than any output's, so that the two cannot clash.
     stem = max(model.output_names, key=len, default="")
-    probe_names = [f"{stem} probe {number}" for number in range(len(host.probes))]
+    probe_names = [f"{stem} probe {number}" for number in range(len(plan.probes))]
     program = Program(
-        functions=(entry, *host.kernels.functions()),
+        functions=(host_function(plan), *plan.kernels),
         inputs=describe(model.input_names, graph.inputs),
         outputs=describe(model.output_names, graph.outputs)
-        + describe(probe_names, [probe.memory for probe in host.probes]),
-        weights=tuple(host.weights.entries),
-        weight_bytes=host.weights.size,
-        checks=tuple(host.checks),
-        sites=tuple(host.sites.entries),
+        + describe(probe_names, [probe.memory for probe in plan.probes]),
+        weights=plan.weights,
+        weight_bytes=plan.weight_bytes,
+        checks=plan.checks,
+        sites=plan.sites,
         operators=model.operators,
-        arena=host.arena_map(),
+        arena=whole_map(plan.region),
     )
-    return Plan(instrument(program) if machine.target.debug else program, model, tuple(host.probes))
+    return instrument(program) if plan.machine.target.debug else program
 
 
 def describe(names: Sequence[str], values: Sequence[Value]) -> tuple[TensorInfo, ...]:

@@ -11,7 +11,7 @@ from treadle.ir.index import Index
 from treadle.ir.program import LaunchSite
 from treadle.ir.sizes import spelled
 from treadle.kernels.group import Group
-from treadle.plan.memory import bytes_of
+from treadle.plan.sizes import bytes_of
 
 
 class Sites:

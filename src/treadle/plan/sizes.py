@@ -5,21 +5,24 @@ Every tensor then has few enough elements that no index into it can overflow.
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 
 from treadle.graph.liveness import defined_symbols, indices_in
-from treadle.graph.nodes import Graph, Node
+from treadle.graph.nodes import Graph, Node, Value
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir import nodes as ir
 from treadle.ir import traverse
+from treadle.ir.buffer import dense_strides
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Shape, Symbol
 from treadle.ir.nodes import Block, Expr, Stmt
 from treadle.ir.sizes import Named, may_overflow, names_in, roots_of
+from treadle.kernels.group import Group
 
 #: No sum and no number of elements is larger. That leaves room for the few that an index adds up.
 MOST_MAGNITUDE = 1 << 60
@@ -40,11 +43,6 @@ class Risks:
             "a size that the model computes from these inputs is beyond 2^60, and could overflow. "
             "Give the inputs sizes that the model was made for."
         )
-
-    def is_too_large(self) -> Iterator[Expr]:
-        """Conditions in floating point, which cannot overflow."""
-        for amount in (*map(_magnitude, self.sums), *map(elements, self.shapes)):
-            yield ex.apply("lt", float(MOST_MAGNITUDE), amount)
 
 
 def risks_of(graph: Graph) -> dict[Node | None, Risks]:
@@ -69,7 +67,7 @@ def risks_of(graph: Graph) -> dict[Node | None, Risks]:
     ):
         place_of(each).sums.append(each)
     for shape in dict.fromkeys(value.shape for node in graph.nodes for value in node.outputs):
-        if _most_elements(shape) > MOST_MAGNITUDE:
+        if math.prod(ix.range_of(size)[1] for size in shape) > MOST_MAGNITUDE:
             place_of(*shape).shapes.append(shape)
     return risks
 
@@ -103,6 +101,19 @@ def with_names_defined(body: Block) -> Block:
     return completed(body) if missing else body
 
 
+def bytes_of(value: Value) -> Index:
+    return ix.product(value.shape) * value.dtype.size
+
+
+def bytes_spanned(group: Group, value: Value) -> Index:
+    """From a tensor's first element to the end of its last."""
+    if value not in group.wholes:
+        return bytes_of(value)
+    strides = dense_strides(group.wholes[value], group.minor[value])
+    last = ix.total((size - 1) * stride for size, stride in zip(value.shape, strides, strict=True))
+    return ix.maximum(last + 1, 0) * value.dtype.size
+
+
 def largest(sizes: Sequence[Index]) -> Index:
     """A balanced tree of maxima, so that it is not as deep as the model."""
     if len(sizes) <= 1:
@@ -115,17 +126,10 @@ def elements(shape: Sequence[Index]) -> Expr:
     return reduce(ex.mul, [ex.convert(ex.as_expr(n), DType.f64) for n in shape or (1,)])
 
 
-def _magnitude(index: Index) -> Expr:
-    """Its terms, each taken as positive."""
+def magnitude(index: Index) -> Expr:
+    """Its terms, each taken as positive, added up as floats."""
     terms = [
         ex.mul(ex.apply("abs", elements(atoms)), float(min(abs(factor), 2 * MOST_MAGNITUDE)))
         for atoms, factor in ix.terms_of(index)
     ]
     return reduce(ex.add, terms)
-
-
-def _most_elements(shape: Shape) -> int:
-    count = 1
-    for size in shape:
-        count *= ix.range_of(size)[1]
-    return count

@@ -16,7 +16,6 @@ from treadle.ir.text import show
 from treadle.measure.profile import BandwidthMeter, measure_brief_peak
 from treadle.measure.timing import place_of
 from treadle.module import KernelProfile, Module
-from treadle.plan.program import Plan
 from treadle.reports.describe import arena_for, describe
 from treadle.runtime import Signature
 from treadle.runtime.families import is_simulator, runs_here
@@ -51,8 +50,8 @@ class Listings:
         self._program: Program | None = None
 
     def watch(self, name: str, result: object, seconds: float) -> None:
-        if isinstance(result, Plan | Program):
-            self._program = result.program if isinstance(result, Plan) else result
+        if isinstance(result, Program):
+            self._program = result
         elif isinstance(result, list) and self._program:
             objects: dict[str, CompiledObject] = {each.name: each for each in result}
             for kernel in {site.kernel for site in self._program.sites}:

@@ -1,0 +1,286 @@
+"""Decides a model's plan: which kernels run, where each tensor lies, and what is checked when."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from treadle.errors import InternalError
+from treadle.graph import nodes as g
+from treadle.graph.nodes import Graph, Model, Node, Value
+from treadle.ir import abi
+from treadle.ir import index as ix
+from treadle.ir.index import Index, Symbol
+from treadle.ir.sizes import roots_of
+from treadle.kernels.choices import Tuning
+from treadle.kernels.frame import Machine
+from treadle.kernels.group import Group, Operand, constant_of
+from treadle.plan import steps as s
+from treadle.plan.chains import join_chains
+from treadle.plan.concats import Piece, remove_concats
+from treadle.plan.families import planning_for
+from treadle.plan.fusion import fuse
+from treadle.plan.layout import choose_layouts
+from treadle.plan.memory import Arena, Slot, Weights, can_overwrite
+from treadle.plan.probes import Probe
+from treadle.plan.selection import Kernels
+from treadle.plan.sites import Sites
+from treadle.plan.sizes import MOST_MAGNITUDE, Risks, bytes_of, bytes_spanned, risks_of
+from treadle.plan.steps import Block, Place
+
+
+def decide(model: Model, machine: Machine, tuning: Tuning, probed: bool) -> s.Plan:
+    shared, arena = _Shared(model, machine, tuning), Arena()
+    inputs = tuple(Block("input", x.shape, bytes_of(x)) for x in model.graph.inputs)
+    run = _Run(shared, arena, model.graph, map(Place, inputs), "host")
+    run.refuse_overflow(Risks([size * (MOST_MAGNITUDE // ix.MOST_SIZE) for size in shared.known]))
+    body = run.body(probed)
+    return s.Plan(
+        model=model,
+        machine=machine,
+        inputs=inputs,
+        body=replace(body, outputs=(*body.outputs, *run.probes.values())),
+        region=arena.region(),
+        alignment=shared.alignment,
+        gap=shared.planning.stagger_bytes,
+        kernels=tuple(shared.kernels.functions()),
+        probes=tuple(run.probes),
+        weights=tuple(shared.weights.entries),
+        weight_bytes=shared.weights.size,
+        checks=tuple(shared.checks),
+        sites=tuple(shared.sites.entries),
+    )
+
+
+class _Shared:
+    """The kernels, weights, checks and launch sites that a model's graphs have between them."""
+
+    def __init__(self, model: Model, machine: Machine, tuning: Tuning) -> None:
+        self.machine, self.planning = machine, planning_for(machine.target)
+        # A tensor starts a line of memory, or a wave's accesses would straddle one line more.
+        self.alignment = max(abi.ALIGNMENT, machine.target.line_bytes)
+        self.kernels, self.weights = Kernels(machine, tuning), Weights(self.alignment)
+        self.checks: list[tuple[str, ...]] = []
+        self.sites = Sites(self.is_known)
+        graph, names = model.graph, (*model.output_names, *model.input_names)
+        self._names = dict(zip((*graph.outputs, *graph.inputs), names, strict=True))
+        #: The symbols that are known on entry. Only sizes made of these can be in the arena.
+        #: Each has the words that tell a user where it comes from.
+        self.known: dict[Symbol, str] = {}
+        for value in graph.inputs:
+            for axis, size in enumerate(value.shape):
+                if isinstance(size, Symbol):
+                    self.known.setdefault(size, f"axis {axis} of input {self._names[value]!r}")
+
+    def is_known(self, *sizes: Index) -> bool:
+        return roots_of(*sizes) <= self.known.keys()
+
+    def check(self, *message: str) -> int:
+        self.checks.append(message)
+        return len(self.checks) - 1
+
+    def requirement(self, op: g.Require) -> s.Require:
+        pieces = [""]
+        numbers: list[Index] = []
+        for part in (*op.message, *self._causes(op)):
+            if isinstance(part, str | int) or len(numbers) == abi.DETAILS:
+                pieces[-1] += str(part)
+            else:
+                numbers.append(part)
+                pieces.append("")
+        return s.Require(self.check(*pieces), op.left, op.relation, op.right, tuple(numbers))
+
+    def _causes(self, op: g.Require) -> list[str | Index]:
+        """The part of a failed check's message that names the inputs' dimensions behind it."""
+        involved = roots_of(op.left, op.right)
+        parts: list[str | Index] = []
+        for size, place in self.known.items():
+            if size in involved:
+                parts += ", and " if parts else "\n  Here, ", f"{place} ({size}) has size ", size
+        return [*parts, ". Give the inputs sizes that the model was made for."] if parts else []
+
+    def span(self, group: Group, operand: Operand) -> tuple[str, Index]:
+        """The name and the bytes of the tensor that an argument points to."""
+        value = group.tensors[operand.tensor]
+        size = operand.packing[1] if operand.packing else bytes_spanned(group, value)
+        if value in self._names:
+            return self._names[value], size
+        if constant_of(value) is not None:
+            return f"constant {operand.tensor} of {', '.join(group.sources[:1])}", size
+        if value.node is None:
+            return "argument of a subgraph", size
+        return f"result of {', '.join(value.node.sources[-1:])}", size
+
+
+class _Run:
+    """The steps for one graph. It borrows its inputs, and each output is a block of its own."""
+
+    def __init__(
+        self, shared: _Shared, arena: Arena, graph: Graph, inputs: Iterable[Place], source: str
+    ) -> None:
+        self.shared, self.arena, self.graph, self.source = shared, arena, graph, source
+        self.machine, self.sites = shared.machine, shared.sites
+        self.places = dict(zip(graph.inputs, inputs, strict=True))
+        #: The memory that this graph must give back.
+        self.owned: dict[Value, Slot | Block] = {}
+        self.pieces: dict[Value, Piece] = {}
+        self.probes: dict[Probe, Block] = {}
+        self.steps: list[s.Step] = []
+
+    def body(self, probed: bool = False) -> s.Body:
+        graph, outer, parts = self.graph, self.source, self._parts()
+        last_part = {value: part for part in parts for value in self._touched(part)}
+        risks = risks_of(graph)
+        unchecked = risks[None]
+        for part in parts:
+            # The model's own checks come first, because they say more.
+            if not (isinstance(part, Node) and isinstance(part.op, g.Require)):
+                self.refuse_overflow(unchecked)
+                unchecked = risks[part] if isinstance(part, Node) else Risks()
+            ending = [
+                x for x in self._touched(part) if last_part[x] is part and x not in graph.outputs
+            ]
+            self.source, first_site = ", ".join(part.sources[:1]), len(self.sites)
+            if isinstance(part, Group):
+                for value in part.outputs:
+                    self._make_room(value, part, ending)
+                self._launch(part)
+            else:
+                self._add(self._on_host(part))
+            for value in part.outputs if probed else ():
+                probe = Probe.of(value, part, range(first_site, len(self.sites)))
+                self.probes[probe] = self._copy(probe.memory, self._place(value))
+            for value in filter(self.owned.__contains__, ending):
+                if isinstance(memory := self.owned.pop(value), Slot):
+                    self.arena.release(memory, len(self.sites))
+                else:
+                    self._add(s.Free(memory))
+        self.refuse_overflow(unchecked)
+        self.source = outer
+        outputs = tuple(map(self._hand_over, graph.outputs))
+        return s.Body(tuple(self.steps), outputs)
+
+    def refuse_overflow(self, risks: Risks) -> None:
+        if risks.sums or risks.shapes:
+            number = self.shared.check(risks.message)
+            self._add(s.RefuseOverflow(number, tuple(risks.sums), tuple(risks.shapes)))
+
+    def _add(self, step: s.Step) -> None:
+        self.steps.append(replace(step, source=self.source))
+
+    def _parts(self) -> Sequence[Group | Node]:
+        graph, machine, planning = self.graph, self.machine, self.shared.planning
+        minor = choose_layouts(graph, rows_keep_layout=planning.rows_keep_layout)
+        parts = fuse(graph, minor, machine.lanes(), epilogues="epilogues" not in machine.disabled)
+        if planning.joins_chains and "chains" not in machine.disabled:
+            parts = join_chains(parts, graph.outputs, machine.target)
+        if planning.removes_concats and "concats" not in machine.disabled:
+            parts, self.pieces = remove_concats(parts, graph.outputs, self.shared.is_known)
+        return parts
+
+    def _touched(self, part: Group | Node) -> Iterable[Value]:
+        """The tensors whose memory it uses."""
+        values = *part.inputs, *part.outputs
+        return dict.fromkeys(self.pieces[x].whole if x in self.pieces else x for x in values)
+
+    def _make_room(self, value: Value, group: Group, ending: Sequence[Value]) -> None:
+        if piece := self.pieces.get(value):
+            if piece.whole not in self.places:
+                self._use_slot(piece.whole, self.arena.take(bytes_of(piece.whole)))
+            return
+        if value in self.graph.outputs or not self.shared.is_known(*value.shape):
+            self._add(s.Allocate(self._own(value)))
+            return
+        wholes = {self.pieces[x].whole for x in group.inputs if x in self.pieces}
+        spent = (x for x in group.inputs if x in ending and isinstance(self.owned.get(x), Slot))
+        fitting = (x for x in spent if x not in wholes and can_overwrite(group, x, value))
+        old = None if "in-place" in self.machine.disabled else next(fitting, None)
+        slot = self.owned.pop(old) if old else self.arena.take(bytes_of(value))
+        assert isinstance(slot, Slot)
+        self._use_slot(value, slot)
+
+    def _use_slot(self, value: Value, slot: Slot) -> None:
+        self.places[value], self.owned[value] = Place(slot.buffer), slot
+        self.arena.hold(slot, value, len(self.sites))
+
+    def _own(self, value: Value) -> Block:
+        self.owned[value] = block = _block_for(value)
+        self.places[value] = Place(block)
+        return block
+
+    def _copy(self, value: Value, original: Place) -> Block:
+        self._add(s.Copy(block := _block_for(value), original))
+        return block
+
+    def _hand_over(self, value: Value) -> Block:
+        block = self.owned.pop(value, None)
+        return block if isinstance(block, Block) else self._copy(value, self._place(value))
+
+    def _place(self, value: Value) -> Place:
+        if piece := self.pieces.get(value):
+            return Place(self.places[piece.whole].buffer, piece.offset_bytes)
+        if constant_of(value) is None:
+            return self.places[value]
+        return self.shared.weights.place(value, None)
+
+    def _launch(self, group: Group) -> None:
+        if all(0 in value.shape for value in group.outputs):
+            return
+        shared, target, threads = self.shared, self.machine.target, self.machine.threads
+        kernel = shared.kernels.kernel_for(group)
+        arguments: list[Place | Index] = []
+        for operand in kernel.operands:
+            value, packing = group.tensors[operand.tensor], operand.packing
+            place = shared.weights.place(value, packing) if packing else self._place(value)
+            arguments.append(replace(place, dtype=value.dtype))
+        # An empty result needs no work, and the count of its tasks may have divided by zero.
+        filled = ix.product(ix.minimum(size, 1) for size in group.root.outputs[0].shape)
+        is_checked = target.debug or target.family.has_simulator
+        spans = [shared.span(group, operand) for operand in kernel.operands if is_checked]
+        name, extents = kernel.function.name, [size for _, size in spans]
+        site, block = self.sites.add(name, group, tuple(each for each, _ in spans)), None
+        if kernel.function.workgroup is None:  # A device kernel takes no scratch memory.
+            stride = kernel.scratch_bytes * filled
+            if shared.is_known(stride):
+                self.arena.scratch.widen(stride)
+                stride = self.arena.scratch_stride
+            else:
+                self._add(s.Allocate(block := Block("block", (), stride * threads)))
+            arguments[:0] = Place(block or self.arena.scratch.buffer), stride
+            extents[:0] = [stride * threads] if is_checked else []
+        tasks, passed = kernel.tasks * filled, (*arguments, *kernel.symbols)
+        self._add(s.Launch(name, tasks, passed, site, tuple(extents)))
+        if block:
+            self._add(s.Free(block))
+
+    def _on_host(self, node: Node) -> s.Step:
+        arguments = [self._place(value) for value in node.inputs]
+        results = tuple(map(self._own, node.outputs))
+        match node.op:
+            case g.Require():
+                return self.shared.requirement(node.op)
+            case g.ReadSize(symbol):
+                return s.ReadSize(symbol, arguments[0])
+            case g.If(then, otherwise, defines):
+                first, second = (self._branch(each, arguments[1:]) for each in (then, otherwise))
+                return s.If(arguments[0], first, second, results, defines)
+            case g.Loop(graph, varying, defines, stacked):
+                count = len(results) - stacked
+                copies = tuple(map(s.Copy, map(_block_for, node.inputs[:count]), arguments))
+                carried = tuple(map(_block_for, graph.inputs[:count]))
+                inputs = *map(Place, carried), *arguments[count:]
+                body = _Run(self.shared, self.arena, graph, inputs, self.source).body()
+                return s.Loop(copies, carried, varying, body, results, defines)
+        raise InternalError(f"the host cannot run {type(node.op).__name__}")
+
+    def _branch(self, graph: Graph, arguments: Sequence[Place]) -> s.Branch:
+        inner = Arena()
+        body = _Run(self.shared, inner, graph, arguments, self.source).body()
+        slot = self.arena.take(room := Symbol("room"))
+        self.arena.release(slot, len(self.sites))
+        self.arena.branches.append(s.Branch(body, inner.region(), slot.buffer, room, self.source))
+        return self.arena.branches[-1]
+
+
+def _block_for(value: Value) -> Block:
+    return Block("block", value.shape, bytes_of(value))

@@ -1,0 +1,191 @@
+"""The plan of a run, as data: its buffers, how long each lives, its launches and its checks.
+
+`planner` decides it, `text` prints it, and `host` spells it in loop IR.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from treadle.graph.nodes import Model
+from treadle.ir.dtypes import DType
+from treadle.ir.index import Index, Shape, Symbol
+from treadle.ir.nodes import Function
+from treadle.ir.program import ArenaMap, LaunchSite, Weight
+from treadle.kernels.frame import Machine
+from treadle.plan.probes import Probe
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """A stretch of memory, whose address only a run knows."""
+
+    kind: Literal["weights", "scratch", "slot", "input", "block"]
+
+
+@dataclass(frozen=True, eq=False)
+class Block(Buffer):
+    """One that holds a single tensor: an input, or what is allocated in mid-run."""
+
+    shape: Shape
+    size: Index
+
+
+WEIGHTS = Buffer("weights")
+
+
+@dataclass(frozen=True)
+class Place:
+    buffer: Buffer
+    #: In bytes.
+    offset: Index = 0
+    #: What a kernel takes it to hold.
+    dtype: DType = DType.u8
+
+
+@dataclass(frozen=True)
+class Step:
+    #: The node of the model that it is for.
+    source: str = field(default="", kw_only=True)
+
+
+@dataclass(frozen=True)
+class Allocate(Step):
+    block: Block
+
+
+@dataclass(frozen=True)
+class Copy(Step):
+    """Allocates the block too."""
+
+    block: Block
+    original: Place
+
+
+@dataclass(frozen=True)
+class Free(Step):
+    block: Block
+
+
+@dataclass(frozen=True)
+class Launch(Step):
+    kernel: str
+    tasks: Index
+    arguments: tuple[Place | Index, ...]
+    site: int
+    #: The bytes that the kernel may touch from each place, if its accesses are checked.
+    extents: tuple[Index, ...]
+
+
+@dataclass(frozen=True)
+class ReadSize(Step):
+    symbol: Symbol
+    place: Place
+
+
+@dataclass(frozen=True)
+class Check(Step):
+    """If it fails, the run ends with this one of the plan's `checks`."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class Require(Check):
+    left: Index
+    relation: Literal["eq", "le"]
+    right: Index
+    #: The numbers in its message.
+    details: tuple[Index, ...]
+
+
+@dataclass(frozen=True)
+class RefuseOverflow(Check):
+    sums: tuple[Index, ...]
+    shapes: tuple[Shape, ...]
+
+
+@dataclass(frozen=True)
+class Body:
+    """The steps for one graph. Whatever runs it owns the outputs afterwards."""
+
+    steps: tuple[Step, ...]
+    outputs: tuple[Block, ...]
+
+
+@dataclass(frozen=True)
+class Region:
+    """Slots and the threads' scratch memory, which share one stretch of memory."""
+
+    scratch: Buffer
+    #: Stands for the bytes from one thread's scratch memory to the next one's.
+    scratch_stride: Symbol
+    slots: tuple[Buffer, ...]
+    #: Their sizes, and the lifetimes of the tensors in them.
+    map: ArenaMap[Index]
+    #: Of those tensors.
+    shapes: tuple[Shape, ...]
+    #: Those that have room in one of the slots.
+    branches: tuple[Branch, ...]
+
+
+@dataclass(frozen=True)
+class Branch:
+    """It has a region of its own, so that it cannot fail a run that skips it."""
+
+    body: Body
+    region: Region
+    #: Of the region around it.
+    slot: Buffer
+    #: Stands for the bytes that it has there: all that it needs, or none.
+    room: Symbol
+    source: str
+
+
+@dataclass(frozen=True)
+class If(Step):
+    condition: Place
+    then: Branch
+    otherwise: Branch
+    #: The outputs of the branch that ran, whose shapes give the symbols in `defines`.
+    results: tuple[Block, ...]
+    defines: tuple[Symbol, ...]
+
+
+@dataclass(frozen=True)
+class Loop(Step):
+    """Runs while the first carried tensor is true, and frees what each pass leaves behind."""
+
+    first: tuple[Copy, ...]
+    #: What the body finds, whose shapes give the symbols in `varying`.
+    carried: tuple[Block, ...]
+    varying: tuple[Symbol, ...]
+    #: Its outputs are what the next pass carries, and then a row for each stacked result.
+    body: Body
+    #: What was carried last, whose shapes give the symbols in `defines`, and then the stacks.
+    results: tuple[Block, ...]
+    defines: tuple[Symbol, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The result of the pass `plan`."""
+
+    #: As the kernels compute it.
+    model: Model
+    machine: Machine
+    inputs: tuple[Block, ...]
+    #: Its outputs are the model's, and then one for each of the `probes`.
+    body: Body
+    region: Region
+    #: In every region: what a slot's size is rounded up to, and the bytes left after it.
+    alignment: int
+    gap: int
+    kernels: tuple[Function, ...]
+    probes: tuple[Probe, ...]
+    #: These four are as in a `Program`.
+    weights: tuple[Weight, ...]
+    weight_bytes: int
+    checks: tuple[tuple[str, ...], ...]
+    sites: tuple[LaunchSite, ...]
