@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from treadle.frontends.mlir.location import Location
 from treadle.frontends.mlir.ranges import modular
 from treadle.frontends.mlir.syntax import MemrefType, Operation
-from treadle.frontends.mlir.text import Location
 from treadle.ir import index as ix
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Shape

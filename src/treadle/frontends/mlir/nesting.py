@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 
 from treadle.errors import ModelError
-from treadle.frontends.mlir.text import Location, MlirFile
+from treadle.frontends.mlir.location import Location, Text
 
 _DEEPEST = 1000
 #: Aliases of aliases can double in length at each step. One may stand for this many others.
@@ -36,7 +36,7 @@ class _Tree:
         self.height = max(self.height, self.tallest_operand + self.operators)
 
 
-def check_nesting(file: MlirFile, text: str) -> None:
+def check_nesting(file: Text, text: str) -> None:
     """`text` is the file's, with parts blanked."""
     # The first is the alias that is being defined, if one is.
     path, aliases, is_defining = [_Tree()], dict[str, _Tree](), False
@@ -72,7 +72,7 @@ def check_nesting(file: MlirFile, text: str) -> None:
             raise _error(file, text, token.start(), cause)
 
 
-def _error(file: MlirFile, text: str, position: int, cause: str) -> ModelError:
+def _error(file: Text, text: str, position: int, cause: str) -> ModelError:
     column = len(text[text.rfind("\n", 0, position) + 1 : position].encode()) + 1
     location = Location(file, text.count("\n", 0, position) + 1, column)
     return location.error(cause, "Make it flatter, as with smaller functions or several maps.")

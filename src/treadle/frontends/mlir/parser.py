@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from iree.compiler import ir as mlir
 
+from treadle.frontends.mlir.location import Location, Text
 from treadle.frontends.mlir.nesting import check_nesting
 from treadle.frontends.mlir.ranges import MOST_ELEMENTS
 from treadle.frontends.mlir.syntax import (
@@ -22,7 +23,6 @@ from treadle.frontends.mlir.syntax import (
     Type,
     Value,
 )
-from treadle.frontends.mlir.text import Location, MlirFile
 from treadle.ir.dtypes import Array, DType
 from treadle.ir.nodes import Scope
 
@@ -52,7 +52,7 @@ _AFFINE = {
 _TOKENS = re.compile(r'"(?:\\.|[^"\\\n])*"|//.*|(?:#[\w$.]+ *= *)?(?<![\w%@$.^#])loc\(|[()]')
 
 
-def parse(file: MlirFile, supported: Container[str]) -> Operation:
+def parse(file: Text, supported: Container[str]) -> Operation:
     """The file's module. Refuses the first operation or type that is not supported."""
     text, context = _without_locations(file.text), mlir.Context()
     check_nesting(file, text)

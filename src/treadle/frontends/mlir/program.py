@@ -13,12 +13,12 @@ from treadle.frontends.mlir.dialects.func import results_of, run_function
 from treadle.frontends.mlir.hoisting import hoist
 from treadle.frontends.mlir.host_access import map_memory
 from treadle.frontends.mlir.lifetimes import track_heap
+from treadle.frontends.mlir.location import Location, Text
 from treadle.frontends.mlir.memrefs import Memref, Root, layout_of, reach
 from treadle.frontends.mlir.parallel import distribute, vectorize
 from treadle.frontends.mlir.parser import parse
 from treadle.frontends.mlir.ranges import MOST_ELEMENTS
 from treadle.frontends.mlir.syntax import CALLS, FUNCTIONS, MemrefType, Operation, Value
-from treadle.frontends.mlir.text import Location, MlirFile
 from treadle.frontends.mlir.translator import Item, Translator
 from treadle.frontends.mlir.unit import Unit
 from treadle.ir import expr as ex
@@ -37,7 +37,7 @@ __all__ = ["translate"]
 _DEEPEST = 200
 
 
-def translate(file: MlirFile, target: Target, math: MathMode, checks_bounds: bool) -> Program:
+def translate(file: Text, target: Target, math: MathMode, checks_bounds: bool) -> Program:
     with suppress(RecursionError):
         program = _program(parse(file, SUPPORTED), Unit(target, math, checks_bounds))
         if all(_depth(each.body) <= _DEEPEST for each in program.functions):

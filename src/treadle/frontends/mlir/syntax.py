@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
-from treadle.frontends.mlir.text import Location
+from treadle.frontends.mlir.location import Location
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index
 from treadle.ir.nodes import Scope
