@@ -1,6 +1,4 @@
-"""Conversions and checks of what a model says: names, element types and operators' arguments."""
-
-from collections.abc import Collection, Sequence
+"""Conversions and checks of what a model says: element types and operators' arguments."""
 
 from onnx import TensorProto
 
@@ -26,19 +24,6 @@ _DTYPES: dict[int, DType] = {
     TensorProto.FLOAT: DType.f32,
     TensorProto.DOUBLE: DType.f64,
 }
-_MAX_NAME_LENGTH = 200
-#: A larger window, stride or block could overflow the arithmetic of positions.
-_MAX_EXTENT = 1 << 24
-
-
-def printable(name: str | bytes) -> str:
-    """A name from a model, made safe to show. Protobuf gives bytes for one that is not UTF-8."""
-    text = name.decode(errors="backslashreplace") if isinstance(name, bytes) else name
-    if len(text) > _MAX_NAME_LENGTH:
-        text = f"{text[: _MAX_NAME_LENGTH // 2]}...{text[-_MAX_NAME_LENGTH // 2 :]}"
-    if text.isprintable():
-        return text
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def element_type(code: int) -> DType:
@@ -73,30 +58,5 @@ def constant_int(x: Value, what: str) -> int:
     return constant_ints(ops.reshape(x, ()), what)[0]
 
 
-def check_choice(name: str, value: str | int, choices: Collection[str | int]) -> None:
-    if value not in choices:
-        raise ModelError(f"{name} is {value!r}, but must be one of {', '.join(map(repr, choices))}")
-
-
-def check_length(name: str, items: Collection[object], length: int) -> None:
-    if len(items) != length:
-        raise ModelError(f"{name} must have {length} entries, not {len(items)}")
-
-
-def check_extents(name: str, extents: Sequence[int], least: int = 1) -> None:
-    if not all(least <= extent <= _MAX_EXTENT for extent in extents):
-        raise ModelError(f"{name} is {list(extents)}, but must be from {least} to 2^24")
-
-
-def checked_within(x: Value, high: Index, what: str) -> Value:
-    """An integer tensor as i64, made sure to have only elements from 0 to `high`."""
-    ops.common_dtype([x], INTEGERS, what)
-    x = ops.cast(x, DType.i64)
-    outside = ops.either(ops.less(x, 0), ops.less(high, x))
-    found = ops.read_size(ops.cast(ops.reduce_all(outside, "max"), DType.i64), "outside", 0, 1)
-    ops.require(found, "eq", 0, f"the elements of {what} must be from 0 to ", high)
-    return x
-
-
 def checked_lengths(x: Value, count: Index, high: Index, what: str = "sequence_lens") -> Value:
-    return checked_within(ops.with_shape(x, (count,), what), high, what)
+    return ops.checked_within(ops.with_shape(x, (count,), what), high, what)

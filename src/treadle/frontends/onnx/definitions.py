@@ -13,8 +13,8 @@ from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto, OperatorS
 from onnx.defs import OpSchema
 
 from treadle.errors import ModelError
+from treadle.frontends.names import printable
 from treadle.frontends.onnx import operators  # noqa: F401  (fills the registry)
-from treadle.frontends.onnx.arguments import printable
 from treadle.frontends.onnx.registry import (
     BY_FUNCTION_BODY,
     NEWEST_OPSET,

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 import os
 import posixpath
 import stat
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,6 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from treadle.errors import ModelError
+from treadle.frontends.fingerprint import hash_bytes
 from treadle.frontends.onnx import impostors, wire
 from treadle.system.snapshots import Snapshot
 
@@ -24,8 +23,6 @@ if TYPE_CHECKING:
     from onnx import AttributeProto, GraphProto, ModelProto, TensorProto
 
     from treadle.ir.dtypes import Array
-
-_HASH_CHUNK_BYTES = 4 << 20
 
 
 class OnnxFile:
@@ -232,23 +229,6 @@ def _belongs_to(model: Path, data: Path) -> bool:
         if ancestor.match("models--*/snapshots")
         for store in ancestor.parents[:2]
     )
-
-
-def hash_bytes(files: Sequence[memoryview]) -> str:
-    """A hash of the hashes of chunks, so that every core takes part.
-
-    Without SHA instructions, BLAKE2b is twice as fast as SHA-256.
-    """
-    chunks = [
-        file[start : start + _HASH_CHUNK_BYTES]
-        for file in files
-        for start in range(0, len(file), _HASH_CHUNK_BYTES)
-    ]
-    root = hashlib.blake2b(repr([len(file) for file in files]).encode(), digest_size=32)
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        for digest in pool.map(lambda chunk: hashlib.blake2b(chunk).digest(), chunks):
-            root.update(digest)
-    return root.hexdigest()
 
 
 def _entries(tensor: TensorProto) -> dict[str, str]:

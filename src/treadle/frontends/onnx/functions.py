@@ -9,7 +9,8 @@ from onnx import FunctionProto, NodeProto, TypeProto, helper
 from onnx.defs import OpSchema
 
 from treadle.errors import ModelError
-from treadle.frontends.onnx.arguments import element_code, printable
+from treadle.frontends.names import printable
+from treadle.frontends.onnx.arguments import element_code
 from treadle.frontends.onnx.definitions import all_nodes
 from treadle.graph.nodes import Value
 

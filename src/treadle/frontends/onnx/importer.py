@@ -21,8 +21,9 @@ from onnx import (
 
 from treadle.errors import ModelError
 from treadle.frontends.binding import UNBOUND, Binding
+from treadle.frontends.names import printable
 from treadle.frontends.onnx import dependence, functions
-from treadle.frontends.onnx.arguments import element_type, printable
+from treadle.frontends.onnx.arguments import element_type
 from treadle.frontends.onnx.definitions import (
     Definition,
     Definitions,

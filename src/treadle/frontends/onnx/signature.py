@@ -6,7 +6,8 @@ from numbers import Integral
 from onnx import GraphProto, ValueInfoProto
 
 from treadle.errors import InputError, ModelError
-from treadle.frontends.onnx.arguments import element_type, printable
+from treadle.frontends.names import printable
+from treadle.frontends.onnx.arguments import element_type
 from treadle.graph import ops
 from treadle.graph.nodes import Value
 from treadle.ir.index import Index, Symbol

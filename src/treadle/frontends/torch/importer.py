@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from treadle.errors import ModelError
-from treadle.frontends.onnx.arguments import printable
+from treadle.frontends.names import printable
 from treadle.frontends.torch import (
     operators,  # noqa: F401  (it fills the table)
     strided,

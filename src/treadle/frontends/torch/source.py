@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 
 from treadle.errors import InputError, ModelError
 from treadle.frontends.binding import UNBOUND, Binding
-from treadle.frontends.onnx.files import hash_bytes
+from treadle.frontends.fingerprint import hash_bytes
 from treadle.frontends.torch.importer import import_graph, label
 from treadle.frontends.torch.registry import decompositions
 from treadle.frontends.torch.strided import addresses_an_input

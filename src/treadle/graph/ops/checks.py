@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Literal, TypeAlias
 
 from treadle.errors import ModelError
@@ -20,6 +20,8 @@ MessagePart: TypeAlias = "str | Index | Shape"
 
 #: No tensor has more elements, so that sizes and byte offsets cannot overflow.
 MAX_TENSOR_ELEMENTS = 1 << 48
+#: A larger window, stride or block could overflow the arithmetic of positions.
+_MAX_EXTENT = 1 << 24
 
 
 class NotConstantError(ModelError):
@@ -133,3 +135,18 @@ def common_dtype(values: Sequence[Value], allowed: frozenset[DType], what: str) 
     if dtype not in allowed:
         raise ModelError(f"{what} is not defined for {dtype}")
     return dtype
+
+
+def check_choice(name: str, value: str | int, choices: Collection[str | int]) -> None:
+    if value not in choices:
+        raise ModelError(f"{name} is {value!r}, but must be one of {', '.join(map(repr, choices))}")
+
+
+def check_length(name: str, items: Collection[object], length: int) -> None:
+    if len(items) != length:
+        raise ModelError(f"{name} must have {length} entries, not {len(items)}")
+
+
+def check_extents(name: str, extents: Sequence[int], least: int = 1) -> None:
+    if not all(least <= extent <= _MAX_EXTENT for extent in extents):
+        raise ModelError(f"{name} is {list(extents)}, but must be from {least} to 2^24")

@@ -119,6 +119,16 @@ def _reaches_its_bounds(indices: Value) -> bool:
     return match.constant(indices) is not None and match.static(indices.shape) is not None
 
 
+def checked_within(x: Value, high: Index, what: str) -> Value:
+    """An integer tensor as i64, made sure to have only elements from 0 to `high`."""
+    common_dtype([x], INTEGERS, what)
+    x = cast(x, DType.i64)
+    outside = either(less(x, 0), less(high, x))
+    found = read_size(cast(reduce_all(outside, "max"), DType.i64), "outside", 0, 1)
+    require(found, "eq", 0, f"the elements of {what} must be from 0 to ", high)
+    return x
+
+
 def take(x: Value, indices: Value, axis: int) -> Value:
     """As `numpy.take`. The caller makes sure that the i64 indices lie in [0, size)."""
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])

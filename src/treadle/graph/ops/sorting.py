@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from treadle.graph.folding import full
-from treadle.graph.nodes import Value
+from treadle.graph.nodes import Reducer, Value
 from treadle.graph.ops.arithmetic import (
     add,
     both,
@@ -23,12 +23,14 @@ from treadle.graph.ops.arithmetic import (
     sub,
     where,
 )
+from treadle.graph.ops.checks import checked_axis, common_dtype, require
 from treadle.graph.ops.control import loop
 from treadle.graph.ops.indexing import iota, take
 from treadle.graph.ops.reductions import reduce
 from treadle.graph.ops.views import (
     broadcast_to,
     flatten,
+    move_axis,
     reshape,
     slice_axis,
     unsqueeze,
@@ -36,6 +38,7 @@ from treadle.graph.ops.views import (
 )
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, at_most, ceildiv, minimum
+from treadle.ir.operations import NUMBERS
 
 #: Whether the items of one list of tensors come before those of another. There must be no ties.
 Order: TypeAlias = Callable[[Sequence[Value], Sequence[Value]], Value]
@@ -78,11 +81,22 @@ def sort_by(items: Sequence[Value], precedes: Order) -> Sequence[Value]:
     return loop([less(1, scalar(length)), scalar(1), scalar(1), *items], exchange)[3:]
 
 
-def top_k(x: Value, k: Index, *, largest: bool) -> tuple[Value, Value]:
-    """The first k of the sorted last axis, and their positions. Of equals, the earlier is first.
+def position_of(x: Value, reducer: Reducer, axis: int, *, last: bool = False) -> Value:
+    """Where the first, or the last, "max" or "min" of an axis is. The axis stays, with size 1."""
+    axis = checked_axis(axis, len(x.shape))
+    size = x.shape[axis]
+    require(1, "le", size, f"axis {axis} of ", x.shape, " is empty")
+    found = equal(x, reduce(x, reducer, [axis]))
+    found = either(found, is_nan(x)) if x.dtype.is_float else found
+    candidates = where(found, iota(size, axis, len(x.shape)), 0 if last else size - 1)
+    return reduce(candidates, "max" if last else "min", [axis])
 
-    The caller makes sure that the axis has k elements.
-    """
+
+def top_k(x: Value, k: Index, axis: int, *, largest: bool) -> list[Value]:
+    """The first k of a sorted axis, and their positions. Of equals, the earlier is first."""
+    common_dtype([x], NUMBERS, "TopK")
+    x = move_axis(x, axis, -1)
+    require(k, "le", x.shape[-1], "k is ", k, ", but the axis has ", x.shape[-1], " elements")
     rows = flatten(x, -1)
     length = rows.shape[1]
     if at_most(length, _LONG_ROW) or at_most(length, 8 * k):
@@ -90,7 +104,8 @@ def top_k(x: Value, k: Index, *, largest: bool) -> tuple[Value, Value]:
     else:
         positions = _first_positions(*_candidates(rows, k, largest), k, largest)
     shape = (*x.shape[:-1], k)
-    return reshape(_take_in_rows(rows, positions), shape), reshape(positions, shape)
+    found = _take_in_rows(rows, positions), positions
+    return [move_axis(reshape(each, shape), -1, axis) for each in found]
 
 
 def _first_positions(keys: Value, positions: Value, k: Index, largest: bool) -> Value:

@@ -1,6 +1,6 @@
 """The ONNX operators, by topic. Importing a module adds its operators to the registry."""
 
-from treadle.frontends.onnx.operators import (
+from treadle.frontends.onnx.operators import (  # noqa: F401
     activations,
     arithmetic,
     attention,
@@ -28,32 +28,3 @@ from treadle.frontends.onnx.operators import (
     transposed,
     windows,
 )
-
-__all__ = [
-    "activations",
-    "arithmetic",
-    "attention",
-    "bits",
-    "constants",
-    "containers",
-    "control",
-    "einsum",
-    "indexing",
-    "legacy",
-    "linear",
-    "microsoft",
-    "ngrams",
-    "normalization",
-    "qlinear",
-    "quantized",
-    "recurrent",
-    "reductions",
-    "resize",
-    "sampling",
-    "selection",
-    "shapes",
-    "signal",
-    "slicing",
-    "transposed",
-    "windows",
-]

@@ -2,14 +2,19 @@
 
 import numpy as np
 
-from treadle.frontends.onnx.arguments import check_choice
 from treadle.frontends.onnx.registry import operator
 from treadle.graph import ops
+from treadle.graph.formulas import activations
 from treadle.graph.nodes import Value
 from treadle.ir.dtypes import DType
 from treadle.ir.operations import FLOATS
 
 _F32_MAX = float(np.finfo(np.float32).max)
+
+operator("LeakyRelu", since=1)(activations.leaky_relu)
+operator("PRelu", since=7)(activations.prelu)
+operator("Swish", since=24, in_f32=True)(activations.swish)
+operator("Gelu", since=20)(activations.gelu)
 
 
 @operator("Relu", since=1)
@@ -27,16 +32,6 @@ def clip_by_attributes(x: Value, *, min: float = -_F32_MAX, max: float = _F32_MA
 def clip(x: Value, low: Value | None = None, high: Value | None = None) -> Value:
     x = ops.maximum(x, ops.reshape(low, ())) if low else x
     return ops.minimum(x, ops.reshape(high, ())) if high else x
-
-
-@operator("LeakyRelu", since=1)
-def leaky_relu(x: Value, *, alpha: float = 0.01) -> Value:
-    return prelu(x, ops.scalar(alpha, ops.common_dtype([x], FLOATS, "LeakyRelu")))
-
-
-@operator("PRelu", since=7)
-def prelu(x: Value, slope: Value) -> Value:
-    return ops.where(ops.less(x, 0), ops.mul(x, ops.broadcast_to(slope, x.shape)), x)
 
 
 @operator("ThresholdedRelu", since=10)
@@ -90,26 +85,16 @@ def mish(x: Value) -> Value:
     return ops.mul(x, ops.elementwise("tanh", softplus(x)))
 
 
-@operator("Swish", since=24, in_f32=True)
-def swish(x: Value, *, alpha: float = 1.0) -> Value:
-    ops.common_dtype([x], FLOATS, "Swish")
-    return ops.mul(x, ops.elementwise("sigmoid", ops.mul(x, alpha)))
-
-
 @operator("SwiGLU", since=28, in_f32=True)
 def swiglu(gate: Value, x: Value, *, alpha: float = 1.0) -> Value:
-    return ops.mul(swish(gate, alpha=alpha), ops.with_shape(x, gate.shape, "B"))
-
-
-@operator("Gelu", since=20)
-def gelu(x: Value, *, approximate: str = "none") -> Value:
-    check_choice("approximate", approximate, ("none", "tanh"))
-    return ops.elementwise("gelu" if approximate == "none" else "gelu_tanh", x)
+    return ops.mul(activations.swish(gate, alpha=alpha), ops.with_shape(x, gate.shape, "B"))
 
 
 @operator("GeGLU", since=29, in_f32=True)
 def geglu(gate: Value, x: Value, *, approximate: str = "none") -> Value:
-    return ops.mul(gelu(gate, approximate=approximate), ops.with_shape(x, gate.shape, "B"))
+    return ops.mul(
+        activations.gelu(gate, approximate=approximate), ops.with_shape(x, gate.shape, "B")
+    )
 
 
 @operator("Shrink", since=9)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from treadle.errors import ModelError
-from treadle.frontends.onnx.arguments import check_choice, element_type
+from treadle.frontends.onnx.arguments import element_type
 from treadle.frontends.onnx.registry import operator
 from treadle.graph import ops
 from treadle.graph.nodes import Value
@@ -75,7 +75,7 @@ def _decode(blocks: Value, kind: str) -> Value:
 def dequantize_packed(
     x: Value, *, format: str, shape: Sequence[int], output_dtype: int = 1
 ) -> Value:
-    check_choice("format", format, _BLOCK_BYTES)
+    ops.check_choice("format", format, _BLOCK_BYTES)
     ops.common_dtype([x], frozenset({DType.u8}), "DequantizePacked")
     if not shape or shape[-1] % _BLOCK:
         raise ModelError(f"the shape {list(shape)} does not end in a multiple of {_BLOCK}")

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from treadle.errors import ModelError
-from treadle.frontends.onnx.arguments import check_length
 from treadle.frontends.onnx.registry import Subgraph, operator
 from treadle.graph import match, ops
 from treadle.graph.builder import building, current
@@ -125,7 +124,7 @@ def _state_and_scanned(
 
 def _one_each(name: str, numbers: Sequence[int], values: Sequence[Value]) -> Sequence[int]:
     numbers = numbers or [0] * len(values)
-    check_length(name, numbers, len(values))
+    ops.check_length(name, numbers, len(values))
     return numbers
 
 

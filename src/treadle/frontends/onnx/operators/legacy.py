@@ -6,16 +6,11 @@ from onnx import TensorProto
 
 from treadle.errors import ModelError
 from treadle.frontends.onnx.arguments import constant_int, element_type
-from treadle.frontends.onnx.operators import (
-    activations,
-    arithmetic,
-    linear,
-    normalization,
-    shapes,
-    slicing,
-)
+from treadle.frontends.onnx.operators import activations, arithmetic, linear, shapes, slicing
 from treadle.frontends.onnx.registry import Results, find_operator, operator
 from treadle.graph import ops
+from treadle.graph.formulas.activations import prelu
+from treadle.graph.formulas.normalization import batch_normalization
 from treadle.graph.nodes import Value
 from treadle.ir.dtypes import DType
 
@@ -43,10 +38,10 @@ for _name in ("Add", "And", "Div", "Equal", "Greater", "Less", "Mul", "Or", "Pow
 
 
 @operator("PRelu", since=1)
-def prelu(x: Value, slope: Value) -> Value:
+def prelu_by_channel(x: Value, slope: Value) -> Value:
     """A vector of slopes has one for each channel."""
     is_per_channel = len(slope.shape) == 1 and len(x.shape) > 1
-    return activations.prelu(x, _aligned(slope, x, 1) if is_per_channel else slope)
+    return prelu(x, _aligned(slope, x, 1) if is_per_channel else slope)
 
 
 @operator("Selu", since=1, in_f32=True)
@@ -73,7 +68,7 @@ def gemm(
 
 
 @operator("BatchNormalization", since=1, in_f32=True)
-def batch_normalization(
+def batch_normalization_in_test(
     x: Value,
     *parameters: Value,
     epsilon: float = 1e-5,
@@ -82,7 +77,7 @@ def batch_normalization(
     spatial: int = 1,
 ) -> Value:
     """`momentum` concerns only training."""
-    return normalization.batch_normalization(
+    return batch_normalization(
         x, *parameters, epsilon=epsilon, spatial=spatial, training_mode=not is_test
     )
 

@@ -6,11 +6,11 @@ The onnx package has no schemas for them, so these signatures are their schemas.
 from collections.abc import Sequence
 
 from treadle.errors import ModelError
-from treadle.frontends.onnx.arguments import check_choice, check_extents, check_length
-from treadle.frontends.onnx.operators import activations, normalization
-from treadle.frontends.onnx.operators.attention import join_heads, scaled, split_heads, with_past
+from treadle.frontends.onnx.operators import normalization
 from treadle.frontends.onnx.registry import operator
 from treadle.graph import ops
+from treadle.graph.formulas import activations
+from treadle.graph.formulas.attention import join_heads, scaled, split_heads, with_past
 from treadle.graph.nodes import Value
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, total
@@ -193,13 +193,13 @@ def attention(
     unidirectional: int = 0,
     outputs: int,
 ) -> Sequence[Value]:
-    check_choice("do_rotary", do_rotary, [0])
-    check_choice("past_present_share_buffer", past_present_share_buffer, [0])
-    check_extents("qkv_hidden_sizes", qkv_hidden_sizes)
+    ops.check_choice("do_rotary", do_rotary, [0])
+    ops.check_choice("past_present_share_buffer", past_present_share_buffer, [0])
+    ops.check_extents("qkv_hidden_sizes", qkv_hidden_sizes)
     ops.check_rank(x, "the input", 3, 3)
     ops.check_rank(weights, "the tensor of weights", 2, 2)
     widths: Sequence[Index] = qkv_hidden_sizes or [weights.shape[1] // 3] * 3
-    check_length("qkv_hidden_sizes", widths, 3)
+    ops.check_length("qkv_hidden_sizes", widths, 3)
     projected = _cut(_plus(ops.matmul(x, weights), bias), widths, "the projected input")
     q, k, v = (split_heads(each, num_heads) for each in projected)
     if past:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from treadle.errors import ModelError
-from treadle.frontends.onnx.arguments import check_choice, check_extents, check_length
 from treadle.frontends.onnx.registry import operator
 from treadle.graph import ops
 from treadle.graph.nodes import Value
@@ -39,9 +38,9 @@ def count_ngrams(
     pool_int64s: Sequence[int] = (),
     weights: Sequence[float] = (),
 ) -> Value:
-    check_choice("mode", mode, ("TF", "IDF", "TFIDF"))
-    check_extents("max_skip_count", [max_skip_count], 0)
-    check_extents("ngram_indexes", ngram_indexes, 0)
+    ops.check_choice("mode", mode, ("TF", "IDF", "TFIDF"))
+    ops.check_extents("max_skip_count", [max_skip_count], 0)
+    ops.check_extents("ngram_indexes", ngram_indexes, 0)
     ops.common_dtype([x], INTEGERS, "TfIdfVectorizer")
     ops.check_rank(x, "the input", 1, 2)
     rows, columns = ops.flatten(ops.cast(x, DType.i64), -1), []
@@ -55,10 +54,12 @@ def count_ngrams(
         else:
             columns.append(ops.full((rows.shape[0], len(grams)), 0, DType.f32))
     counts = ops.concat(columns, 1)
-    check_length("ngram_indexes", ngram_indexes, sum(len(p) // n for n, p in enumerate(pools, 1)))
+    ops.check_length(
+        "ngram_indexes", ngram_indexes, sum(len(p) // n for n, p in enumerate(pools, 1))
+    )
     counts = ops.minimum(counts, 1) if mode == "IDF" else counts
     if weights and mode != "TF":
-        check_length("weights", weights, len(ngram_indexes))
+        ops.check_length("weights", weights, len(ngram_indexes))
         counts = ops.mul(counts, ops.constant(np.array(weights, np.float32)))
     width, places = max(ngram_indexes) + 1, ops.constant(np.array(ngram_indexes, np.int64))
     y = ops.scatter(

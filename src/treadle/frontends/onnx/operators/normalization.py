@@ -2,15 +2,18 @@
 
 from collections.abc import Sequence
 
-from treadle.errors import ModelError
-from treadle.frontends.onnx.arguments import check_choice, check_extents, element_type
-from treadle.frontends.onnx.operators.reductions import arg_max
+from treadle.frontends.onnx.arguments import element_type
 from treadle.frontends.onnx.registry import operator
 from treadle.graph import ops
+from treadle.graph.formulas import normalization
+from treadle.graph.formulas.normalization import affine, per_channel
 from treadle.graph.nodes import Value, Window
 from treadle.ir.dtypes import DType
 from treadle.ir.index import product
 from treadle.ir.operations import FLOATS
+
+operator("LogSoftmax", since=13, in_f32=True)(normalization.log_softmax)
+operator("BatchNormalization", since=7, in_f32=True)(normalization.batch_normalization)
 
 
 @operator("Softmax", since=13)
@@ -18,21 +21,11 @@ def softmax(x: Value, *, axis: int = -1) -> Value:
     return ops.softmax(x, axis)
 
 
-@operator("LogSoftmax", since=13, in_f32=True)
-def log_softmax(x: Value, *, axis: int = -1) -> Value:
-    shifted = ops.sub(x, ops.reduce(x, "max", [axis]))
-    # The peak's own 1 stays out of the sum, where it would round away a small remainder.
-    is_peak = ops.equal(shifted, 0)
-    ties = ops.sub(ops.reduce(ops.cast(is_peak, x.dtype), "add", [axis]), 1)
-    others = ops.reduce(ops.where(is_peak, 0, ops.exp(shifted)), "add", [axis])
-    return ops.sub(shifted, ops.elementwise("log1p", ops.add(others, ties)))
-
-
 @operator("Hardmax", since=13)
 def hardmax(x: Value, *, axis: int = -1) -> Value:
     axis = ops.checked_axis(axis, len(x.shape))
     positions = ops.iota(x.shape[axis], axis, len(x.shape))
-    return ops.cast(ops.equal(positions, arg_max(x, axis=axis)), x.dtype)
+    return ops.cast(ops.equal(positions, ops.position_of(x, "max", axis)), x.dtype)
 
 
 def _as_rows(x: Value, axis: int) -> Value:
@@ -48,7 +41,7 @@ def softmax_over_flattened(x: Value, *, axis: int = 1) -> Value:
 
 @operator("LogSoftmax", since=1, in_f32=True)
 def log_softmax_over_flattened(x: Value, *, axis: int = 1) -> Value:
-    return ops.reshape(log_softmax(_as_rows(x, axis)), x.shape)
+    return ops.reshape(normalization.log_softmax(_as_rows(x, axis)), x.shape)
 
 
 @operator("Hardmax", since=1)
@@ -60,16 +53,6 @@ def _stashed(x: Value, stash_type: int) -> Value:
     """x in a type for its statistics that is at least as precise as the one asked for."""
     ops.common_dtype([x], FLOATS, "normalization")
     return ops.cast(x, DType.f64 if DType.f64 in (x.dtype, element_type(stash_type)) else DType.f32)
-
-
-def _affine(x: Value, scale: Value, shift: Value | None) -> Value:
-    x = ops.mul(x, ops.broadcast_to(scale, x.shape))
-    return ops.add(x, ops.broadcast_to(shift, x.shape)) if shift else x
-
-
-def _per_channel(x: Value, parameter: Value) -> Value:
-    ops.check_rank(parameter, "a parameter for each channel", 1, 1)
-    return ops.reshape(parameter, (*parameter.shape, *[1] * (len(x.shape) - 2)))
 
 
 @operator("LayerNormalization", since=17)
@@ -84,7 +67,7 @@ def layer_normalization(
     outputs: int,
 ) -> Sequence[Value]:
     wide = _stashed(x, stash_type)
-    y = _affine(ops.cast(ops.normalize(wide, axis, epsilon, centered=True), x.dtype), scale, shift)
+    y = affine(ops.cast(ops.normalize(wide, axis, epsilon, centered=True), x.dtype), scale, shift)
     if outputs == 1:
         return [y]
     axes = range(axis % len(x.shape), len(x.shape))
@@ -101,19 +84,19 @@ def rms_normalization(
     x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Value:
     y = ops.normalize(_stashed(x, stash_type), axis, epsilon, centered=False)
-    return _affine(ops.cast(y, scale.dtype), scale, None)
+    return affine(ops.cast(y, scale.dtype), scale, None)
 
 
 @operator("InstanceNormalization", since=1, in_f32=True)
 def instance_normalization(x: Value, scale: Value, shift: Value, *, epsilon: float = 1e-5) -> Value:
     ops.check_rank(x, "the input", 3)
     y = ops.normalize(x, 2, epsilon, centered=True)
-    return _affine(y, _per_channel(x, scale), _per_channel(x, shift))
+    return affine(y, per_channel(x, scale), per_channel(x, shift))
 
 
 def _normalized_groups(x: Value, groups: int, epsilon: float) -> Value:
     ops.check_rank(x, "the input", 2)
-    check_extents("num_groups", [groups])
+    ops.check_extents("num_groups", [groups])
     channels = x.shape[1]
     ops.require(channels % groups, "eq", 0, channels, f" channels do not make {groups} groups")
     rows = ops.reshape(x, (x.shape[0], groups, channels // groups * product(x.shape[2:])))
@@ -125,7 +108,7 @@ def group_normalization_scaled_by_group(
     x: Value, scale: Value, shift: Value, *, num_groups: int, epsilon: float = 1e-5
 ) -> Value:
     y = _normalized_groups(x, num_groups, epsilon)
-    return ops.reshape(_affine(y, _per_channel(y, scale), _per_channel(y, shift)), x.shape)
+    return ops.reshape(affine(y, per_channel(y, scale), per_channel(y, shift)), x.shape)
 
 
 @operator("GroupNormalization", since=21, in_f32=True)
@@ -139,27 +122,7 @@ def group_normalization(
     stash_type: int = 1,
 ) -> Value:
     y = ops.cast(_normalized_groups(_stashed(x, stash_type), num_groups, epsilon), x.dtype)
-    return _affine(ops.reshape(y, x.shape), _per_channel(x, scale), _per_channel(x, shift))
-
-
-@operator("BatchNormalization", since=7, in_f32=True)
-def batch_normalization(
-    x: Value,
-    *parameters: Value,
-    epsilon: float = 1e-5,
-    momentum: float = 0.9,
-    spatial: int = 1,
-    training_mode: int = 0,
-) -> Value:
-    """`momentum` concerns only training. Without `spatial`, each element has its parameters."""
-    if training_mode:
-        raise ModelError("it is in training mode; export the model for inference")
-    ops.common_dtype([x], FLOATS, "normalization")
-    scale, shift, mean, variance = (
-        ops.cast(_per_channel(x, each) if spatial else each, x.dtype) for each in parameters
-    )
-    factor = ops.div(scale, ops.sqrt(ops.add(variance, epsilon)))
-    return _affine(x, factor, ops.sub(shift, ops.mul(mean, factor)))
+    return affine(ops.reshape(y, x.shape), per_channel(x, scale), per_channel(x, shift))
 
 
 @operator("MeanVarianceNormalization", since=9, in_f32=True)
@@ -173,7 +136,7 @@ def mean_variance_normalization(
 
 @operator("LpNormalization", since=1, in_f32=True)
 def lp_normalization(x: Value, *, axis: int = -1, p: int = 2) -> Value:
-    check_choice("p", p, (1, 2))
+    ops.check_choice("p", p, (1, 2))
     total = ops.reduce(ops.absolute(x) if p == 1 else ops.square(x), "add", [axis])
     return ops.where(ops.equal(total, 0), 0, ops.div(x, total if p == 1 else ops.sqrt(total)))
 
@@ -184,7 +147,7 @@ def local_response_normalization(
 ) -> Value:
     ops.common_dtype([x], FLOATS, "LRN")
     ops.check_rank(x, "the input", 2)
-    check_extents("size", [size])
+    ops.check_extents("size", [size])
     # The channels become the rows of a one-channel image, so that a pooling window sums them.
     space = x.shape[1], product(x.shape[2:])
     squares = ops.reshape(ops.square(x), (x.shape[0], 1, *space))

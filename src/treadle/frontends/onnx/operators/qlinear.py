@@ -8,10 +8,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from treadle.errors import ModelError
-from treadle.frontends.onnx.operators import activations, normalization, windows
+from treadle.frontends.onnx.operators import normalization, windows
 from treadle.frontends.onnx.operators.quantized import dequantize, integer_matmul, quantize
 from treadle.frontends.onnx.registry import operator
 from treadle.graph import ops
+from treadle.graph.formulas.activations import leaky_relu
+from treadle.graph.formulas.windows import average_pool
 from treadle.graph.nodes import Value
 from treadle.ir.dtypes import DType
 from treadle.ir.index import product
@@ -64,7 +66,7 @@ def sigmoid(
 
 
 @operator("com.microsoft.QLinearLeakyRelu", since=1)
-def leaky_relu(
+def quantized_leaky_relu(
     x: Value,
     x_scale: Value,
     x_zero: Value | None,
@@ -73,7 +75,7 @@ def leaky_relu(
     *,
     alpha: float = 0.01,
 ) -> Value:
-    return _like(x, activations.leaky_relu(_real(x, x_scale, x_zero), alpha=alpha), scale, zero)
+    return _like(x, leaky_relu(_real(x, x_scale, x_zero), alpha=alpha), scale, zero)
 
 
 @operator("com.microsoft.QLinearSoftmax", since=1)
@@ -133,7 +135,7 @@ def global_average_pool(
 
 
 @operator("com.microsoft.QLinearAveragePool", since=1)
-def average_pool(
+def quantized_average_pool(
     x: Value,
     x_scale: Value,
     x_zero: Value | None,
@@ -149,7 +151,7 @@ def average_pool(
     strides: Sequence[int] = (),
 ) -> Value:
     pool = partial(
-        windows.average_pool,
+        average_pool,
         kernel_shape=kernel_shape,
         auto_pad=auto_pad,
         ceil_mode=ceil_mode,

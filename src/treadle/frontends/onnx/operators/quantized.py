@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from treadle.errors import ModelError
-from treadle.frontends.onnx.arguments import as_float, check_extents, element_type
-from treadle.frontends.onnx.operators.windows import conv
-from treadle.frontends.onnx.placement import biased
+from treadle.frontends.onnx.arguments import as_float, element_type
 from treadle.frontends.onnx.registry import operator
 from treadle.graph import ops
+from treadle.graph.formulas.placement import biased
+from treadle.graph.formulas.windows import conv
 from treadle.graph.nodes import Value
 from treadle.ir.dtypes import DType
 from treadle.ir.index import ceildiv, product
@@ -29,7 +29,7 @@ def _along(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
         ops.check_rank(parameter, "without block_size, a scale or a zero point", 1, 1)
         trailing = [1] * (len(x.shape) - axis - 1)
         return ops.reshape(ops.broadcast_to(parameter, (size,)), (size, *trailing))
-    check_extents("block_size", [block_size])
+    ops.check_extents("block_size", [block_size])
     shape = ops.replaced(x.shape, axis, ceildiv(size, block_size))
     blocks = ops.with_shape(parameter, shape, "a scale or a zero point")
     return ops.take(blocks, ops.div(ops.iota(size), block_size), axis)

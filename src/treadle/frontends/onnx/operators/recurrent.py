@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from treadle.errors import ModelError
-from treadle.frontends.onnx.arguments import check_choice, check_length, checked_lengths
+from treadle.frontends.onnx.arguments import checked_lengths
 from treadle.frontends.onnx.operators import activations as functions
 from treadle.frontends.onnx.registry import operator
 from treadle.graph import ops
+from treadle.graph.formulas.activations import leaky_relu
 from treadle.graph.nodes import Value
 from treadle.ir.operations import FLOATS
 
@@ -24,7 +25,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
     "affine": (lambda x, alpha, beta: ops.add(ops.mul(x, alpha), beta), (1.0, 0.0)),
     "elu": (functions.elu, (1.0,)),
     "hardsigmoid": (functions.hard_sigmoid, (0.2, 0.5)),
-    "leakyrelu": (functions.leaky_relu, (0.01,)),
+    "leakyrelu": (leaky_relu, (0.01,)),
     "relu": (functions.relu, ()),
     "scaledtanh": (lambda x, alpha, beta: ops.mul(_tanh(ops.mul(x, beta)), alpha), (1.0, 1.0)),
     "sigmoid": (functools.partial(ops.elementwise, "sigmoid"), ()),
@@ -58,7 +59,7 @@ def _activations(
     supplies = {"alpha": iter(alphas), "beta": iter(betas)}
 
     def activation(name: str) -> Activation:
-        check_choice("an activation", name.lower(), _ACTIVATIONS)
+        ops.check_choice("an activation", name.lower(), _ACTIVATIONS)
         function, defaults = _ACTIVATIONS[name.lower()]
         parameters = {k: next(supplies[k], d) for k, d in zip(supplies, defaults, strict=False)}
         return lambda x: function(x if clip is None else ops.clip(x, -clip, clip), **parameters)
@@ -85,8 +86,8 @@ def _run(
     """`output_sequence` only says whether the first output may be left out."""
     x, w, r, bias, lengths = inputs
     dtype = ops.common_dtype([x, w, r], FLOATS, "a recurrent layer")
-    check_choice("direction", direction, ("forward", "reverse", "bidirectional"))
-    check_choice("layout", layout, (0, 1))
+    ops.check_choice("direction", direction, ("forward", "reverse", "bidirectional"))
+    ops.check_choice("layout", layout, (0, 1))
     for name, tensor in (("X", x), ("R", r)):
         ops.check_rank(tensor, name, 3, 3)
     x = ops.swap_axes(x, 0, layout)
@@ -105,7 +106,7 @@ def _run(
     each = len(usual_activations)
     # The default that the standard lists for RNN has two entries, even for one direction.
     names = (activations or [*usual_activations] * ways)[: 1 if gates * ways == 1 else None]
-    check_length("activations", names, each * ways)
+    ops.check_length("activations", names, each * ways)
     applied = _activations(names, activation_alpha, activation_beta, clip)
     results = []
     for way in range(ways):

@@ -96,25 +96,16 @@ def log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
     return ops.cast(ops.add(log_sum(ops.exp(ops.sub(y, peak)), axes), peak), x.dtype)
 
 
-def _position_of(x: Value, reducer: Reducer, axis: int, keepdims: int, last: int) -> Value:
-    axis = ops.checked_axis(axis, len(x.shape))
-    size = x.shape[axis]
-    ops.require(1, "le", size, f"axis {axis} of ", x.shape, " is empty")
-    found = ops.equal(x, ops.reduce(x, reducer, [axis]))
-    found = ops.either(found, ops.is_nan(x)) if x.dtype.is_float else found
-    candidates = ops.where(found, ops.iota(size, axis, len(x.shape)), 0 if last else size - 1)
-    result = ops.reduce(candidates, "max" if last else "min", [axis])
-    return result if keepdims else ops.squeeze(result, [axis])
-
-
 @operator("ArgMax", since=1)
 def arg_max(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
-    return _position_of(x, "max", axis, keepdims, select_last_index)
+    position = ops.position_of(x, "max", axis, last=bool(select_last_index))
+    return position if keepdims else ops.squeeze(position, [axis])
 
 
 @operator("ArgMin", since=1)
 def arg_min(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
-    return _position_of(x, "min", axis, keepdims, select_last_index)
+    position = ops.position_of(x, "min", axis, last=bool(select_last_index))
+    return position if keepdims else ops.squeeze(position, [axis])
 
 
 def _running(x: Value, reducer: Reducer, along: Value, exclusive: int, reverse: int) -> Value:

@@ -13,7 +13,7 @@ from fractions import Fraction
 import numpy as np
 
 from treadle.errors import ModelError
-from treadle.frontends.onnx.arguments import as_float, check_choice, check_length
+from treadle.frontends.onnx.arguments import as_float
 from treadle.frontends.onnx.interpolation import cubic_weight, linear_weight
 from treadle.frontends.onnx.registry import operator
 from treadle.graph import match, ops
@@ -201,7 +201,7 @@ def _is_unchanged(size: Index, axis: _Axis, transform: str) -> bool:
 
 
 def _resample(x: Value, axes: dict[int, _Axis], how: _Method) -> Value:
-    check_choice("mode", how.mode, ("nearest", "linear", "cubic"))
+    ops.check_choice("mode", how.mode, ("nearest", "linear", "cubic"))
     axes = {
         n: axis for n, axis in axes.items() if not _is_unchanged(x.shape[n], axis, how.transform)
     }
@@ -249,9 +249,9 @@ def resize(
     nearest_mode: str = "round_prefer_floor",
 ) -> Value:
     transform, policy = coordinate_transformation_mode, keep_aspect_ratio_policy
-    check_choice("coordinate_transformation_mode", transform, _TRANSFORMS)
-    check_choice("keep_aspect_ratio_policy", policy, ("stretch", "not_larger", "not_smaller"))
-    check_choice("nearest_mode", nearest_mode, _ROUNDINGS)
+    ops.check_choice("coordinate_transformation_mode", transform, _TRANSFORMS)
+    ops.check_choice("keep_aspect_ratio_policy", policy, ("stretch", "not_larger", "not_smaller"))
+    ops.check_choice("nearest_mode", nearest_mode, _ROUNDINGS)
     ops.check_rank(x, "the input", 1)
     axes = ops.checked_axes(axes or range(len(x.shape)), len(x.shape))
     count, old = len(axes), [x.shape[axis] for axis in axes]
@@ -266,7 +266,7 @@ def resize(
         plans = list(map(_by_scale, old, _entries(scales, count, "scales"), regions))
     elif sizes and not scales:
         wanted = ops.checked_shape(ops.read_sizes(sizes, "sizes"))
-        check_length("sizes", wanted, count)
+        ops.check_length("sizes", wanted, count)
         plans = _by_sizes(old, wanted, regions, policy)
     else:
         raise ModelError("it needs either scales or sizes, and not both")

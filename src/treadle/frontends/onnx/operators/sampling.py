@@ -4,17 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from treadle.frontends.onnx.arguments import (
-    as_float,
-    check_choice,
-    check_extents,
-    check_length,
-    checked_lengths,
-)
+from treadle.frontends.onnx.arguments import as_float, checked_lengths
 from treadle.frontends.onnx.interpolation import Taps, sample, taps_around, zero_outside
-from treadle.frontends.onnx.placement import biased, checked_taps, place, tap_positions
 from treadle.frontends.onnx.registry import operator
 from treadle.graph import ops
+from treadle.graph.formulas.placement import biased, checked_taps, place, tap_positions
 from treadle.graph.nodes import Value, Window
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, product
@@ -32,7 +26,7 @@ def grid_sample_of_images(
     mode: str = "bilinear",
     padding_mode: str = "zeros",
 ) -> Value:
-    check_choice("mode", mode, _OLD_MODES)
+    ops.check_choice("mode", mode, _OLD_MODES)
     return grid_sample(
         x, grid, align_corners=align_corners, mode=_OLD_MODES[mode], padding_mode=padding_mode
     )
@@ -47,8 +41,8 @@ def grid_sample(
     mode: str = "linear",
     padding_mode: str = "zeros",
 ) -> Value:
-    check_choice("mode", mode, _OLD_MODES.values())
-    check_choice("padding_mode", padding_mode, ("zeros", "border", "reflection"))
+    ops.check_choice("mode", mode, _OLD_MODES.values())
+    ops.check_choice("padding_mode", padding_mode, ("zeros", "border", "reflection"))
     ops.common_dtype([grid], FLOATS, "a grid")
     ops.check_rank(x, "the input", 3)
     ops.check_rank(grid, "the grid", len(x.shape), len(x.shape))
@@ -75,7 +69,7 @@ def grid_sample(
 @operator("AffineGrid", since=20, in_f32=True)
 def affine_grid(theta: Value, size: Value, *, align_corners: int = 0) -> Value:
     shape = ops.checked_shape(ops.read_sizes(size, "size"))
-    check_choice("the length of size", len(shape), (4, 5))
+    ops.check_choice("the length of size", len(shape), (4, 5))
     batch, _, *space = shape
     rank = len(space)
     theta = ops.with_shape(theta, (batch, rank, rank + 1), "theta")
@@ -102,9 +96,9 @@ def _align(
     spatial_scale: float = 1.0,
 ) -> Value:
     bins, ratio = (output_height, output_width), sampling_ratio
-    check_choice("mode", mode, ("avg", "max"))
-    check_extents("the output's size", bins)
-    check_extents("sampling_ratio", [ratio], 0)
+    ops.check_choice("mode", mode, ("avg", "max"))
+    ops.check_extents("the output's size", bins)
+    ops.check_extents("sampling_ratio", [ratio], 0)
     rois = _checked_regions(x, rois, 4)
     count = rois.shape[0]
     images = checked_lengths(images, count, x.shape[0] - 1, "batch_indices")
@@ -143,7 +137,9 @@ def roi_align(
     **shared: Any,
 ) -> Value:
     transform = coordinate_transformation_mode
-    check_choice("coordinate_transformation_mode", transform, ("half_pixel", "output_half_pixel"))
+    ops.check_choice(
+        "coordinate_transformation_mode", transform, ("half_pixel", "output_half_pixel")
+    )
     return _align(x, rois, images, transform == "half_pixel", **shared)
 
 
@@ -167,8 +163,8 @@ def _bin_taps(at: Value, is_used: Value, size: Index) -> Taps:
 def max_roi_pool(
     x: Value, rois: Value, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0
 ) -> Value:
-    check_length("pooled_shape", pooled_shape, 2)
-    check_extents("pooled_shape", pooled_shape)
+    ops.check_length("pooled_shape", pooled_shape, 2)
+    ops.check_extents("pooled_shape", pooled_shape)
     rois = _checked_regions(x, rois, 5)
     count = rois.shape[0]
     images = ops.cast(ops.pick(rois, 1, 0), DType.i64)
@@ -212,7 +208,7 @@ def deformable_conv(
     ops.common_dtype([x, weights, offsets], FLOATS, "DeformConv")
     weights, taps = checked_taps(x, weights, kernel_shape)
     placed = place(x, taps, strides, dilations, pads, "NOTSET")
-    check_extents("offset_group", [offset_group])
+    ops.check_extents("offset_group", [offset_group])
     (batch, channels, *space), rank, area = x.shape, len(taps), math.prod(taps)
     images, share = batch * offset_group, channels // offset_group
     offsets = ops.with_shape(offsets, (batch, offset_group * area * rank, *placed.space), "offset")

@@ -3,13 +3,12 @@
 import math
 from collections.abc import Sequence
 
-from treadle.frontends.onnx.arguments import check_choice
 from treadle.frontends.onnx.registry import operator
 from treadle.graph import ops
 from treadle.graph.nodes import Value
 from treadle.ir.dtypes import DType
 from treadle.ir.index import product
-from treadle.ir.operations import FLOATS, NUMBERS
+from treadle.ir.operations import FLOATS
 
 
 @operator("TopK", since=1)
@@ -22,19 +21,7 @@ def top_k(
     x: Value, k: Value, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> Sequence[Value]:
     """Without `sorted` any order will do, so it is sorted all the same."""
-    ops.common_dtype([x], NUMBERS, "TopK")
-    rows, count = ops.move_axis(x, axis, -1), ops.read_count(k, "k")
-    ops.require(
-        count,
-        "le",
-        rows.shape[-1],
-        "k is ",
-        count,
-        ", but the axis has ",
-        rows.shape[-1],
-        " elements",
-    )
-    return [ops.move_axis(each, -1, axis) for each in ops.top_k(rows, count, largest=bool(largest))]
+    return ops.top_k(x, ops.read_count(k, "k"), axis, largest=bool(largest))
 
 
 def _first_differences(rows: Value, a: Value, b: Value) -> tuple[Value, Value]:
@@ -55,7 +42,7 @@ def _inverse(order: Value, values: Value) -> Value:
 
 @operator("Unique", since=11)
 def unique(x: Value, *, axis: int | None = None, sorted: int = 1) -> Sequence[Value]:
-    check_choice("sorted", sorted, (0, 1))
+    ops.check_choice("sorted", sorted, (0, 1))
     if axis is None:
         x, axis = ops.reshape(x, [product(x.shape)]), 0
     axis = ops.checked_axis(axis, len(x.shape))
@@ -128,7 +115,7 @@ def non_max_suppression(
     center_point_box: int = 0,
 ) -> Value:
     """Each step keeps the best remaining box of every image and class at once."""
-    check_choice("center_point_box", center_point_box, (0, 1))
+    ops.check_choice("center_point_box", center_point_box, (0, 1))
     dtype = ops.common_dtype([boxes, scores], FLOATS, "NonMaxSuppression")
     ops.check_rank(scores, "the tensor of scores", 3, 3)
     batch, classes, count = scores.shape

@@ -3,12 +3,7 @@
 from collections.abc import Sequence
 
 from treadle.errors import ModelError
-from treadle.frontends.onnx.arguments import (
-    check_choice,
-    check_extents,
-    check_length,
-    constant_ints,
-)
+from treadle.frontends.onnx.arguments import constant_ints
 from treadle.frontends.onnx.registry import operator
 from treadle.graph import ops
 from treadle.graph.builder import current
@@ -128,7 +123,7 @@ def expand(x: Value, shape: Value) -> Value:
 @operator("Tile", since=6)
 def tile(x: Value, repeats: Value) -> Value:
     counts = ops.checked_shape(ops.read_sizes(repeats, "the list of repeats"))
-    check_length("the list of repeats", counts, len(x.shape))
+    ops.check_length("the list of repeats", counts, len(x.shape))
     pairs = list(zip(counts, x.shape, strict=True))
     spread = ops.checked_shape([size for pair in pairs for size in pair])
     copies = ops.broadcast_to(ops.unsqueeze(x, range(0, len(spread), 2)), spread)
@@ -137,8 +132,8 @@ def tile(x: Value, repeats: Value) -> Value:
 
 def _check_blocks(x: Value, blocksize: int, mode: str) -> None:
     ops.check_rank(x, "the input", 4, 4)
-    check_extents("blocksize", [blocksize])
-    check_choice("mode", mode, ("DCR", "CRD"))
+    ops.check_extents("blocksize", [blocksize])
+    ops.check_choice("mode", mode, ("DCR", "CRD"))
 
 
 @operator("DepthToSpace", since=1)

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 
 from treadle.errors import ModelError
-from treadle.frontends.onnx.arguments import check_choice, check_length, constant_ints
+from treadle.frontends.onnx.arguments import constant_ints
 from treadle.frontends.onnx.registry import operator
 from treadle.graph import ops
 from treadle.graph.builder import current
@@ -43,7 +43,7 @@ def _slice(
     axes = ops.checked_axes(range(len(starts)) if axes is None else axes, len(x.shape))
     steps = [1] * len(starts) if steps is None else steps
     for name, items in (("ends", ends), ("axes", axes), ("steps", steps)):
-        check_length(name, items, len(starts))
+        ops.check_length(name, items, len(starts))
     for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
         size = x.shape[axis]
         if step == 0:
@@ -85,7 +85,7 @@ def slice_by_inputs(
 
 
 def _pieces(x: Value, axis: int, lengths: Sequence[Index], outputs: int) -> list[Value]:
-    check_length("split", lengths, outputs)
+    ops.check_length("split", lengths, outputs)
     lengths = [ops.checked_shape([length])[0] for length in lengths]
     message = "cannot split ", x.shape[axis], " elements into ", tuple(lengths)
     ops.require(total(lengths), "eq", x.shape[axis], *message)
@@ -124,8 +124,8 @@ def split_by_input(
 
 
 def _pad(x: Value, pads: Sequence[Index], axes: Sequence[int], mode: str, fill: Value) -> Value:
-    check_choice("mode", mode, ("constant", "edge", "reflect", "wrap"))
-    check_length("pads", pads, 2 * len(axes))
+    ops.check_choice("mode", mode, ("constant", "edge", "reflect", "wrap"))
+    ops.check_length("pads", pads, 2 * len(axes))
     before: list[Index] = [0] * len(x.shape)
     after = list(before)
     for position, axis in enumerate(ops.checked_axes(axes, len(x.shape))):
@@ -181,7 +181,7 @@ def pad(
 def center_crop_pad(x: Value, shape: Value, *, axes: Sequence[int] | None = None) -> Value:
     axes = ops.checked_axes(range(len(x.shape)) if axes is None else axes, len(x.shape))
     target = ops.read_sizes(shape, "the shape")
-    check_length("the shape", target, len(axes))
+    ops.check_length("the shape", target, len(axes))
     growth = [size - x.shape[axis] for size, axis in zip(target, axes, strict=True)]
     before = [maximum(each, 0) // 2 - maximum(-each, 0) // 2 for each in growth]
     after = [whole - part for whole, part in zip(growth, before, strict=True)]

@@ -1,6 +1,6 @@
 """Importing this package fills the table of ATen operators."""
 
-from treadle.frontends.torch.operators import (
+from treadle.frontends.torch.operators import (  # noqa: F401
     attention,
     indexing,
     layers,
@@ -8,5 +8,3 @@ from treadle.frontends.torch.operators import (
     reductions,
     shapes,
 )
-
-__all__ = ["attention", "indexing", "layers", "pointwise", "reductions", "shapes"]

@@ -6,9 +6,9 @@ import math
 from typing import Any
 
 from treadle.errors import ModelError
-from treadle.frontends.onnx.operators.attention import as_bias, join_heads, scaled, split_heads
 from treadle.frontends.torch.registry import Result, aten
 from treadle.graph import ops
+from treadle.graph.formulas.attention import as_bias, join_heads, scaled, split_heads
 from treadle.graph.nodes import Value
 from treadle.ir.dtypes import DType
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from treadle.errors import ModelError
-from treadle.frontends.onnx.arguments import checked_within
-from treadle.frontends.onnx.operators import indexing
 from treadle.frontends.torch.registry import Result, as_value, aten
 from treadle.graph import ops
 from treadle.graph.bounds import bounds_of
 from treadle.graph.builder import current
+from treadle.graph.formulas import indexing
 from treadle.graph.nodes import Value
 from treadle.graph.ops import Operand
 from treadle.ir.dtypes import DType
@@ -24,7 +23,7 @@ def index_select(result: Result, x: Value, dim: int, indices: Value) -> Value:
     if bounds and current().proves(0, bounds[0]):
         taken = ops.gather(x, indices, dim)
     else:
-        taken = ops.take(x, checked_within(indices, x.shape[dim] - 1, "the indices"), dim)
+        taken = ops.take(x, ops.checked_within(indices, x.shape[dim] - 1, "the indices"), dim)
     return ops.reshape(taken, result.shape)
 
 

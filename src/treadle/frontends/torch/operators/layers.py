@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from treadle.errors import ModelError
-from treadle.frontends.onnx.operators import normalization, transposed, windows
 from treadle.frontends.torch.registry import Result, aten
 from treadle.graph import match, ops
+from treadle.graph.formulas import normalization, transposed, windows
 from treadle.graph.nodes import Reshape, Value
 from treadle.ir.index import product
 

@@ -8,10 +8,10 @@ from collections.abc import Callable
 
 import torch
 
-from treadle.frontends.onnx.operators import activations, arithmetic
 from treadle.frontends.torch.registry import Result, as_value, aten
 from treadle.frontends.torch.tensors import element_type
 from treadle.graph import ops
+from treadle.graph.formulas import activations, arithmetic
 from treadle.graph.nodes import Value
 from treadle.graph.ops import Operand
 from treadle.ir.dtypes import DType
@@ -45,8 +45,8 @@ _PROMOTING: dict[str, Callable[..., Value]] = {
     "minimum": ops.minimum,
     "mul": lambda a, b: ops.both(a, b) if a.dtype is DType.bool_ else ops.mul(a, b),
     "pow": arithmetic.power,
-    "reciprocal": arithmetic.reciprocal,
-    "relu": activations.relu,
+    "reciprocal": lambda x: ops.div(1, x),
+    "relu": lambda x: ops.maximum(x, 0),
     "rsqrt": lambda x: ops.div(1, ops.sqrt(x)),
     "sign": lambda x: ops.sub(*(ops.cast(ops.less(*p), x.dtype) for p in ((0, x), (x, 0)))),
     "silu": activations.swish,

@@ -6,7 +6,6 @@ import functools
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from treadle.frontends.onnx.operators import reductions, selection
 from treadle.frontends.torch.registry import Result, aten
 from treadle.graph import ops
 from treadle.graph.nodes import Reducer, Value
@@ -89,10 +88,9 @@ def var(
 def _position(
     reducer: Reducer, result: Result, x: Value, dim: int | None = None, keepdim: bool = False
 ) -> Value:
-    find = reductions.arg_max if reducer == "max" else reductions.arg_min
     if dim is None or not x.shape:
         x, dim = ops.reshape(x, [product(x.shape)]), 0
-    return ops.reshape(find(x, axis=dim), result.shape)
+    return ops.reshape(ops.position_of(x, reducer, dim), result.shape)
 
 
 def _extreme(
@@ -122,7 +120,7 @@ aten("cumprod")(functools.partial(_running, "mul"))
 def topk(
     result: Result, x: Value, k: Index, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> Sequence[Value]:
-    return selection.top_k(x, ops.sizes([k], (1,)), axis=dim, largest=int(largest))
+    return ops.top_k(x, ops.checked_shape([k])[0], dim, largest=largest)
 
 
 @aten("sort.default", "sort.stable")

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from treadle.errors import ModelError
-from treadle.frontends.onnx.arguments import check_choice, check_extents, check_length
 from treadle.graph import match, ops
 from treadle.graph.nodes import Value, Window
 from treadle.ir.index import Index, Shape, ceildiv, maximum, minimum
@@ -30,7 +29,7 @@ def checked_steps(
     """The strides, dilations and pads, or their defaults."""
     ops.check_rank(x, "the input", 3)
     rank = len(x.shape) - 2
-    check_choice("auto_pad", auto_pad, ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"))
+    ops.check_choice("auto_pad", auto_pad, ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"))
     if auto_pad != "NOTSET" and any(pads):
         raise ModelError(f"it has both pads and auto_pad={auto_pad}")
     strides, dilations, pads = strides or [1] * rank, dilations or [1] * rank, pads or [0, 0] * rank
@@ -40,8 +39,8 @@ def checked_steps(
         ("dilations", dilations, rank, 1),
         ("pads", pads, 2 * rank, 0),
     ):
-        check_length(name, items, count)
-        check_extents(name, items, least)
+        ops.check_length(name, items, count)
+        ops.check_extents(name, items, least)
     return strides, dilations, pads
 
 

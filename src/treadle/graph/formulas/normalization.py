@@ -1,0 +1,44 @@
+"""The logarithm of softmax, batch normalization, and the scaling that follows a normalization."""
+
+from treadle.errors import ModelError
+from treadle.graph import ops
+from treadle.graph.nodes import Value
+from treadle.ir.operations import FLOATS
+
+
+def log_softmax(x: Value, *, axis: int = -1) -> Value:
+    shifted = ops.sub(x, ops.reduce(x, "max", [axis]))
+    # The peak's own 1 stays out of the sum, where it would round away a small remainder.
+    is_peak = ops.equal(shifted, 0)
+    ties = ops.sub(ops.reduce(ops.cast(is_peak, x.dtype), "add", [axis]), 1)
+    others = ops.reduce(ops.where(is_peak, 0, ops.exp(shifted)), "add", [axis])
+    return ops.sub(shifted, ops.elementwise("log1p", ops.add(others, ties)))
+
+
+def affine(x: Value, scale: Value, shift: Value | None) -> Value:
+    x = ops.mul(x, ops.broadcast_to(scale, x.shape))
+    return ops.add(x, ops.broadcast_to(shift, x.shape)) if shift else x
+
+
+def per_channel(x: Value, parameter: Value) -> Value:
+    ops.check_rank(parameter, "a parameter for each channel", 1, 1)
+    return ops.reshape(parameter, (*parameter.shape, *[1] * (len(x.shape) - 2)))
+
+
+def batch_normalization(
+    x: Value,
+    *parameters: Value,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+    training_mode: int = 0,
+) -> Value:
+    """`momentum` concerns only training. Without `spatial`, each element has its parameters."""
+    if training_mode:
+        raise ModelError("it is in training mode; export the model for inference")
+    ops.common_dtype([x], FLOATS, "normalization")
+    scale, shift, mean, variance = (
+        ops.cast(per_channel(x, each) if spatial else each, x.dtype) for each in parameters
+    )
+    factor = ops.div(scale, ops.sqrt(ops.add(variance, epsilon)))
+    return affine(x, factor, ops.sub(shift, ops.mul(mean, factor)))
