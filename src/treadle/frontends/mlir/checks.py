@@ -10,7 +10,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from treadle.frontends.mlir.predication import has_meeting
 from treadle.frontends.mlir.ranges import modular
 from treadle.frontends.mlir.scalars import TRUE, unsigned
 from treadle.frontends.mlir.unit import Check, Unit
@@ -22,6 +21,7 @@ from treadle.ir.builder import Builder
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index
 from treadle.ir.nodes import Block, Expr, Function, Stmt, Var
+from treadle.loops.predication import has_meeting
 
 _FAIL = "treadle.fail"
 

@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 from treadle.frontends.mlir.checks import check_of
 from treadle.frontends.mlir.extremes import Extremes
-from treadle.frontends.mlir.predication import has_meeting
 from treadle.frontends.mlir.unit import Unit
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
@@ -22,6 +21,7 @@ from treadle.ir import traverse
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Symbol
 from treadle.ir.nodes import Block, Expr, Stmt
+from treadle.loops.predication import has_meeting
 
 #: Of the operations in a branch's condition, those that are looked into.
 _MOST_TERMS = 64

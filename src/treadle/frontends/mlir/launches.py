@@ -1,44 +1,22 @@
-"""Makes a block into a kernel, and launches it."""
+"""Launches a kernel, and passes on what its checks find."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from treadle.frontends.mlir import checks, scalars
-from treadle.frontends.mlir.predication import has_meeting
+from treadle.frontends.mlir import checks
 from treadle.frontends.mlir.translator import Translator
 from treadle.frontends.mlir.unit import Unit
 from treadle.ir import expr as ex
 from treadle.ir import nodes as ir
-from treadle.ir import traverse
 from treadle.ir.abi import Context
 from treadle.ir.builder import Builder
 from treadle.ir.dtypes import DType
-from treadle.ir.index import Index, Symbol
-from treadle.ir.nodes import Block, Expr, Function, Var
+from treadle.ir.index import Index
+from treadle.ir.nodes import Expr, Function, Var
 from treadle.ir.program import LaunchSite
-
-
-def outline(
-    name: str, task: Symbol, thread: Symbol, body: Block, workgroup: int | None
-) -> tuple[Function, list[Expr]]:
-    """The kernel, and the arguments that give it what the body takes from around it."""
-    b = Builder(body[0].source if body else "")
-    parameters: list[Var | Symbol] = []
-    arguments: list[Expr] = []
-    for each in traverse.free_variables(body, task):
-        if isinstance(each, Var) and not each.type.scope:
-            # A kernel takes only pointers and symbols.
-            word = Symbol(each.name, low=None)
-            b.add(ir.Let(each, scalars.from_word(ex.as_expr(word), each.type), source=b.source))
-            parameters.append(word)
-            arguments.append(scalars.to_word(each))
-        elif each not in (task, thread):
-            parameters.append(each)
-            arguments.append(ex.as_expr(each))
-    body = b.finish() + body
-    return Function(name, (task, thread, *parameters), body, None, True, workgroup), arguments
+from treadle.loops.predication import has_meeting
 
 
 def launch(
@@ -57,7 +35,7 @@ def _launch(
     unit: Unit, b: Builder, context: Expr, kernel: Function, tasks: Index, arguments: Sequence[Expr]
 ) -> None:
     name, site = unit.add_kernel(kernel), len(unit.sites)
-    is_checked = kernel.workgroup or unit.target.is_vector_engine
+    is_checked = unit.target.family.has_simulator
     pointers = [x for x in arguments if isinstance(x, Var) and x.type.scope and is_checked]
     # A device's launch is told from the host's by having extents.
     extents = tuple(unit.extents[x] for x in pointers) or (0,) * bool(kernel.workgroup)

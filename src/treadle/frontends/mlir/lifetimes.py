@@ -10,7 +10,6 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from treadle.frontends.mlir import checks
-from treadle.frontends.mlir.scalars import to_word
 from treadle.frontends.mlir.unit import Unit
 from treadle.ir import expr as ex
 from treadle.ir import nodes as ir
@@ -18,6 +17,7 @@ from treadle.ir import traverse
 from treadle.ir.abi import Context
 from treadle.ir.builder import Builder
 from treadle.ir.nodes import Block, Expr, Function, Stmt, Var
+from treadle.loops.outlining import to_word
 
 #: Stands for `memref.dealloc` until this pass.
 DEALLOC = "treadle.dealloc"

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 from treadle.frontends.mlir.dependence import is_parallel
-from treadle.frontends.mlir.launches import launch, outline
+from treadle.frontends.mlir.launches import launch
 from treadle.frontends.mlir.unit import Unit
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
@@ -16,6 +17,10 @@ from treadle.ir.builder import Builder
 from treadle.ir.index import Index, Symbol
 from treadle.ir.nodes import Block, Expr, Function
 from treadle.kernels.loops import vectorized
+from treadle.loops.outlining import outline
+
+#: Launches a nest as a kernel, or gives False if that is not worth it.
+Spread: TypeAlias = Callable[[Unit, Builder, Function, Sequence[ir.For]], bool]
 
 #: Fewer iterations would not fill one wave.
 _FEWEST_ON_GPU = 32
@@ -29,7 +34,7 @@ _MOST_TASKS = 256
 _USUAL_COUNT = 16
 
 
-def distribute(unit: Unit, function: Function) -> Function:
+def distribute(unit: Unit, function: Function, spread: Spread) -> Function:
     """Makes a kernel of each outermost nest of a host function that is worth it."""
 
     def block(statements: Block) -> Block:
@@ -40,8 +45,7 @@ def distribute(unit: Unit, function: Function) -> Function:
                 b.add(each)
                 continue
             nest = _nest(unit, each) if isinstance(each, ir.For) else []
-            to_target = _to_grid if unit.target.gpu else _to_threads
-            if not nest or not to_target(unit, b, function, nest):
+            if not nest or not spread(unit, b, function, nest):
                 b.add(traverse.map_blocks(each, block))
         return b.finish()
 
@@ -88,7 +92,7 @@ def _iteration(b: Builder, nest: Sequence[ir.For], number: Index, body: Block) -
     b.add(*body)
 
 
-def _to_grid(unit: Unit, b: Builder, function: Function, nest: Sequence[ir.For]) -> bool:
+def to_grid(unit: Unit, b: Builder, function: Function, nest: Sequence[ir.For]) -> bool:
     """One thread for each iteration, with the innermost loop on neighbours."""
     assert unit.target.gpu
     total, body = ix.product(_counts(nest)), nest[-1].body
@@ -121,7 +125,7 @@ def _with_private_allocas(unit: Unit, body: Block) -> Block:
     return traverse.rewrite(without_casts(body), lambda node: own.get(node, node))
 
 
-def _to_threads(unit: Unit, b: Builder, function: Function, nest: Sequence[ir.For]) -> bool:
+def to_threads(unit: Unit, b: Builder, function: Function, nest: Sequence[ir.For]) -> bool:
     """Each task is a run of iterations. The innermost of several loops is left for vectors."""
     work = _work(nest[:1], frozenset())
     if ix.at_most(work, 2 * _GRAIN):

@@ -10,12 +10,12 @@ from treadle.frontends.mlir.bounds import check_bounds
 from treadle.frontends.mlir.checks import on_host
 from treadle.frontends.mlir.dialects import SUPPORTED, gpu
 from treadle.frontends.mlir.dialects.func import results_of, run_function
+from treadle.frontends.mlir.families import LOWERINGS
 from treadle.frontends.mlir.hoisting import hoist
-from treadle.frontends.mlir.host_access import map_memory
 from treadle.frontends.mlir.lifetimes import track_heap
 from treadle.frontends.mlir.location import Location, Text
 from treadle.frontends.mlir.memrefs import Memref, Root, layout_of, reach
-from treadle.frontends.mlir.parallel import distribute, vectorize
+from treadle.frontends.mlir.parallel import distribute
 from treadle.frontends.mlir.parser import parse
 from treadle.frontends.mlir.ranges import MOST_ELEMENTS
 from treadle.frontends.mlir.syntax import CALLS, FUNCTIONS, MemrefType, Operation, Value
@@ -66,11 +66,10 @@ def _program(module: Operation, unit: Unit) -> Program:
         check_bounds(unit, host.body, {})
     hosts = [track_heap(unit, each) for each in unit.hosts]
     hosts = [replace(each, body=hoist(unit, each.body)) for each in hosts]
-    hosts = [on_host(unit, distribute(unit, each)) for each in hosts]
-    if unit.target.gpu:
-        functions = [*(map_memory(unit, each) for each in hosts), *unit.kernels.values()]
-    else:
-        functions = [vectorize(unit, each) for each in (*hosts, *unit.kernels.values())]
+    lowering = LOWERINGS[unit.target.family]
+    hosts = [on_host(unit, distribute(unit, each, lowering.spread_nest)) for each in hosts]
+    functions = [lowering.finish_host(unit, each) for each in hosts]
+    functions += [lowering.finish_kernel(unit, each) for each in unit.kernels.values()]
     return Program(
         functions=(*functions, *unit.helpers.values(), *(entry for entry, _ in exported.values())),
         inputs=(),
@@ -172,4 +171,5 @@ def _check_kernel(unit: Unit, kernel: Operation) -> None:
     """One that nothing launches gets no code, but its faults are still reported."""
     t = Translator(unit, kernel)
     arguments = [_argument(t, each) for each in kernel.body.arguments[: kernel["arguments"]]]
-    gpu.translate_kernel(t, (1, 1, 1), (1, 1, 1), 1, lambda _: gpu.run_kernel(t, kernel, arguments))
+    run = LOWERINGS[unit.target.family].run_workgroups
+    run(t, kernel["sym_name"], (1, 1, 1), (1, 1, 1), lambda _: gpu.run_kernel(t, kernel, arguments))

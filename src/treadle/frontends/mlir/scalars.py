@@ -10,6 +10,7 @@ from treadle.ir import expr as ex
 from treadle.ir import nodes as ir
 from treadle.ir.dtypes import DType
 from treadle.ir.nodes import Expr, Type
+from treadle.loops.outlining import bits
 
 Binary: TypeAlias = Callable[[Expr, Expr], Expr]
 
@@ -33,25 +34,6 @@ def wrapped(value: Expr, dtype: DType) -> Expr:
     if dtype is DType.bool_ and value.type.dtype is not DType.bool_:
         value = ex.apply("and", value, 1)
     return ex.convert(value, dtype)
-
-
-def bits(value: Expr) -> Expr:
-    return ex.reinterpret(value, Type(DType[f"u{8 * value.type.dtype.size}"]))
-
-
-def to_word(value: Expr) -> Expr:
-    """A scalar or a pointer as an i64, which is all that a kernel or a table of results takes."""
-    if value.type.scope:
-        return ex.reinterpret(value, ir.I64)
-    return ex.convert(bits(value) if value.type.dtype.is_float else value, DType.i64)
-
-
-def from_word(word: Expr, type_: Type) -> Expr:
-    if type_.scope:
-        return ex.reinterpret(word, type_)
-    if type_.dtype.is_float:
-        return ex.reinterpret(ex.convert(word, DType[f"u{8 * type_.dtype.size}"]), type_)
-    return ex.convert(word, type_.dtype)
 
 
 def is_nan(value: Expr) -> Expr:

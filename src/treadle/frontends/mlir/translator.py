@@ -15,6 +15,7 @@ from treadle.frontends.mlir.syntax import Block, Operation, Value
 from treadle.frontends.mlir.unit import Unit
 from treadle.ir import abi
 from treadle.ir import expr as ex
+from treadle.ir import index as ix
 from treadle.ir import nodes as ir
 from treadle.ir.abi import Context
 from treadle.ir.builder import Builder
@@ -58,6 +59,21 @@ class Kernel:
     allocations: Builder = field(default_factory=Builder)
     private_bytes: int = 0
     shared_globals: dict[Operation, Memref] = field(default_factory=dict)
+
+    @property
+    def block_ids(self) -> Shape:
+        return _coordinates(self.task, self.grid)
+
+    @property
+    def thread_ids(self) -> Shape:
+        return _coordinates(self.thread, self.block)
+
+
+def _coordinates(number: Index, sizes: Shape) -> Shape:
+    """x moves fastest. Axes of 1 are left out, so that the outermost other needs no remainder."""
+    axes = [axis for axis in (2, 1, 0) if sizes[axis] != 1]
+    found = dict(zip(axes, ix.unravel(number, [sizes[axis] for axis in axes]), strict=True))
+    return tuple(found.get(axis, 0) for axis in range(3))
 
 
 class Translator:

@@ -13,11 +13,11 @@ from treadle.ir import nodes as ir
 from treadle.ir.buffer import Buffer
 from treadle.ir.index import Index, Symbol
 from treadle.ir.nodes import Expr
+from treadle.loops.lockstep import interleaved
 from treadle.schedule.device.grid import bound_loops, free_loops, grid_extents, stages_in
 from treadle.schedule.device.lower import Across, Share, ThreadLowering, WaveTile
 from treadle.schedule.device.matrix import instruction_of, load_fragment, store_fragment
 from treadle.schedule.device.sharing import BLOCK_TAGS, LANE_TAG, THREAD_TAGS, Sharing, tag_of
-from treadle.schedule.device.virtual import interleaved
 from treadle.schedule.device.workspace import DeviceWorkspace, Grid
 from treadle.schedule.language import statements as st
 from treadle.schedule.language.buffers import ExternOp

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir import nodes as ir
 from treadle.ir import traverse
@@ -14,15 +13,15 @@ from treadle.ir.buffer import Buffer
 from treadle.ir.builder import Builder
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Symbol
-from treadle.ir.nodes import Expr, Function, Type, Var
+from treadle.ir.nodes import Expr, Var
 from treadle.ir.program import LaunchSite
+from treadle.loops.outlining import outline
 from treadle.schedule.device.sharing import BLOCK_TAGS, THREAD_TAGS
 from treadle.schedule.program.workspace import HostWorkspace, fixed_count
 from treadle.schedule.refusals import refusal
 
 #: Of one thread. Every chip can give a thread a stack of this size.
 MOST_PRIVATE_BYTES = 64 << 10
-_BITS = {1: DType.u8, 2: DType.u16, 4: DType.u32, 8: DType.u64}
 
 
 @dataclass(frozen=True)
@@ -122,30 +121,21 @@ class DeviceWorkspace(HostWorkspace):
         ]
 
     def _launch(self, task: Symbol, grid: Grid, tasks: Index, body: list[ir.Stmt]) -> None:
-        source, arrays = self.b.source, {each.variable: each for each in self._arrays.values()}
-        passed: dict[Var | Symbol, Expr] = {}
-        for used in traverse.free_variables(tuple(body), task):
-            if isinstance(used, Var) and used in arrays:
-                body.insert(0, arrays[used])
-            elif isinstance(used, Var) and not used.type.scope:
-                # A kernel takes only pointers and symbols, so a number travels as its bits.
-                word, bits = Symbol(used.name, low=None), Type(_BITS[used.type.dtype.size])
-                passed[word] = ex.convert(ex.reinterpret(used, bits), DType.i64)
-                value = ex.reinterpret(ex.convert(ex.as_expr(word), bits.dtype), used.type)
-                body.insert(0, ir.Let(used, value, source=source))
-            elif used not in (task, grid.thread):
-                passed[used] = ex.as_expr(used)
-        pointers = [each for each in passed if isinstance(each, Var)]
+        source, site = self.b.source, len(self.sites)
+        arrays: dict[object, ir.Stmt] = {each.variable: each for each in self._arrays.values()}
+        made = [arrays[each] for each in traverse.free_variables(tuple(body)) if each in arrays]
+        name, block = f"{self._name}_kernel{site}", (*reversed(made), *body)
+        kernel, arguments = outline(name, task, grid.thread, block, grid.threads)
+        pointers = [each for each in kernel.parameters if isinstance(each, Var)]
         if not pointers or tasks == 0:
             return
-        _check_private_memory(tuple(body), source)
-        site, parameters = len(self.sites), (task, grid.thread, *passed)
+        _check_private_memory(block, source)
         if self.faults:
             self._spans[self.faults.record] = DType.i32.size
-        name, spans = f"{self._name}_kernel{site}", tuple(self._spans[each] for each in pointers)
-        self.callees[name] = Function(name, parameters, tuple(body), None, True, grid.threads)
-        arguments = tuple(passed.values())
-        self.b.add(ir.Launch(self.context, name, tasks, arguments, site, spans, source=source))
+        self.callees[name], spans = kernel, tuple(self._spans[each] for each in pointers)
+        self.b.add(
+            ir.Launch(self.context, name, tasks, tuple(arguments), site, spans, source=source)
+        )
         self.sites.append(LaunchSite(name, (source,), None, tuple(x.name for x in pointers)))
 
 

@@ -77,7 +77,7 @@ def lower_schedule(
     variables = {each: _variable(each) for each in arguments}
     sizes = _sizes(declared.values(), variables.values(), action)
 
-    sharing = Sharing(schedule) if target.gpu else None
+    sharing = Sharing(schedule) if target.family.has_own_memory else None
     placement = Placement(schedule, declared, sharing.standing_still if sharing else every_loop)
     _check_inputs(schedule, placement, declared, action)
     requirements = list(_requirements(schedule, placement))
@@ -130,7 +130,7 @@ def lower_schedule(
     checks = tuple((message,) for message in faults.messages)
     program = Program(functions, (), (), (), 0, checks, tuple(workspace.sites), (info,))
     imports = {text: source for stage in schedule.stages for text, source in stage.imports}
-    if imports and target.gpu:
+    if imports and sharing:
         cause, source = "A GPU's kernel cannot call a function.", next(iter(imports.values()))
         raise refusal("import LLVM IR", cause, "Write its body with ir_builder.", source)
     return Lowered(name, program, imports, workspace.externs, target)

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from treadle.frontends.mlir import scalars
 from treadle.frontends.mlir.dialects.cf import run_region
 from treadle.frontends.mlir.memrefs import Memref, Place, Root, clock, count_numbers
 from treadle.frontends.mlir.syntax import CALLS, MemrefType, Operation, Value
@@ -18,6 +17,7 @@ from treadle.ir import expr as ex
 from treadle.ir import nodes as ir
 from treadle.ir.dtypes import DType
 from treadle.ir.nodes import Expr, Function, Var
+from treadle.loops.outlining import from_word, to_word
 
 #: Operations of a host function, and of a kernel. Inlining alone could grow exponentially.
 _MOST_INLINED, _MOST_IN_KERNEL = 4_000, 100_000
@@ -63,7 +63,7 @@ def _real_call(
     table = b.allocate(DType.i64, [_count_words(t, op.results)], "results").pointer
     results = ex.reinterpret(table, t.context.type)
     words = _to_words(op.operands, arguments)
-    here = scalars.to_word(results)
+    here = to_word(results)
     if t.stack_origin:
         has_room = ex.apply("lt", ex.sub(t.stack_origin, here), _MOST_STACK)
         t.require(
@@ -108,9 +108,9 @@ def _to_words(values: Sequence[Value], items: Sequence[Item]) -> list[Expr]:
     for value, item in zip(values, items, strict=True):
         if isinstance(item, Memref):
             assert isinstance(value.type, MemrefType)
-            words += [scalars.to_word(item.pointer), *map(ex.as_expr, item.numbers(value.type))]
+            words += [to_word(item.pointer), *map(ex.as_expr, item.numbers(value.type))]
         else:
-            words.append(scalars.to_word(ex.as_expr(item)))
+            words.append(to_word(ex.as_expr(item)))
     return words
 
 
@@ -118,9 +118,9 @@ def _from_words(t: Translator, values: Sequence[Value], words: Iterator[Expr]) -
     def read(value: Value) -> Item:
         type_, word = value.type, next(words)
         if not isinstance(type_, MemrefType):
-            return scalars.from_word(word, ir.Type(type_)) if isinstance(type_, DType) else word
+            return from_word(word, ir.Type(type_)) if isinstance(type_, DType) else word
         numbers = [t.index(next(words), "size") for _ in range(count_numbers(type_))]
-        address = scalars.from_word(word, ir.pointer_to(type_.dtype))
+        address = from_word(word, ir.pointer_to(type_.dtype))
         place = Place(t.pointer(address, numbers[0], value.name))
         return t.note_sizes(Memref.described(type_, [place], Root(is_unknown=True), numbers))
 

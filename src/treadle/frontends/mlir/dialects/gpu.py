@@ -5,27 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from treadle.frontends.mlir import checks, lockstep, predication
 from treadle.frontends.mlir.dialects import memref
 from treadle.frontends.mlir.dialects.cf import run_region
-from treadle.frontends.mlir.hoisting import kernel_versions
-from treadle.frontends.mlir.launches import launch, outline, per_thread_scratch
+from treadle.frontends.mlir.families import LOWERINGS
 from treadle.frontends.mlir.memrefs import Memref
 from treadle.frontends.mlir.ranges import MOST_ELEMENTS
 from treadle.frontends.mlir.scalars import BINARY, TRUE
-from treadle.frontends.mlir.syntax import Operation, Value
+from treadle.frontends.mlir.syntax import Operation
 from treadle.frontends.mlir.translator import Item, Kernel, Translator, translates
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
-from treadle.ir import nodes as ir
-from treadle.ir.dtypes import DType
-from treadle.ir.index import Index, Shape, Symbol
-from treadle.ir.nodes import Block, Expr, Scope
+from treadle.ir.index import Index, Shape
+from treadle.ir.nodes import Expr
 
-#: A GPU's workgroup has a fixed size. One that is found at run time takes the next of these.
-_CAPACITIES = 64, 256, 1024
-#: As wide as any GPU's, so that every shuffle that a GPU can do is one that a CPU can.
-_CPU_WAVE_SIZE = 64
 _AXES = "xyz"
 #: Of the workgroups along an axis, as on a GPU, and of the threads in one.
 _MOST = (1 << 31) - 1
@@ -34,11 +26,11 @@ _MOST = (1 << 31) - 1
 @translates("gpu.launch")
 def _launch(t: Translator, op: Operation, *operands: Item) -> list[Item]:
     def numbers(kernel: Kernel) -> list[Item]:
-        return [*_block_ids(kernel), *_thread_ids(kernel), *kernel.grid, *kernel.block]
+        return [*kernel.block_ids, *kernel.thread_ids, *kernel.grid, *kernel.block]
 
     grid, block = _sizes(t, op.segments(operands))
-    name = t.function["sym_name"]
-    _run(t, name, grid, block, lambda kernel: run_kernel(t, op, numbers(kernel)))
+    run = LOWERINGS[t.unit.target.family].run_workgroups
+    run(t, t.function["sym_name"], grid, block, lambda kernel: run_kernel(t, op, numbers(kernel)))
     return _tokens(op)
 
 
@@ -49,7 +41,8 @@ def _launch_func(t: Translator, op: Operation, *operands: Item) -> list[Item]:
         raise t.error("its kernel has no body", "Define it in this file, as a gpu.func.")
     t.unit.launched.add(function)
     grid, block = _sizes(t, groups)
-    _run(t, function["sym_name"], grid, block, lambda _: run_kernel(t, function, groups[11]))
+    run = LOWERINGS[t.unit.target.family].run_workgroups
+    run(t, function["sym_name"], grid, block, lambda _: run_kernel(t, function, groups[11]))
     return _tokens(op)
 
 
@@ -87,109 +80,15 @@ def run_kernel(t: Translator, op: Operation, arguments: Sequence[Item]) -> None:
     t.operation = outer
 
 
-def translate_kernel(
-    t: Translator, grid: Shape, block: Shape, capacity: int, body: Callable[[Kernel], None]
-) -> tuple[Kernel, Block]:
-    gpu = t.unit.target.gpu
-    scopes: dict[tuple[Value, tuple[Operation, ...]], set[Scope]] = {}
-    calls, operations = t.calls, t.operations
-    while True:
-        task = Symbol("workgroup", 0, ix.product(grid) - 1)
-        thread = Symbol("thread", 0, (capacity if gpu else ix.product(block)) - 1)
-        wave_size = gpu.wave_size if gpu else _CPU_WAVE_SIZE
-        t.kernel = kernel = Kernel(grid, block, task, thread, capacity, wave_size, scopes)
-        # A GPU's spare threads are past the end of the block.
-        for place, sizes in [(_block_ids(kernel), grid), (_thread_ids(kernel), block)]:
-            for coordinate, size in zip(place, sizes, strict=True):
-                spare = capacity if gpu and sizes is block else 0
-                t.unit.ranges.note(coordinate, 0, max(t.unit.ranges.high(size), spare) - 1)
-        t.calls, t.operations = [], 0
-        with t.b.capture() as statements:
-            body(kernel)
-        t.kernel, t.calls, t.operations = None, calls, operations
-        if not kernel.is_stale:
-            return kernel, (*kernel.allocations.finish(), *statements)
-
-
-def _run(
-    t: Translator, name: str, grid: Shape, block: Shape, body: Callable[[Kernel], None]
-) -> None:
-    b, unit, threads = t.b, t.unit, ix.product(block)
-    most = unit.target.gpu.max_threads if unit.target.gpu else _CAPACITIES[-1]
-    too_many = "a workgroup has ", threads, f" threads, but the most is {most}"
-    remedy = "Use more workgroups, each with fewer threads."
-    is_fixed = isinstance(threads, int)
-    if unit.target.gpu and ix.at_most(most + 1, threads):
-        raise t.error("".join(map(str, too_many)), remedy)
-    capacities = [max(threads, 1)] if isinstance(threads, int) else _CAPACITIES
-    fewer = 0
-    for capacity in capacities if unit.target.gpu else capacities[-1:]:
-        kernel, statements = translate_kernel(t, grid, block, capacity, body)
-        if not is_fixed and not fewer and (unit.target.gpu or kernel.relies_on_capacity):
-            t.require(ex.less(threads, most + 1), *too_many, f". {remedy}")
-        places = {kernel.task: grid[::-1], kernel.thread: block[::-1]}
-        before, test, fast, checked = kernel_versions(unit, statements, places)
-        b.add(*before)
-        run = _run_on_gpu if unit.target.gpu else _run_on_cpu
-        last = ex.less(threads, capacity + 1) if unit.target.gpu else ex.less(0, ix.product(grid))
-        with b.if_(ex.both(ex.less(fewer, threads), last)):
-            with b.if_(test):
-                run(t, name, kernel, fast)
-            if test:
-                with b.else_():
-                    run(t, name, kernel, checked)
-        if ix.at_most(threads, capacity):
-            return
-        fewer = capacity
-
-
-def _run_on_gpu(t: Translator, name: str, kernel: Kernel, statements: Block) -> None:
-    if checks.can_fail(statements) and any(map(predication.has_meeting, statements)):
-        statements = checks.confined(t.unit, statements)
-    statements = predication.with_whole_waves(statements)
-    if is_real := ex.less(kernel.thread, ix.product(kernel.block)):
-        statements = predication.without_surplus(statements, is_real)
-    function, arguments = outline(name, kernel.task, kernel.thread, statements, kernel.capacity)
-    launch(t.unit, t.b, t.context, function, ix.product(kernel.grid), arguments)
-
-
-def _run_on_cpu(t: Translator, name: str, kernel: Kernel, statements: Block) -> None:
-    worker, stride = Symbol("worker"), Symbol("scratch_stride")
-    own = ir.Var(ir.pointer_to(DType.u8), "own")
-    threads = ix.product(kernel.block)
-    body, size = lockstep.in_turns(statements, kernel.thread, threads, kernel.wave_size, own)
-    t.unit.parallel.add(kernel.thread)
-    t.b.add(ir.Let(stride, ex.as_expr(size), source=t.b.source))
-    with per_thread_scratch(t, stride) as scratch:
-        start = ir.Let(own, ex.address(scratch, worker * stride), source=t.b.source)
-        function, arguments = outline(name, kernel.task, worker, (start, *body), None)
-        launch(t.unit, t.b, t.context, function, ix.product(kernel.grid), arguments)
-
-
-def _block_ids(kernel: Kernel) -> Shape:
-    return _coordinates(kernel.task, kernel.grid)
-
-
-def _thread_ids(kernel: Kernel) -> Shape:
-    return _coordinates(kernel.thread, kernel.block)
-
-
-def _coordinates(number: Index, sizes: Shape) -> Shape:
-    """x moves fastest. Axes of 1 are left out, so that the outermost other needs no remainder."""
-    axes = [axis for axis in (2, 1, 0) if sizes[axis] != 1]
-    found = dict(zip(axes, ix.unravel(number, [sizes[axis] for axis in axes]), strict=True))
-    return tuple(found.get(axis, 0) for axis in range(3))
-
-
 _BY_AXIS: dict[str, Callable[[Kernel], Sequence[Index]]] = {
-    "gpu.thread_id": _thread_ids,
-    "gpu.block_id": _block_ids,
+    "gpu.thread_id": lambda kernel: kernel.thread_ids,
+    "gpu.block_id": lambda kernel: kernel.block_ids,
     "gpu.block_dim": lambda kernel: kernel.block,
     "gpu.grid_dim": lambda kernel: kernel.grid,
     "gpu.global_id": lambda kernel: [
         group * size + thread
         for group, size, thread in zip(
-            _block_ids(kernel), kernel.block, _thread_ids(kernel), strict=True
+            kernel.block_ids, kernel.block, kernel.thread_ids, strict=True
         )
     ],
 }

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from functools import partial, reduce
 
-from treadle.frontends.mlir.scalars import bits, is_nan, signed, unsigned, with_sign_of, wrapped
+from treadle.frontends.mlir.scalars import is_nan, signed, unsigned, with_sign_of, wrapped
 from treadle.frontends.mlir.syntax import Operation
 from treadle.frontends.mlir.translator import Translator, translates
 from treadle.ir import expr as ex
@@ -15,6 +15,7 @@ from treadle.ir.dtypes import DType
 from treadle.ir.expr import Operand, add, mul, select, sub
 from treadle.ir.index import Index
 from treadle.ir.nodes import Expr
+from treadle.loops.outlining import bits
 
 _abs, _div, _sqrt, _lt, _eq = (partial(ex.apply, x) for x in ("abs", "div", "sqrt", "lt", "eq"))
 _exp, _log, _log1p = (partial(ex.apply, x) for x in ("exp", "log", "log1p"))

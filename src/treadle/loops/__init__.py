@@ -1,0 +1,1 @@
+"""Passes over loop IR that any source of it may use."""
