@@ -55,13 +55,17 @@ def test_every_member_gets_an_argmax_of_any_extent_in_a_loop(layout):
         return [ex.select(is_better, new, old) for old, new in zip(left, right, strict=True)]
 
     def argmax(team, values, result):
-        def term(position):
-            return ex.load(values, team.number * max(extents) + position), ex.as_expr(position)
+        def step(position):
+            term = ex.load(values, team.number * max(extents) + position), ex.as_expr(position)
+            better = [team.b.let(each) for each in first_largest(best, term)]
+            for variable, value in zip(best, better, strict=True):
+                team.b.assign(variable, value)
 
         with team.b.loop("run", 2) as run:
             extent = extents[0] + run * (extents[1] - extents[0])
-            identities = ex.as_expr(-np.inf, DType.f32), ex.as_expr(-1)
-            _, position = team.reduce_over(extent, identities, first_largest, term)
+            best = [team.b.variable(x) for x in (ex.as_expr(-np.inf, DType.f32), ex.as_expr(-1))]
+            team.share_out(extent, step)
+            _, position = team.reduce(best, first_largest)
             team.b.store(result, (run * teams + team.number) * size + team.member, position)
 
     found = run(layout, argmax, x, np.empty((2, teams, size), np.int64))

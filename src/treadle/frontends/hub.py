@@ -28,8 +28,8 @@ def _download(address: str, repository: str, path: str) -> Path:
         from huggingface_hub import errors, hf_hub_download
     except ImportError as error:
         raise ModelError(
-            f"cannot fetch {address}: the huggingface_hub package is not installed\n"
-            "  Install it with: pip install huggingface_hub"
+            f"cannot fetch {address}: the huggingface_hub package is not installed",
+            "Install it with: pip install huggingface_hub",
         ) from error
 
     try:
@@ -37,10 +37,11 @@ def _download(address: str, repository: str, path: str) -> Path:
     except errors.HFValidationError as error:
         raise _bad_address(address) from error
     except Exception as error:  # the client lets its HTTP library's errors through
-        raise ModelError(f"cannot fetch {address}: {_explain(error, repository, path)}") from error
+        cause, remedy = _explain(error, repository, path)
+        raise ModelError(f"cannot fetch {address}: {cause}", remedy) from error
 
 
-def _explain(error: Exception, repository: str, path: str) -> str:
+def _explain(error: Exception, repository: str, path: str) -> tuple[str, str]:
     from huggingface_hub import errors
 
     match error:
@@ -48,24 +49,24 @@ def _explain(error: Exception, repository: str, path: str) -> str:
             return _explain(error.__cause__, repository, path)
         case errors.LocalEntryNotFoundError() | ConnectionError():
             return (
-                f"the Hub cannot be reached, and {path} has not been downloaded before\n"
-                "  Check the network and HF_HUB_OFFLINE, or give the path of a local file."
+                f"the Hub cannot be reached, and {path} has not been downloaded before",
+                "Check the network and HF_HUB_OFFLINE, or give the path of a local file.",
             )
         case errors.EntryNotFoundError():
             return (
-                f"the repository {repository} has no file {path}\n"
-                f"  Its files are listed at https://huggingface.co/{repository}/tree/main"
+                f"the repository {repository} has no file {path}",
+                f"Its files are listed at https://huggingface.co/{repository}/tree/main",
             )
         case errors.HfHubHTTPError() if error.response.status_code in (401, 403, 404):
             return (
-                f"{path} in {repository} does not exist, or is private or gated\n"
-                "  Check the name. For a private or gated repository, run: hf auth login"
+                f"{path} in {repository} does not exist, or is private or gated",
+                "Check the name. For a private or gated repository, run: hf auth login",
             )
-    return f"the download of {path} failed\n  {error}"
+    return f"the download of {path} failed", str(error)
 
 
 def _bad_address(address: str) -> ModelError:
     return ModelError(
-        f"{address} is not the address of a file on the Hugging Face Hub\n"
-        "  Write hf://ORG/REPO/FILE, as in hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
+        f"{address} is not the address of a file on the Hugging Face Hub",
+        "Write hf://ORG/REPO/FILE, as in hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx",
     )

@@ -22,4 +22,4 @@ def caller() -> str:
 
 def refusal(action: str, cause: str, remedy: str, source: str = "") -> ScheduleError:
     """`source` is the line at fault, if that is not the one which is running."""
-    return ScheduleError(f"cannot {action} ({source or caller()})\n  {cause}\n  {remedy}")
+    return ScheduleError(f"cannot {action} ({source or caller()})", cause, remedy)

@@ -51,25 +51,6 @@ class Team:
         """Of the teams in the workgroup."""
         return self.threads // self.size
 
-    def reduce_over(
-        self,
-        extent: Index,
-        identities: Sequence[Expr],
-        combine: Combine,
-        term: Callable[[Index], Sequence[Expr]],
-    ) -> Sequence[Expr]:
-        """Gives every member the terms of `range(extent)` combined. Idle ones add the identity."""
-        b = self.b
-        totals = [b.variable(each, "total") for each in identities]
-
-        def step(position: Index) -> None:
-            combined = self._combined(combine, totals, term(position))
-            for total, value in zip(totals, combined, strict=True):
-                b.assign(total, value)
-
-        self.share_out(extent, step)
-        return self.reduce(totals, combine)
-
     def share_out(self, extent: Index, body: Callable[[Index], object]) -> None:
         """Runs `body` once at each position of `range(extent)`, with the members side by side."""
         with self.b.loop("turn", ix.ceildiv(extent, self.size)) as turn:

@@ -64,7 +64,8 @@ def opsets_of(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
     if opsets.get("", 0) > onnx.defs.onnx_opset_version():
         raise ModelError(
             f"the model uses opset {opsets['']}, and the installed onnx package knows those up to "
-            f"{onnx.defs.onnx_opset_version()}\n  Upgrade onnx, or export for an older opset."
+            f"{onnx.defs.onnx_opset_version()}",
+            "Upgrade onnx, or export for an older opset.",
         )
     return opsets
 
@@ -94,8 +95,9 @@ class Definitions:
             raise ModelError(f"the model's functions expand to more than {_MAX_NODES:,} nodes")
         if self._missing:
             raise ModelError(
-                f"the model uses operators that are not supported:\n{''.join(self._listing())}"
-                "  Export it without them, or define each as a function in the model."
+                "the model uses operators that are not supported:",
+                *self._listing(),
+                "Export it without them, or define each as a function in the model.",
             )
 
     def find(self, node: NodeProto, opsets: Opsets) -> Definition | FunctionProto | str:
@@ -135,7 +137,7 @@ class Definitions:
         for description, names in sorted(self._missing.items()):
             more = len(names) - _MAX_NODES_NAMED
             rest = f" and {more} more" if more > 0 else ""
-            yield f"  {description}: {', '.join(list(names)[:_MAX_NODES_NAMED])}{rest}\n"
+            yield f"{description}: {', '.join(list(names)[:_MAX_NODES_NAMED])}{rest}"
 
 
 def _define(domain: str, kind: str, opset: int) -> Definition | str:

@@ -22,7 +22,7 @@ def explain(
     needed = tuple(name for name, x in inputs.items() if x in sources and name not in bound)
     if not needed or not all(_may_be_small(inputs[name]) for name in needed):
         return ModelError(
-            f"{error}\n  Store it in the model as an initializer, or give the inputs fixed shapes."
+            str(error), "Store it in the model as an initializer, or give the inputs fixed shapes."
         )
     infos = tuple(
         TensorInfo(name, x.dtype, tuple(n if isinstance(n, int) else str(n) for n in x.shape))

@@ -47,7 +47,7 @@ class OnnxFile:
             remedy = f"Give the ONNX file itself, as in {next(path.glob('*.onnx'), 'model.onnx')}"
         except OSError as error:
             cause, remedy = str(error.strerror), "Give the path of an ONNX file that you may read."
-        raise ModelError(f"cannot read {name}: {cause}\n  {remedy}")
+        raise ModelError(f"cannot read {name}: {cause}", remedy)
 
     @cached_property
     def proto(self) -> ModelProto:
@@ -206,7 +206,7 @@ class OnnxFile:
         )
 
     def _error(self, cause: str, remedy: str) -> ModelError:
-        return ModelError(f"cannot read {self.name}: {cause}\n  {remedy}")
+        return ModelError(f"cannot read {self.name}: {cause}", remedy)
 
 
 def _read(path: Path) -> memoryview:

@@ -48,8 +48,8 @@ _IN_PLACE_HINT = "consumed_inputs"
 def read_embedded_tensor(tensor: TensorProto) -> Array:
     if tensor.data_location == TensorProto.EXTERNAL:
         raise ModelError(
-            f"the data of tensor '{printable(tensor.name)}' are in another file\n"
-            "  Give the model's path instead, or load it with its external data."
+            f"the data of tensor '{printable(tensor.name)}' are in another file",
+            "Give the model's path instead, or load it with its external data.",
         )
     try:
         return numpy_helper.to_array(tensor)
@@ -82,8 +82,8 @@ def import_model(
                 raise
             given = ", ".join(f"{name!r} is {list(sizes)}" for name, sizes in input_shapes.items())
             raise ModelError(
-                f"{error}\n  Here, input {given}. "
-                "Give the inputs sizes that the model was made for."
+                str(error),
+                f"Here, input {given}. Give the inputs sizes that the model was made for.",
             ) from None
         by_name = dict(zip((info.name for info in proto.graph.output), outputs, strict=True))
         for name in (*inputs, *by_name):

@@ -23,8 +23,8 @@ def declare_inputs(
     for name in shapes:
         if name not in names:
             raise InputError(
-                f"a shape is given for {name!r}, which is not an input of the model\n"
-                f"  Its inputs are: {', '.join(map(repr, names)) or 'none'}."
+                f"a shape is given for {name!r}, which is not an input of the model",
+                f"Its inputs are: {', '.join(map(repr, names)) or 'none'}.",
             )
     # A size that is given for a named dimension holds wherever that name appears.
     named: dict[str, Index] = {}

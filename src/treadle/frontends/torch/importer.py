@@ -159,7 +159,7 @@ def _refuse_unsupported(nodes: Sequence[fx.Node]) -> None:
     if not lacking:
         return
     lines = [
-        f"  {name}: node '{first}'" + (f" and {len(others)} more" if others else "")
+        f"{name}: node '{first}'" + (f" and {len(others)} more" if others else "")
         for name, (first, *others) in lacking.items()
     ]
     if any(word in name for name in lacking for word in _FOR_TRAINING):
@@ -167,7 +167,7 @@ def _refuse_unsupported(nodes: Sequence[fx.Node]) -> None:
     else:
         remedy = "Write these steps with other operators, or keep them out of the compiled part."
     heading = "the model uses PyTorch operators that Treadle does not support"
-    raise ModelError("\n".join([heading, *lines, f"  {remedy}"]))
+    raise ModelError(heading, *lines, remedy)
 
 
 def label(node: fx.Node) -> str:

@@ -54,7 +54,7 @@ class GraphSource:
         return frozenset()
 
     def to_onnx(self) -> NoReturn:
-        raise ModelError(f"{self.name} is not an ONNX model\n  Export it as one first.")
+        raise ModelError(f"{self.name} is not an ONNX model", "Export it as one first.")
 
     def load(
         self, input_shapes: Mapping[str, Sequence[int]] | None = None, binding: Binding = UNBOUND
@@ -93,7 +93,8 @@ def open_module(model: Any, example_inputs: Any) -> GraphSource:
     if isinstance(model, torch.nn.Module) == (example_inputs is None):
         raise InputError(
             f"cannot compile the {name}: example_inputs must be given for an nn.Module, and only "
-            "then\n  Give a tuple or a dict of its arguments, as in example_inputs=(x,)."
+            "then",
+            "Give a tuple or a dict of its arguments, as in example_inputs=(x,).",
         )
     try:
         with torch.no_grad():
@@ -102,8 +103,8 @@ def open_module(model: Any, example_inputs: Any) -> GraphSource:
             program = model.run_decompositions(dict(decompositions()))
     except Exception as error:  # tracing runs the user's own code
         raise ModelError(
-            f"PyTorch cannot export the {name}: {type(error).__name__}: {error}\n"
-            '  Check example_inputs, or use torch.compile(model, backend="treadle").'
+            f"PyTorch cannot export the {name}: {type(error).__name__}: {error}",
+            'Check example_inputs, or use torch.compile(model, backend="treadle").',
         ) from error
     return _source_of(program, name)
 
@@ -129,13 +130,13 @@ def _source_of(program: Any, name: str) -> GraphSource:
     for spec in signature.output_specs:
         if spec.kind.name != "USER_OUTPUT":
             raise ModelError(
-                f"cannot compile the {name}: it changes {spec.target!r} in place\n"
-                '  Call model.eval() first, or use torch.compile(model, backend="treadle").'
+                f"cannot compile the {name}: it changes {spec.target!r} in place",
+                'Call model.eval() first, or use torch.compile(model, backend="treadle").',
             )
     if any(map(addresses_an_input, program.graph.nodes)):
         raise ModelError(
-            f"cannot compile the {name}: its as_strided depends on how an input lies in memory\n"
-            '  Use torch.compile(model, backend="treadle").'
+            f"cannot compile the {name}: its as_strided depends on how an input lies in memory",
+            'Use torch.compile(model, backend="treadle").',
         )
     results = program.graph.output_node().args[0]
     outputs = {
@@ -146,8 +147,8 @@ def _source_of(program: Any, name: str) -> GraphSource:
     for key, node in outputs.items():
         if not isinstance(node, fx.Node) or not isinstance(node.meta["val"], torch.Tensor):
             raise ModelError(
-                f"cannot compile the {name}: its result {key!r} is not a tensor\n"
-                "  Return only tensors."
+                f"cannot compile the {name}: its result {key!r} is not a tensor",
+                "Return only tensors.",
             )
     return GraphSource(name, program.graph_module, inputs, weights, outputs, _ranges(program))
 

@@ -44,7 +44,7 @@ def find(name: str) -> Maker:
     """The function that generates a network."""
     if name not in _NETWORKS:
         raise ModelError(
-            f"there is no built-in network named {name!r}\n  There are: {', '.join(_NETWORKS)}"
+            f"there is no built-in network named {name!r}", f"There are: {', '.join(_NETWORKS)}"
         )
     module, function = _NETWORKS[name]
 

@@ -48,6 +48,7 @@ _DIRECT = {
 for _name, (_since, _function) in _DIRECT.items():
     operator(_name, since=_since)(functools.partial(ops.elementwise, _function))
 
+operator("IsNaN", since=9)(ops.is_nan)
 operator("IsInf", since=10)(arithmetic.is_inf)
 operator("Pow", since=7, in_f32=True)(arithmetic.power)
 operator("Tan", since=7, in_f32=True)(arithmetic.tan)
@@ -105,11 +106,6 @@ def reciprocal(x: Value) -> Value:
 def sign(x: Value) -> Value:
     positive = ops.where(ops.less(0, x), 1, x)
     return ops.where(ops.less(x, 0), -1, positive) if x.dtype.lowest < 0 else positive
-
-
-@operator("IsNaN", since=9)
-def is_nan(x: Value) -> Value:
-    return ops.is_nan(x)
 
 
 @operator("BitShift", since=11)

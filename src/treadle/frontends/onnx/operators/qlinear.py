@@ -35,9 +35,7 @@ def _like(x: Value, real: Value, scale: Value, zero: Value | None) -> Value:
     return quantize(real, _single(scale), _single(zero) if zero else ops.scalar(0, x.dtype))
 
 
-def _binary(
-    function: str,
-) -> Callable[[Value, Value, Value | None, Value, Value, Value | None, Value, Value | None], Value]:
+def _binary(function: str) -> Callable[..., Value]:
     def build(
         a: Value,
         a_scale: Value,
