@@ -21,8 +21,8 @@ from treadle.ir.index import Index, Symbol
 from treadle.ir.nodes import Block, Expr, Stmt, Var
 from treadle.loops.predication import has_meeting
 
-#: Gives memory for so many elements, which lasts for all the pieces.
-_NewArray: TypeAlias = Callable[[DType, Index], Expr]
+#: Gives memory for so many elements, with a name, which lasts for all the pieces.
+_NewArray: TypeAlias = Callable[[DType, Index, str], Expr]
 
 
 def whole_workgroup(threads: ir.For, wave_size: int, scratch: Var) -> tuple[Block, Index]:
@@ -30,16 +30,16 @@ def whole_workgroup(threads: ir.For, wave_size: int, scratch: Var) -> tuple[Bloc
     b = Builder()
     size: Index = 0
 
-    def new_array(dtype: DType, count: Index) -> Expr:
+    def new_array(dtype: DType, count: Index, name: str) -> Expr:
         nonlocal size
         start = ex.reinterpret(ex.address(scratch, size), ir.pointer_to(dtype))
         size += ix.round_up(count * dtype.size, abi.ALIGNMENT)
-        return b.let(start, "array")
+        return b.let(start, name)
 
     body = []
     for each in threads.body:
         if isinstance(each, ir.Allocate) and each.variable.type.scope == "shared":
-            array = new_array(each.variable.type.dtype, each.count)
+            array = new_array(each.variable.type.dtype, each.count, each.variable.name)
             b.add(ir.Let(each.variable, ex.reinterpret(array, each.variable.type)))
         else:
             body.append(each)
@@ -51,11 +51,15 @@ def interleaved(threads: ir.For) -> Block:
     """A fixed loop of virtual threads on a GPU, whose real ones still meet at its barriers."""
     b = Builder(threads.source)
 
-    def new_array(dtype: DType, count: Index) -> Expr:
-        return b.allocate(dtype, [ix.evaluate(count, {})], "array").pointer
+    def new_array(dtype: DType, count: Index, name: str) -> Expr:
+        return b.allocate(dtype, [ix.evaluate(count, {})], name).pointer
 
     b.add(*_in_lockstep(threads, new_array, None))
     return b.finish()
+
+
+def _no_array(dtype: DType, count: Index, name: str) -> Expr:
+    return Var(ir.pointer_to(dtype), name)
 
 
 def _in_lockstep(threads: ir.For, new_array: _NewArray, wave_size: int | None) -> Block:
@@ -63,7 +67,7 @@ def _in_lockstep(threads: ir.For, new_array: _NewArray, wave_size: int | None) -
     if not has_meeting(threads):
         return (threads,)
     threads = replace(threads, body=_with_plain_loops(threads.body, {threads.variable}))
-    survey = _Turns(threads, lambda dtype, _: Var(ir.pointer_to(dtype), "array"), wave_size, set())
+    survey = _Turns(threads, _no_array, wave_size, set())
     survey.run()
     crossing = survey.crossing
     inside = traverse.statements(threads.body)
@@ -111,8 +115,8 @@ class _Turns:
         self.crossing = crossing
         self._defined: set[Var | Symbol] = set()
         self._homes: dict[Var | Symbol, Expr] = {}
-        #: A thread's own part of each allocation that crosses.
-        self._private: dict[Var | Symbol, Expr] = {}
+        #: What gives a thread its own part of each allocation that crosses.
+        self._private: dict[Var | Symbol, Stmt] = {}
 
     def run(self) -> Block:
         self._block(self._loop.body, None)
@@ -125,8 +129,9 @@ class _Turns:
         for statement in block:
             if isinstance(statement, ir.Allocate) and statement.variable in self.crossing:
                 pointer, count = statement.variable, statement.count
-                own = ex.address(self._array(pointer.type.dtype, count), count * thread)
-                self._private[pointer] = ex.reinterpret(own, pointer.type)
+                array = self._array(pointer.type.dtype, pointer.name, count)
+                own = ex.reinterpret(ex.address(array, count * thread), pointer.type)
+                self._private[pointer] = ir.Let(pointer, own, source=statement.source)
                 continue
             if not has_meeting(statement):
                 piece.append(statement)
@@ -134,20 +139,20 @@ class _Turns:
             match statement:
                 case ir.Exchange(result, value, lane):
                     assert self._wave_size
-                    mailbox = self._array(value.type.dtype)
+                    mailbox = self._array(value.type.dtype, "mailbox")
                     self._piece([*piece, ir.Store(mailbox, thread, value)], active)
                     source = thread - thread % self._wave_size + lane
                     piece = [ir.Let(result, ex.load(mailbox, source), source=statement.source)]
                     continue
                 case ir.If(condition, then, otherwise) if self._may_differ(condition, piece):
-                    flags = [self._array(DType.bool_) for _ in range(2)]
+                    flags = [self._array(DType.bool_, "flags") for _ in range(2)]
                     piece.append(ir.Store(flags[0], thread, condition))
                     piece.append(ir.Store(flags[1], thread, ex.apply("not", condition)))
                     self._piece(piece, active, *flags)
                     self._block(then, flags[0])
                     self._block(otherwise, flags[1])
                 case ir.While(condition, body):
-                    inside, any_ = self._array(DType.bool_), b.variable(ex.FALSE)
+                    inside, any_ = self._array(DType.bool_, "flags"), b.variable(ex.FALSE)
                     either = ex.apply("or", any_, condition)
                     test = ir.Store(inside, thread, condition), ir.Assign(any_, either)
                     self._piece([*piece, *test], active, inside)
@@ -190,7 +195,7 @@ class _Turns:
         self._defined.update(defined)
         with b.capture() as body:
             with b.if_(active and b.let(ex.load(active, thread), "is_active")):
-                b.add(*(ir.Let(x, self._private[x]) for x in free if x in self._private))
+                b.add(*(self._private[x] for x in free if x in self._private))
                 b.add(*(ir.Let(each, self._restored(each), source=b.source) for each in used))
                 b.add(*piece)
                 for each in (*defined, *(x for x in used if x in assigned)):
@@ -216,11 +221,11 @@ class _Turns:
         if variable not in self._homes:
             type_ = ex.as_expr(variable).type
             dtype = DType.i64 if type_.scope else type_.dtype
-            self._homes[variable] = self._array(dtype, type_.lanes)
+            self._homes[variable] = self._array(dtype, variable.name, type_.lanes)
         return self._homes[variable]
 
-    def _array(self, dtype: DType, per_thread: int = 1) -> Expr:
-        return self._new_array(dtype, per_thread * self._threads)
+    def _array(self, dtype: DType, name: str, per_thread: int = 1) -> Expr:
+        return self._new_array(dtype, per_thread * self._threads, name)
 
 
 def _definitions(piece: Sequence[Stmt]) -> list[Var | Symbol]:
