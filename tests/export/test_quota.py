@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import c_programs
 from tests.support.programs import artifact, visits
-from tests.targets.test_host import V1_MOUNTS, V2_MOUNT, fill, version_2
+from tests.system.test_machine import V1_MOUNTS, V2_MOUNT, fill, version_2
 from treadle.module import Module
 from treadle.system import machine
 from treadle.targets import parse_target
