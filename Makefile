@@ -5,13 +5,24 @@ MODEL ?= zoo:resnet18
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 
-.PHONY: demo test lint bench matrix vector-engine
+.PHONY: demo check test lint bench matrix vector-engine
 
 # Compile, check and time a model: make demo MODEL=model.onnx
 demo: .venv/installed-demo | build
 	$(BIN)/treadle compile "$(MODEL)" -o build/demo.trd
 	$(BIN)/treadle check "$(MODEL)"
 	$(BIN)/treadle run build/demo.trd --print-time
+
+# What `check` leaves out, by a part of its path: files that take seconds to import, or that start
+# with a search, a large product or a whole network.
+SLOW := torch exports node_cases fuzz random tuning examples test_depth test_indices test_long \
+	test_machines test_product_counts test_signals test_stage test_vector test_devices \
+	gemm/test_kernels ve/test_legalize
+
+# The first test of each other file, for an answer in two minutes: make check ARGS="--sample 3"
+check: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(MAKE) test ARGS="--sample 1 $(SLOW:%=--ignore-glob='tests/*%*') $(ARGS)"
 
 # ARGS goes to pytest: make test ARGS="tests/cli -x"
 # Tests start many processes, which would each compile the source where Python writes no bytecode.

@@ -25,6 +25,27 @@ settings.register_profile("thorough", settings.get_profile("quick"), max_example
 settings.load_profile("quick")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--sample",
+        type=int,
+        metavar="N",
+        help="run only the first case of each file's first N tests, as `make check` does",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    """A file starts with its commonest use, so a sample needs no marks."""
+    if (count := config.getoption("sample")) is None:
+        return
+    files = {}
+    for item in items:
+        files.setdefault(item.path, {}).setdefault(item.originalname, item)
+    sample = [item for tests in files.values() for item in list(tests.values())[:count]]
+    config.hook.pytest_deselected(items=list(set(items) - set(sample)))
+    items[:] = sample
+
+
 def pytest_collection_finish():
     """The collector would else walk thousands of tests and their libraries again and again."""
     gc.freeze()
