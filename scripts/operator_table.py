@@ -5,6 +5,7 @@ Run it from the repository's root: python -m scripts.operator_table
 
 import re
 import sys
+import textwrap
 from collections import Counter
 from pathlib import Path
 
@@ -63,26 +64,17 @@ def counts():
 
 
 def operator_table():
-    versions = {}
-    for schema in onnx.defs.get_all_schemas_with_history():
-        name = ".".join(filter(None, (schema.domain, schema.name)))
-        versions.setdefault(name, []).append(schema.since_version)
-    tests = Counter(case.operator for case in counted())
-    passing = Counter(case.operator for case in counted() if case.must_pass)
-    lines = ["| Operator | Versions | Defined in | Node tests that pass |", "|---|---|---|---|"]
-    for name in sorted({*OPERATORS, *BY_FUNCTION_BODY}):
-        home = "its function body"
-        if name in OPERATORS:
-            function = max(OPERATORS[name], key=lambda meaning: meaning.since).function
-            # An operator that is one operation of the graph has no function of its own.
-            module = function.__module__ if hasattr(function, "__name__") else "arithmetic"
-            home = f"{module.rpartition('.')[2]}.py"
-        listed = ", ".join(map(str, sorted(versions.get(name, [1]))))
-        score = f"{passing[name]} of {tests[name]}" if tests[name] else "-"
-        lines.append(f"| `{name}` | {listed} | {home} | {score} |")
-    missing = (name for name in sorted(versions) if name not in {*OPERATORS, *BY_FUNCTION_BODY})
-    refused = ", ".join(f"`{name}`" for name in missing if "." not in name)
-    return "\n".join([*lines, "", f"Refused: {refused}, and all of `ai.onnx.ml` and of training."])
+    supported, domains = {*OPERATORS, *BY_FUNCTION_BODY}, {}
+    for full_name in sorted(supported):
+        domain, _, name = full_name.rpartition(".")
+        domains.setdefault(domain or "ai.onnx", []).append(name)
+    standard = {each.name for each in onnx.defs.get_all_schemas() if not each.domain}
+    refused = ", ".join(sorted(standard - supported))
+    paragraphs = [
+        *(f"`{domain}`: {', '.join(names)}." for domain, names in sorted(domains.items())),
+        f"Refused: {refused}, and all of `ai.onnx.ml` and of training.",
+    ]
+    return "\n\n".join(textwrap.fill(each, 120) for each in paragraphs)
 
 
 def main():

@@ -1,14 +1,13 @@
-"""Runs every fenced block of README.md and docs/*.md.
+"""Runs every fenced block of the manual as it is shown, and follows its links.
 
-A page is followed from its top, in a folder of its own, and its Python blocks share their names.
-The folder starts with `examples/`, a small image classifier as `model.onnx` and `model.trd`, and
-`inputs.npz`. Python starts with `np`, `treadle`, `model_proto`, `x` (its input) and `inputs`.
+A page is followed from its top, in a folder of its own, and its Python blocks share their names,
+of which there are none at first. The folder starts with `examples/` and the files that stand for
+the reader's own: a small image classifier as `model.onnx` and `model.trd`, and `inputs.npz`.
 
 | The fence | What is done |
 |---|---|
 | `python` | It is run |
 | `sh`, or none before `treadle`, `python`, `pip` or `make` | Each line is run, and must succeed |
-| `c` | It becomes the body of `main`, is linked with model.onnx as libmodel.so, and is run |
 | `text`, or none | Nothing: it is output or a diagram |
 
 `make` only gets `--dry-run`, since its targets are this suite and the benchmarks. So does a
@@ -22,17 +21,14 @@ HTML comments on the lines just before a fence say what else it needs. They do n
 | `<!-- needs: hardware -->` | It is not run |
 | `<!-- needs: gdb -->`, `<!-- needs: hf://ORG/REPO/FILE -->` | A program or a download |
 | `<!-- needs: clone -->` | One shell runs it in a copy of the project. Dependencies are shared |
-| `<!-- setup: CODE -->` | Python that runs first, or for C what comes before `main` |
-| `<!-- instead: zoo:vgg16 => model.onnx -->` | Replaces what would take too long |
+| `<!-- instead: 8786 => $PORT -->` | Replaces what must differ on a shared machine |
 | `<!-- omit: ncc -->` | Leaves out the lines that start so, if only they need hardware |
 | `<!-- fails: MESSAGE -->` | It must fail, with this in its error |
 | `<!-- as: file k.mlir -->` | It is saved under that name, for the blocks that follow |
 | `<!-- as: loop IR -->`, `<!-- as: text -->` | It is parsed and verified, or only shown |
-
-A setup of several lines starts on the line after `setup:`. `ROOT` is the repository there.
 """
 
-import logging
+import re
 import shutil
 from contextlib import closing
 from pathlib import Path
@@ -45,9 +41,8 @@ from onnx import numpy_helper
 import treadle
 from tests.support.pages import ROOT, Reader, blocks_of
 
-PAGES = [
-    page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if any(blocks_of(page))
-]
+MANUAL = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [page for page in MANUAL if "```" in page.read_text()]
 CLASSIFIER = """
     <ir_version: 8, opset_import: ["": 17]>
     classifier (float[N, 3, 224, 224] data) => (float[N, 10] scores) {
@@ -58,8 +53,7 @@ CLASSIFIER = """
 
 
 @pytest.fixture
-def reader(tmp_path, monkeypatch, caplog):
-    caplog.set_level(logging.NOTSET, "treadle")  # which is then put back, whatever a page sets
+def reader(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     random, model = np.random.default_rng(0), onnx.parser.parse_model(CLASSIFIER)
     filters, x = (random.random(shape, np.float32) for shape in ((10, 3, 2, 2), (1, 3, 224, 224)))
@@ -67,11 +61,34 @@ def reader(tmp_path, monkeypatch, caplog):
     onnx.save(model, "model.onnx")
     treadle.compile("model.onnx").save("model.trd")
     np.savez("inputs.npz", data=x)
-    names = {"np": np, "treadle": treadle, "ROOT": ROOT}
     shutil.copytree(ROOT / "examples", "examples")
-    names |= {"model_proto": model, "x": x, "inputs": {"data": x}}
-    with closing(Reader(names)) as reader:
+    with closing(Reader()) as reader:
         yield reader
+
+
+def anchors_of(page):
+    """As GitHub makes them from the headings."""
+    prose = re.sub(r"(?ms)^```.*?^```", "", page.read_text())
+    headings = re.findall(r"(?m)^#+ (.*)", prose)
+    return {re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings}
+
+
+def test_every_link_leads_somewhere():
+    links = [
+        (page, page.parent / path if path else page, anchor)
+        for page in MANUAL
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text())
+    ]
+    for folder in ("src", "examples", "benchmarks", "scripts", "tests"):
+        for file in (ROOT / folder).rglob("*.py"):
+            named = re.findall(r"(docs/[\w-]+\.md)#?([\w-]*)", file.read_text())
+            links += [(file, ROOT / path, anchor) for path, anchor in named]
+    broken = [
+        f"{origin.name}: {path.name}#{anchor}"
+        for origin, path, anchor in links
+        if not path.exists() or (anchor and anchor not in anchors_of(path))
+    ]
+    assert links and not broken
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -89,7 +106,7 @@ def test_what_the_comments_do(reader):
         "<!-- needs: hardware -->\n```sh\nrm k.txt\n```\n"
         "<!-- needs: grep -->\n<!-- instead: no => value -->\n```sh\ngrep no k.txt\n```\n"
         "<!-- omit: rm -->\n```sh\nsleep 600 &\nrm k.txt\npip install numpy\necho $PORT\n```\n"
-        "<!-- setup: zero = 0 -->\n<!-- fails: by zero -->\n```python\n1 / zero\n```\n"
+        "<!-- fails: by zero -->\n```python\n1 / 0\n```\n"
     )
     for block in blocks_of(Path("page.md")):
         reader.follow(block)
@@ -102,7 +119,8 @@ def test_what_the_comments_do(reader):
         ("```\ntreadle run absent.onnx\n```", "no such file"),
         ("```sh\ntreadle run model.trd --absent\n```", "status 2"),
         ("```sh\nmake absent\n```", "No rule"),
-        ("- A list\n  ```python\n  treadle.absent\n  ```", "no attribute"),
+        ("- A list\n  ```python\n  treadle.compile\n  ```", "not defined"),
+        ("<!-- setup: zero = 0 -->\n```python\nzero\n```", "hides code"),
         ("<!-- fails: never -->\n```python\npass\n```", "should have failed"),
         ("<!-- need: hardware -->\n```python\npass\n```", "has a note"),
         ("```yaml\nkey: value\n```", "Say what it is"),

@@ -1,4 +1,4 @@
-"""The error bounds of the math functions, which docs/loop-ir.md lists."""
+"""The error bounds of the math functions, which docs/precision.md lists."""
 
 import functools
 import itertools

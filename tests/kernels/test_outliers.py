@@ -14,7 +14,7 @@ from treadle.kernels.cpu import outliers, winograd
 
 SHAPE = 2, 37, 14, 17
 WEIGHTS = normal(70, 37, 3, 3, seed=1)
-#: Of docs/architecture.md, for weights of mixed signs: times the size of an output's window.
+#: Of docs/precision.md, for weights of mixed signs: times the size of an output's window.
 BOUND = 2e-4
 
 

@@ -1,4 +1,4 @@
-"""A trace, replayed as `docs/gpus.md` tells another program to."""
+"""A trace, replayed as `docs/devices.md` tells another program to."""
 
 import json
 import zipfile

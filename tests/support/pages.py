@@ -13,7 +13,6 @@ import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
-import treadle
 from tests.support import needs
 from treadle import cli
 from treadle.ir.parser import parse
@@ -26,16 +25,7 @@ _BLOCK = re.compile(
     rf"^(?P<notes>(?:{_COMMENT})*) *```(?P<language>\w*)\n(?P<text>.*?)^ *```$", re.M | re.S
 )
 _COMMAND = re.compile(r"(treadle|python3?|make|pip) ")
-_NOTES = {"as", "fails", "instead", "needs", "omit", "setup"}
-_C_PROGRAM = """
-#include <stdio.h>
-#include "libmodel.h"
-%s
-int main(void) {
-%s
-return 0;
-}
-"""
+_NOTES = {"as", "fails", "instead", "needs", "omit"}
 
 
 @dataclass
@@ -55,6 +45,7 @@ class Block:
 
 def blocks_of(page):
     text = page.read_text()
+    assert not re.search(r"<!--\s*setup", text), f"{page} hides code in a `setup:` note. Show it."
     for found in _BLOCK.finditer(text):
         comments = (each.partition(":") for each in re.findall(_COMMENT, found["notes"], re.S))
         notes = [(key.strip(), textwrap.dedent(value).strip()) for key, _, value in comments]
@@ -89,8 +80,8 @@ def write_launchers(folder):
 class Reader:
     """Follows one page from its top, in the current folder. Close it afterwards."""
 
-    def __init__(self, names):
-        self._names = {"__name__": "page", **names}
+    def __init__(self):
+        self._names = {"__name__": "page"}
         self._environment = os.environ | write_launchers(Path(".bin").absolute())
         self._servers = []
         with socket.create_server(("127.0.0.1", 0)) as free:
@@ -106,8 +97,6 @@ class Reader:
             return
         for need in block.noted("needs"):
             self._meet(need)
-        for setup in block.noted("setup") if block.language != "c" else ():
-            exec(setup, self._names)
         try:
             self._run(block)
         except Exception as error:
@@ -139,8 +128,6 @@ class Reader:
             case "sh" | "bash":
                 for line in filter(None, block.text.replace("\\\n", " ").splitlines()):
                     self._command(line.replace("$PORT", self._port))
-            case "c":
-                self._c(block)
             case "loop IR":
                 for function in parse(block.text):
                     verify(function)
@@ -172,11 +159,3 @@ class Reader:
         environment = self._environment | variables
         result = subprocess.run(command, env=environment, capture_output=True, text=True)
         assert result.returncode == 0, f"`{script}` failed:\n{result.stdout}{result.stderr}"
-
-    def _c(self, block):
-        needs.tool("gcc")
-        treadle.compile("model.onnx").export_library("libmodel.so")
-        Path("block.c").write_text(_C_PROGRAM % ("\n".join(block.noted("setup")), block.text))
-        self._shell("gcc -Wall -Werror block.c -L. -lmodel -o block")
-        self._shell("./block 2>errors", LD_LIBRARY_PATH=".")
-        assert not Path("errors").read_text()

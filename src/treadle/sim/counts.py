@@ -13,7 +13,7 @@ Table: TypeAlias = tuple[str, Sequence[str], Sequence[Sequence[str]]]
 
 @dataclass(frozen=True)
 class Counts:
-    """`docs/simulator.md` gives the model behind each number."""
+    """`docs/devices.md` gives the model behind each number."""
 
     kernel: str
     workgroups: int
@@ -53,7 +53,7 @@ class Counts:
 
 @dataclass(frozen=True)
 class VectorCounts:
-    """Of a function on the Vector Engine. `docs/vector-engine.md` says what is counted."""
+    """Of a function on the Vector Engine. `docs/devices.md` says what is counted."""
 
     #: The instructions that take a vector length, and the sum of their lengths.
     instructions: int = 0
