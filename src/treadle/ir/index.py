@@ -267,7 +267,7 @@ def stride_of(index: Index, symbol: Symbol) -> Index | None:
     """How far `index` moves when `symbol` grows by one, or None if that is not uniform."""
     if isinstance(index, int) or symbol not in index.symbols:
         return 0
-    stride, rest = _split(index, symbol)
+    stride, rest = slope_and_rest(index, symbol)
     return None if symbol in symbols_of(stride, rest) else stride
 
 
@@ -300,7 +300,7 @@ class _Proof:
         if is_spent or samples.can_be_negative(index.terms, only_large=bool(self._floors)):
             return False
         atom = max((atoms[-1] for atoms, _ in index.terms if atoms), key=_atom_key)
-        slope, rest = _split(index, atom)
+        slope, rest = slope_and_rest(index, atom)
         rising = self.holds(slope, depth - 1)
         is_monotonic = rising or self.holds(-slope, depth - 1)
         if is_monotonic and self._at_worst(atom, slope, rest, rising, depth - 1):
@@ -439,7 +439,7 @@ def _stays_in_range(part: Index, whole: Index) -> bool:
     return (is_rising or is_all) and not may_be_extreme(whole) and not may_be_extreme(part)
 
 
-def _split(index: Index, atom: Atom) -> tuple[Index, Index]:
+def slope_and_rest(index: Index, atom: Atom) -> tuple[Index, Index]:
     """`slope` and `rest` such that `index == slope * atom + rest`."""
     slope, rest = {}, []
     for atoms, factor in terms_of(index):

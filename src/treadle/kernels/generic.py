@@ -15,11 +15,11 @@ from treadle.ir.operations import identity
 from treadle.kernels import sums
 from treadle.kernels.frame import Frame
 from treadle.kernels.windows import read_padded, under_tap
+from treadle.loops.vectorize import accumulator, vector_for
 from treadle.schedule.axis import Axis
 from treadle.schedule.compute import Compute, Reduction
 from treadle.schedule.lower import lower
 from treadle.schedule.stage import Stage
-from treadle.schedule.vectorize import accumulator, vector_for
 
 #: Elements for a task: enough that handing it out costs little, and few enough to share out.
 TASK_ELEMENTS = 8192

@@ -16,7 +16,7 @@ from treadle.ir.nodes import Expr
 from treadle.kernels.frame import Frame
 from treadle.kernels.generic import TASK_ELEMENTS
 from treadle.kernels.sums import reduce_in_lanes
-from treadle.schedule.vectorize import vector_for
+from treadle.loops.vectorize import vector_for
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from treadle.ir.builder import Builder
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Shape
 from treadle.ir.nodes import Const, Expr, Var
-from treadle.schedule.vectorize import Lanes, accumulator, vector_for
+from treadle.loops.vectorize import Lanes, accumulator, vector_for
 
 #: The most terms in one chain. With more, even equal ones could be off by more than 1e-5 in f32.
 LONGEST_CHAIN = 1024

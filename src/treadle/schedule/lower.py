@@ -18,12 +18,12 @@ from treadle.ir.buffer import Buffer
 from treadle.ir.builder import Builder
 from treadle.ir.index import Index, Shape, Symbol
 from treadle.ir.nodes import Expr
+from treadle.loops.vectorize import accumulator, vector_for, vector_reduce, vector_tile
 from treadle.schedule.compute import Compute, Reduction, Values
 from treadle.schedule.nest import Loop, Nest
 from treadle.schedule.ranges import span
 from treadle.schedule.refusals import refusal
 from treadle.schedule.stage import Stage
-from treadle.schedule.vectorize import accumulator, vector_for, vector_reduce, vector_tile
 
 #: Where each loop that is open has got to.
 Positions: TypeAlias = Mapping[Symbol, Index]

@@ -7,7 +7,7 @@ from functools import reduce
 
 from treadle.frontends.mlir.ranges import SAFE, Ranges, atoms_of
 from treadle.ir import index as ix
-from treadle.ir.index import Atom, Derived, Index, Symbol
+from treadle.ir.index import Derived, Index, Symbol
 
 #: Steps, after which there is no bound.
 _PATIENCE = 100
@@ -64,11 +64,11 @@ class Extremes:
 
     def _without_symbol(self, index: Index, symbol: Symbol) -> Iterator[list[Index]]:
         """Each choice has cases, the least of which is at most the index."""
-        slope, rest = _split(index, symbol)
+        slope, rest = ix.slope_and_rest(index, symbol)
         sign = self._sign(slope)
         for fact in self._facts:
             if sign and self._innermost(fact) is symbol:
-                own, other = _split(fact, symbol)
+                own, other = ix.slope_and_rest(fact, symbol)
                 if symbol in ix.symbols_of(own, other) or self._sign(own) != sign:
                     continue
                 times = ix.terms_of(slope)[-1][1] // ix.terms_of(own)[-1][1]
@@ -84,7 +84,7 @@ class Extremes:
             yield [slope * each + rest for each in known]
 
     def _without_derived(self, index: Index, atom: Derived) -> Iterator[list[Index]]:
-        slope, rest = _split(index, atom)
+        slope, rest = ix.slope_and_rest(index, atom)
         if not (sign := self._sign(slope)):
             return
         if atom.kind != "floordiv":
@@ -98,13 +98,3 @@ class Extremes:
         is_fixed = self._innermost(divisor) is None
         if is_fixed and (extreme := self._lowest(dividend * sign)) is not None:
             yield [slope * (extreme * sign // divisor) + rest]
-
-
-def _split(index: Index, atom: Atom) -> tuple[Index, Index]:
-    """`slope` and `rest` such that `index == slope * atom + rest`."""
-    slope = ix.total(
-        ix.product((*atoms[: atoms.index(atom)], *atoms[atoms.index(atom) + 1 :], factor))
-        for atoms, factor in ix.terms_of(index)
-        if atom in atoms
-    )
-    return slope, index - slope * atom

@@ -11,6 +11,7 @@ from treadle.frontends.mlir.location import Location
 from treadle.frontends.mlir.ranges import modular
 from treadle.frontends.mlir.syntax import MemrefType, Operation
 from treadle.ir import index as ix
+from treadle.ir.buffer import dense_strides
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Shape
 from treadle.ir.nodes import Expr, Var
@@ -78,7 +79,7 @@ class Memref:
     @staticmethod
     def dense(pointer: Var, root: Root, shape: Shape) -> Memref:
         empty = Memref((Place(pointer),), root, ix.product(shape), 0, 0, (), ())
-        return empty.laid_out(0, shape, row_major(shape))
+        return empty.laid_out(0, shape, dense_strides(shape))
 
     @property
     def pointer(self) -> Var:
@@ -98,7 +99,7 @@ class Memref:
         self, offset: Index, shape: Shape, strides: Shape, is_distinct: bool = False
     ) -> Memref:
         """The same memory as another tensor."""
-        is_distinct = is_distinct or strides == row_major(shape)
+        is_distinct = is_distinct or strides == dense_strides(shape)
         whole = (self.base + offset, *shape, *strides) if is_distinct else None
         return replace(
             self, offset=offset, shape=shape, strides=strides, whole=whole, in_whole=tuple
@@ -152,16 +153,12 @@ def layout_of(type_: MemrefType, open_: Iterator[Index]) -> tuple[Index, Shape, 
     """The offset, shape and strides. `open_` gives each that the type leaves open, in turn."""
     offset, *rest = [next(open_) if each is None else each for each in _layout(type_)]
     shape, strides = tuple(rest[: len(type_.shape)]), tuple(rest[len(type_.shape) :])
-    return offset, shape, row_major(shape) if type_.strides is None else strides
-
-
-def row_major(shape: Shape) -> Shape:
-    return tuple(ix.product(shape[axis + 1 :]) for axis in range(len(shape)))
+    return offset, shape, dense_strides(shape) if type_.strides is None else strides
 
 
 def reach(shape: Shape, strides: Shape) -> Index:
     """The elements from a tensor's first to its last."""
-    if strides == row_major(shape):
+    if strides == dense_strides(shape):
         return ix.product(shape)
     last = ix.total((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     return ix.product(ix.minimum(size, 1) for size in shape) * (last + 1)

@@ -16,7 +16,7 @@ from treadle.ir import traverse
 from treadle.ir.builder import Builder
 from treadle.ir.index import Index, Symbol
 from treadle.ir.nodes import Block, Expr, Function
-from treadle.kernels.loops import vectorized
+from treadle.loops.autovectorize import vectorized
 from treadle.loops.outlining import outline
 
 #: Launches a nest as a kernel, or gives False if that is not worth it.

@@ -31,8 +31,6 @@ from treadle.ir.nodes import Function, Var
 from treadle.ir.program import FunctionInfo, Parameter, Program
 from treadle.targets.target import MathMode, Target
 
-__all__ = ["translate"]
-
 #: Of loops and branches. The later passes recurse too.
 _DEEPEST = 200
 

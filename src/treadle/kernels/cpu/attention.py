@@ -17,7 +17,7 @@ from treadle.kernels.cpu.panels import copy_panel, panel_rows
 from treadle.kernels.cpu.rowwise import Scores
 from treadle.kernels.cpu.tiling import DeepSums, Multiplier, Runs, call_factor, count_calls, named
 from treadle.kernels.frame import Frame
-from treadle.schedule.vectorize import vector_for
+from treadle.loops.vectorize import vector_for
 
 
 def build(frame: Frame) -> None:

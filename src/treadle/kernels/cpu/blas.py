@@ -21,7 +21,7 @@ from treadle.kernels.cpu.tiling import count_calls
 from treadle.kernels.frame import Frame
 from treadle.kernels.product import of_matmul
 from treadle.kernels.sums import block_span, carry_in_memory
-from treadle.schedule.vectorize import vector_for
+from treadle.loops.vectorize import vector_for
 
 _FUNCTIONS = {DType.f32: "cblas_sgemm", DType.f64: "cblas_dgemm"}
 _ROW_MAJOR, _AS_IT_IS, _TRANSPOSED = 101, 111, 112

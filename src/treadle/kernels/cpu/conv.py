@@ -22,7 +22,7 @@ from treadle.kernels.cpu.tiling import named
 from treadle.kernels.frame import Frame
 from treadle.kernels.product import FusedProduct, of_convolution
 from treadle.kernels.windows import read_padded
-from treadle.schedule.vectorize import Lanes
+from treadle.loops.vectorize import Lanes
 
 #: Up to this many channel planes are interleaved with shuffles.
 MOST_PLANES = 4

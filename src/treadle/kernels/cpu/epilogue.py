@@ -15,7 +15,7 @@ from treadle.ir.nodes import Expr
 from treadle.ir.operations import OPERATIONS
 from treadle.kernels.frame import Frame
 from treadle.kernels.product import FusedProduct
-from treadle.schedule.vectorize import Lanes, vector_for
+from treadle.loops.vectorize import Lanes, vector_for
 
 #: A tile's row of this many sums goes through the epilogue as one vector. Its registers
 #: then share the constants, and hide each other's latency.

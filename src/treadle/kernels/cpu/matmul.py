@@ -14,7 +14,7 @@ from treadle.kernels.cpu.dots import F32, Dot, choose_dot
 from treadle.kernels.cpu.reading import Reading, RowBlock
 from treadle.kernels.frame import Frame
 from treadle.kernels.product import FusedProduct, of_matmul
-from treadle.schedule.vectorize import Lanes, vector_loop
+from treadle.loops.vectorize import Lanes, vector_loop
 
 #: More rows than this gain nothing, because the weights are by then a small part of the traffic.
 MOST_BLOCK_ROWS = 256

@@ -39,7 +39,7 @@ from treadle.kernels.cpu.tiling import (
     in_calls,
 )
 from treadle.kernels.frame import Frame
-from treadle.schedule.vectorize import Lanes, accumulator, vector_for, vector_reduce
+from treadle.loops.vectorize import Lanes, accumulator, vector_for, vector_reduce
 
 #: How many times a window's energy its patch may have. Even inputs give 4, and the
 #: activations of pretrained ResNets stay below this.

@@ -16,7 +16,7 @@ from treadle.ir.dtypes import Array, DType
 from treadle.ir.index import Index, Symbol
 from treadle.ir.nodes import Expr, Function, Type, Var
 from treadle.kernels.frame import Frame
-from treadle.schedule.vectorize import Lanes, vector_loop
+from treadle.loops.vectorize import Lanes, vector_loop
 
 #: Each row of a wide matrix is on a page of its own, so the processor does not fetch ahead.
 _ROWS_AHEAD = 16

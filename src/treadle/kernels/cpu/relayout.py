@@ -7,7 +7,7 @@ from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Shape
 from treadle.kernels.cpu.panels import transpose_function
 from treadle.kernels.frame import Frame
-from treadle.schedule.vectorize import Lanes, vector_loop
+from treadle.loops.vectorize import Lanes, vector_loop
 
 
 def build(frame: Frame) -> None:

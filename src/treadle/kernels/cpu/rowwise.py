@@ -10,7 +10,7 @@ from treadle.ir.index import Index
 from treadle.ir.nodes import Expr
 from treadle.kernels import rowwise
 from treadle.kernels.frame import Frame
-from treadle.schedule.vectorize import Lanes, accumulator, vector_loop
+from treadle.loops.vectorize import Lanes, accumulator, vector_loop
 
 
 def softmax(frame: Frame) -> None:

@@ -24,7 +24,7 @@ from treadle.ir.index import Index, Symbol
 from treadle.ir.nodes import Expr, Function, Type, Var
 from treadle.kernels.cpu.dots import EVEN_BYTES, Dot
 from treadle.kernels.frame import Frame
-from treadle.schedule.vectorize import Lanes, vector_loop
+from treadle.loops.vectorize import Lanes, vector_loop
 
 _WORDS, _TABLE = ir.pointer_to(DType.i32), ir.pointer_to(DType.i64)
 #: The fields of an entry in the list: its row, its place along the sum, and the word itself.

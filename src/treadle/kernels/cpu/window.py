@@ -18,7 +18,7 @@ from treadle.kernels.frame import Frame
 from treadle.kernels.group import Group
 from treadle.kernels.sums import BLOCK, Totals
 from treadle.kernels.windows import depthwise_weights
-from treadle.schedule.vectorize import Lanes, accumulator, vector_loop
+from treadle.loops.vectorize import Lanes, accumulator, vector_loop
 
 #: A row of the window is unrolled, so wider ones are left to the generic kernel.
 MOST_TAPS = 15

@@ -35,7 +35,7 @@ from treadle.kernels.cpu.tiling import Multiplier, Runs, Stream, named
 from treadle.kernels.frame import Frame, Machine
 from treadle.kernels.group import Group, constant_of
 from treadle.kernels.windows import read_padded
-from treadle.schedule.vectorize import Lanes, vector_loop
+from treadle.loops.vectorize import Lanes, vector_loop
 
 #: What one core can stream from memory while it computes.
 MEMORY_BYTES_PER_CYCLE = 5

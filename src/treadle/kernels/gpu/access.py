@@ -13,7 +13,7 @@ from treadle.ir import traverse
 from treadle.ir.index import Index, Shape, Symbol
 from treadle.ir.nodes import Expr, Stmt
 from treadle.kernels.frame import Frame
-from treadle.schedule.vectorize import Lanes
+from treadle.loops.vectorize import Lanes
 
 #: Elements in the widest access of a thread.
 VECTOR = 4

@@ -27,7 +27,7 @@ from treadle.kernels.gpu.gemm.staging import SharedTile, Stager, bounded
 from treadle.kernels.gpu.operands import may_flush, multiplied_as, vector_width, width_of
 from treadle.kernels.product import View, strided
 from treadle.kernels.sums import LONGEST_CHAIN, Totals
-from treadle.schedule.vectorize import Lanes
+from treadle.loops.vectorize import Lanes
 
 #: A block of each, with up to 64 of the depth and of the features, fits in 48 KiB.
 QUERIES, KEYS = 32, 32

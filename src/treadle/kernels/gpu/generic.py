@@ -13,8 +13,8 @@ from treadle.kernels.gpu import grid, reduction
 from treadle.kernels.gpu.access import along, contiguity
 from treadle.kernels.gpu.grid import THREADS, Job
 from treadle.kernels.sums import Totals
+from treadle.loops.vectorize import accumulator
 from treadle.schedule.compute import Compute
-from treadle.schedule.vectorize import accumulator
 from treadle.schedule.workgroup import Team
 
 #: The side of the square that a workgroup transposes.

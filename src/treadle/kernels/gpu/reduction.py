@@ -18,8 +18,8 @@ from treadle.kernels.frame import Frame
 from treadle.kernels.gpu import grid
 from treadle.kernels.gpu.access import along, contiguity, map_lanes, vector_width
 from treadle.kernels.sums import Totals, reduce_in_turn
+from treadle.loops.vectorize import accumulator
 from treadle.schedule.compute import Compute, Reduction
-from treadle.schedule.vectorize import accumulator
 from treadle.schedule.workgroup import Team
 
 #: A row with fewer terms than this is left to one thread, which reads less than a line.

@@ -15,7 +15,7 @@ from treadle.kernels.gpu import grid
 from treadle.kernels.gpu.access import map_lanes, vector_width, write_lanes
 from treadle.kernels.sums import reducing
 from treadle.kernels.windows import depthwise_weights, read_padded
-from treadle.schedule.vectorize import accumulator
+from treadle.loops.vectorize import accumulator
 
 #: A row of the window is unrolled, so wider ones are left to the generic kernel.
 MOST_TAPS = 7

@@ -19,7 +19,7 @@ from treadle.kernels.frame import Frame
 from treadle.kernels.product import Operand, Product
 from treadle.kernels.sums import reducing
 from treadle.kernels.ve.tile import column_block, multiply, place_in_grid, row_tiles
-from treadle.schedule.vectorize import Lanes, accumulator
+from treadle.loops.vectorize import Lanes, accumulator
 
 #: Fewer queries make short vectors. Then two matmuls and a softmax, along the keys, do better.
 FEWEST_QUERIES = 16

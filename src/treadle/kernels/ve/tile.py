@@ -19,7 +19,7 @@ from treadle.ir.nodes import Type
 from treadle.kernels.frame import Frame
 from treadle.kernels.product import Product
 from treadle.kernels.sums import LONGEST_CHAIN, block_span, carry_in_memory
-from treadle.schedule.vectorize import Lanes, vector_for
+from treadle.loops.vectorize import Lanes, vector_for
 from treadle.targets.processors import PACKED_MULTIPLY_ADD
 
 #: Their sums take 16 registers, and each load of the other operand serves 16 instructions.

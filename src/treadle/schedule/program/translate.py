@@ -13,6 +13,7 @@ from treadle.ir.buffer import Buffer
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Shape, Symbol
 from treadle.ir.nodes import BOOL, Expr
+from treadle.loops.vectorize import vector_tile
 from treadle.schedule.compute import Compute, Fold, Values
 from treadle.schedule.language import functions
 from treadle.schedule.language import statements as st
@@ -33,7 +34,6 @@ from treadle.schedule.terms import (
     Term,
     walk,
 )
-from treadle.schedule.vectorize import vector_tile
 
 _TRUE = ir.Const(BOOL, 1)
 _NOT_IN_VECTORS = st.Repeat, st.While, st.Allocation, st.ThreadScope, st.Barrier

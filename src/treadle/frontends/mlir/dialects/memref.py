@@ -12,7 +12,7 @@ import numpy as np
 from treadle.frontends.mlir import views
 from treadle.frontends.mlir.dialects.cf import run_region
 from treadle.frontends.mlir.lifetimes import DEALLOC
-from treadle.frontends.mlir.memrefs import Memref, Root, clock, layout_of, reach, row_major
+from treadle.frontends.mlir.memrefs import Memref, Root, clock, layout_of, reach
 from treadle.frontends.mlir.ranges import MOST_ELEMENTS, SAFE
 from treadle.frontends.mlir.syntax import MemrefType, Operation, Value
 from treadle.frontends.mlir.translator import Item, Translator, translates
@@ -20,6 +20,7 @@ from treadle.ir import abi
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir import nodes as ir
+from treadle.ir.buffer import dense_strides
 from treadle.ir.index import Index, Shape
 from treadle.ir.nodes import Expr, Scope
 from treadle.ir.program import Weight
@@ -290,8 +291,8 @@ def _expand_shape(t: Translator, op: Operation, source: Memref, *sizes: Index) -
             message = f"the parts of axis {axis} are too large. Make the shapes agree."
             t.require(t.unit.ranges.test(rooms), message, rooms=rooms)
         t.require_equal(source.shape[axis], ix.product(parts), f"size {axis}")
-        strides += [source.strides[axis] * each for each in row_major(parts)]
-    return source.laid_out(source.offset, shape, tuple(strides) or row_major(shape))
+        strides += [source.strides[axis] * each for each in dense_strides(parts)]
+    return source.laid_out(source.offset, shape, tuple(strides) or dense_strides(shape))
 
 
 @translates("memref.collapse_shape")

@@ -42,29 +42,15 @@ def _as_float(x: Value) -> Value:
     return x if x.dtype.is_float else ops.cast(x, DType.f64)
 
 
+_reduction("ReduceProd")(lambda x, axes: ops.reduce(x, "mul", axes))
+_reduction("ReduceMax")(lambda x, axes: ops.reduce(x, "max", axes))
+_reduction("ReduceMin")(lambda x, axes: ops.reduce(x, "min", axes))
+_reduction("ReduceMean")(ops.mean)
+
+
 @_reduction("ReduceSum", axes_input_since=13)
 def total(x: Value, axes: Sequence[int]) -> Value:
     return ops.reduce(x, "add", axes)
-
-
-@_reduction("ReduceProd")
-def product(x: Value, axes: Sequence[int]) -> Value:
-    return ops.reduce(x, "mul", axes)
-
-
-@_reduction("ReduceMax")
-def largest(x: Value, axes: Sequence[int]) -> Value:
-    return ops.reduce(x, "max", axes)
-
-
-@_reduction("ReduceMin")
-def smallest(x: Value, axes: Sequence[int]) -> Value:
-    return ops.reduce(x, "min", axes)
-
-
-@_reduction("ReduceMean")
-def mean(x: Value, axes: Sequence[int]) -> Value:
-    return ops.mean(x, axes)
 
 
 @_reduction("ReduceSumSquare")
@@ -90,7 +76,7 @@ def log_sum(x: Value, axes: Sequence[int]) -> Value:
 @_reduction("ReduceLogSumExp")
 def log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
     y = _as_float(x)
-    peak = largest(y, axes)
+    peak = ops.reduce(y, "max", axes)
     # Subtracting an infinite peak would make NaN of a result that is merely infinite.
     peak = ops.where(ops.less(ops.absolute(peak), math.inf), peak, 0)
     return ops.cast(ops.add(log_sum(ops.exp(ops.sub(y, peak)), axes), peak), x.dtype)

@@ -15,7 +15,7 @@ from treadle.kernels.gpu.gemm.registers import Sums, new_sums
 from treadle.kernels.gpu.gemm.staging import SharedTile, Stager, bounded, is_multiple
 from treadle.kernels.gpu.gemm.tiling import Tiling, shared_bytes
 from treadle.kernels.product import Product
-from treadle.schedule.vectorize import Lanes
+from treadle.loops.vectorize import Lanes
 from treadle.targets.matrix import accumulator_of
 
 

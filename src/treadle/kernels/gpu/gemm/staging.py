@@ -11,7 +11,7 @@ from treadle.ir.builder import Builder
 from treadle.ir.index import Index
 from treadle.ir.nodes import Const, Expr
 from treadle.kernels.product import Operand
-from treadle.schedule.vectorize import Lanes
+from treadle.loops.vectorize import Lanes
 
 
 @dataclass(frozen=True)

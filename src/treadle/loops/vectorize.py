@@ -15,7 +15,6 @@ from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Symbol
 from treadle.ir.nodes import Expr, Stmt, Type, Var
 from treadle.ir.operations import identity
-from treadle.schedule.refusals import refusal
 
 #: A tile of up to this many vectors is straight-line code.
 MOST_UNROLLED_VECTORS = 16
@@ -51,7 +50,7 @@ class Lanes:
         elements = {Var(Type(each.type.dtype), "element"): self.b.let(each) for each in vectors}
         with self.b.capture() as statements:
             result = body(self.first + lane, *elements)
-        widener = _Widener(lane, self.count, dict(elements.items()))
+        widener = _Widener(lane, self.count, dict(elements.items()), self.b.source)
         self.b.add(*widener.block(statements, self.mask))
         return widener, result
 
@@ -98,8 +97,10 @@ def accumulator(b: Builder, operation: str, dtype: DType, count: int = 1) -> Var
 class _Widener:
     """Rewrites what depends on the lane as vectors, and leaves the rest scalar."""
 
-    def __init__(self, lane: Symbol, count: int, wide: dict[Var | Symbol, Expr]) -> None:
-        self.lane, self.count, self.wide = lane, count, wide
+    def __init__(
+        self, lane: Symbol, count: int, wide: dict[Var | Symbol, Expr], source: str
+    ) -> None:
+        self.lane, self.count, self.wide, self._source = lane, count, wide, source
         #: Inside a branch that only some lanes take, and perhaps none.
         self._has_diverged = False
         self._done: dict[Expr, Expr] = {}
@@ -149,7 +150,9 @@ class _Widener:
                 )
             case ir.For(_, start, stop, body) if not (self._varies(start) or self._varies(stop)):
                 return replace(statement, body=self.block(body, mask))
-        raise _unsuitable(f"a {type(statement).__name__} statement", statement.source)
+        raise _unsuitable(
+            f"a {type(statement).__name__} statement", statement.source or self._source
+        )
 
     def expression(self, expression: Expr, mask: Expr | None) -> Expr:
         if expression not in self._done:
@@ -178,7 +181,7 @@ class _Widener:
                     return ir.Load(element, pointer, offset, own)
                 vector = Type(element.dtype, self.count)
                 return ir.Load(vector, pointer, self._offset(offset), ex.both(own, mask))
-        raise _unsuitable(f"a {type(expression).__name__} expression")
+        raise _unsuitable(f"a {type(expression).__name__} expression", self._source)
 
     def _guard(self, guard: Expr | None, mask: Expr | None) -> Expr | None:
         return mask if guard is None else ex.both(self.expression(guard, mask), mask)
@@ -212,6 +215,7 @@ class _Widener:
         return reduce(ex.add, terms)
 
 
-def _unsuitable(what: str, source: str = "") -> ScheduleError:
+def _unsuitable(what: str, source: str) -> ScheduleError:
     cause = f"Its body has {what}, which the lanes of a vector cannot run together."
-    return refusal("vectorize a loop", cause, "Vectorize a loop inside it, or none.", source)
+    remedy = "Vectorize a loop inside it, or none."
+    return ScheduleError(f"cannot vectorize a loop ({source})", cause, remedy)

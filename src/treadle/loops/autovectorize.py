@@ -12,10 +12,8 @@ from treadle.ir import traverse
 from treadle.ir.builder import Builder
 from treadle.ir.index import Index, Symbol
 from treadle.ir.nodes import Block, Expr, Stmt
-from treadle.schedule.vectorize import Lanes
+from treadle.loops.vectorize import Lanes
 from treadle.targets.target import Target
-
-__all__ = ["vectorized"]
 
 
 def vectorized(loop: ir.For, target: Target) -> Block | None:
