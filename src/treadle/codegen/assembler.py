@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import re
-import subprocess
-import tempfile
-from pathlib import Path
 
 from treadle.errors import ModelError, TargetError
-from treadle.objects.lld import find_llvm_tool
+from treadle.objects.lld import ToolFailure, find_llvm_tool, output_of
 
 __all__ = ["assemble"]
 
@@ -26,11 +23,8 @@ def assemble(text: str, name: str, target_id: str, code_object_version: int) -> 
     options += [f"-mcode-object-version={code_object_version}"]
     # Tensile writes for waves of 64 on every chip, unless the kernel's descriptor says otherwise.
     options += [] if re.search(r"\.amdhsa_wavefront_size32\s+1", text) else ["-mwavefrontsize64"]
-    with tempfile.TemporaryDirectory(prefix="treadle-assemble-") as folder:
-        Path(folder, name).write_text(text, "utf-8")
-        command = [*clang, *options, "-c", f"./{name}", "-o", "out.o"]
-        done = subprocess.run(command, cwd=folder, capture_output=True, check=False)
-        if done.returncode == 0:
-            return Path(folder, "out.o").read_bytes()
-    lines = done.stderr.decode(errors="replace").splitlines()[:_LINES_SHOWN]
-    raise ModelError("\n  ".join([f"cannot assemble {name}. Correct it, or remove it.", *lines]))
+    try:
+        return output_of([*clang, *options, "-c", f"./{name}"], {name: text.encode()})
+    except ToolFailure as cause:
+        lines = str(cause).splitlines()[:_LINES_SHOWN]
+        raise ModelError(f"cannot assemble {name}. Correct it, or remove it.", *lines) from None

@@ -56,7 +56,7 @@ def export_library(artifact: Artifact, path: StrPath, cross_compiler: str | None
         raise InputError(
             "only a model can be exported as a library. Use save() instead, as a .trd."
         )
-    if target.gpu:
+    if target.family.has_own_memory:
         raise TargetError(
             f"a C library holds code for a CPU, but this is for {target.name}. "
             "Save it as a .trd, or compile the model for a CPU."

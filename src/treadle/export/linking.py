@@ -5,14 +5,13 @@ from __future__ import annotations
 import os
 import shlex
 import shutil
-import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from treadle.errors import TargetError
-from treadle.objects.lld import find_linker
+from treadle.objects.lld import ToolFailure, find_linker, run_tool
 from treadle.objects.writer import Member, data_object, write_archive
 from treadle.targets import Target, host
 from treadle.targets.processors import architecture_of
@@ -56,18 +55,12 @@ class Linker:
 
     def _run(self, command: Sequence[str], folder: Path | None = None) -> None:
         try:
-            done = subprocess.run(
-                command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True
-            )
-            if done.returncode == 0:
-                return
-            cause = done.stderr.decode(errors="replace").strip()[:2000]
-        except OSError as error:
-            cause = str(error)
-        raise TargetError(
-            f"{self.command[0]} could not link the library: {cause or 'it did not say why'}\n"
-            "  Name a C compiler for the target as the cross-compiler, or export a .a."
-        )
+            run_tool(command, folder)
+        except ToolFailure as cause:
+            raise TargetError(
+                f"{self.command[0]} could not link the library: {str(cause)[:2000]}",
+                "Name a C compiler for the target as the cross-compiler, or export a .a.",
+            ) from None
 
 
 def choose_linker(target: Target, cross_compiler: str | None) -> Linker | None:

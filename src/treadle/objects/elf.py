@@ -1,4 +1,4 @@
-"""Reads what a linker needs from a 64-bit, little-endian ELF object file."""
+"""The records of a 64-bit, little-endian ELF object file, and a reader of them."""
 
 from __future__ import annotations
 
@@ -6,17 +6,14 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-__all__ = ["ObjectFile", "Relocation", "Section", "Symbol"]
-
-_HEADER = struct.Struct("<18xH20xQ12xHH")
-_SECTION = struct.Struct("<IIQ8xQQIIQ8x")
-_SYMBOL = struct.Struct("<IBxHQ8x")
+HEADER = struct.Struct("<16sHHIQQQIHHHHHH")
+SECTION = struct.Struct("<IIQQQQIIQQ")
+#: Its name, its binding and type, its visibility, its section, its offset there, and its size.
+SYMBOL = struct.Struct("<IBBHQQ")
 _RELOCATION = struct.Struct("<QIIq")
 
-_SHT_SYMTAB = 2
-_SHT_RELA = 4
-_SHF_WRITE = 1
-_SHF_ALLOC = 2
+SHT_PROGBITS, SHT_SYMTAB, SHT_STRTAB, SHT_RELA = 1, 2, 3, 4
+SHF_WRITE, SHF_ALLOC = 1, 2
 _STB_LOCAL = 0
 
 
@@ -42,50 +39,53 @@ class Relocation(NamedTuple):
     addend: int
 
 
-class _Header(NamedTuple):
+class SectionHeader(NamedTuple):
     name: int
     kind: int
     flags: int
+    address: int
     offset: int
     size: int
     link: int
     info: int
     alignment: int
+    entry_size: int
 
 
 class ObjectFile:
     def __init__(self, data: bytes) -> None:
         self._data = data
-        self.machine, start, count, self._names = _HEADER.unpack_from(data)
-        table = data[start : start + count * _SECTION.size]
-        self._headers = list(map(_Header._make, _SECTION.iter_unpack(table)))
+        *fields, count, self._names = HEADER.unpack_from(data)
+        self.machine, self.headers_at = fields[2], fields[6]
+        table = data[self.headers_at : self.headers_at + count * SECTION.size]
+        self.headers = list(map(SectionHeader._make, SECTION.iter_unpack(table)))
 
     def sections(self) -> Iterator[tuple[int, Section]]:
         """Those that belong in memory, with their numbers."""
-        for number, header in enumerate(self._headers):
-            if header.flags & _SHF_ALLOC:
+        for number, header in enumerate(self.headers):
+            if header.flags & SHF_ALLOC:
                 name, alignment = self._string(self._names, header.name), header.alignment or 1
-                is_writable = bool(header.flags & _SHF_WRITE)
-                yield number, Section(name, alignment, is_writable, self._contents(header))
+                is_writable = bool(header.flags & SHF_WRITE)
+                yield number, Section(name, alignment, is_writable, self.contents(header))
 
     def symbols(self) -> list[Symbol]:
         return [
             Symbol(self._string(header.link, name), info >> 4 != _STB_LOCAL, section, offset)
-            for header in self._headers
-            if header.kind == _SHT_SYMTAB
-            for name, info, section, offset in _SYMBOL.iter_unpack(self._contents(header))
+            for header in self.headers
+            if header.kind == SHT_SYMTAB
+            for name, info, _, section, offset, _ in SYMBOL.iter_unpack(self.contents(header))
         ]
 
     def relocations(self) -> Iterator[tuple[int, Iterator[Relocation]]]:
         """The number of each section that has some, with them."""
-        for header in self._headers:
-            if header.kind == _SHT_RELA:
-                entries = _RELOCATION.iter_unpack(self._contents(header))
+        for header in self.headers:
+            if header.kind == SHT_RELA:
+                entries = _RELOCATION.iter_unpack(self.contents(header))
                 yield header.info, map(Relocation._make, entries)
 
-    def _contents(self, header: _Header) -> bytes:
+    def contents(self, header: SectionHeader) -> bytes:
         return self._data[header.offset : header.offset + header.size]
 
     def _string(self, table: int, offset: int) -> str:
-        start = self._headers[table].offset + offset
+        start = self.headers[table].offset + offset
         return self._data[start : self._data.index(0, start)].decode()

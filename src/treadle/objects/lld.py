@@ -1,4 +1,4 @@
-"""Finds and runs LLVM's linker."""
+"""Finds and runs LLVM's linker, and the other tools that make objects."""
 
 from __future__ import annotations
 
@@ -6,13 +6,17 @@ import importlib.util
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from treadle.errors import TargetError
 from treadle.targets.installed import rocm_folders
 
-__all__ = ["find_linker", "find_llvm_tool", "link_shared"]
+__all__ = ["ToolFailure", "find_linker", "find_llvm_tool", "link_shared", "output_of", "run_tool"]
+
+
+class ToolFailure(Exception):
+    """Holds what the tool said. Its caller knows the remedy."""
 
 
 def find_llvm_tool(name: str) -> tuple[str, ...] | None:
@@ -36,21 +40,34 @@ def find_linker() -> tuple[str, ...]:
     )
 
 
+def run_tool(command: Sequence[str], folder: Path | None = None) -> None:
+    try:
+        done = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True)
+    except OSError as error:
+        raise ToolFailure(error) from None
+    if done.returncode:
+        raise ToolFailure(done.stderr.decode(errors="replace").strip() or "it did not say why")
+
+
+def output_of(command: Sequence[str], files: Mapping[str, bytes]) -> bytes:
+    """What a tool makes in a folder that holds only these files."""
+    try:
+        with tempfile.TemporaryDirectory(prefix="treadle-tool-") as folder:
+            for name, contents in files.items():
+                Path(folder, name).write_bytes(contents)
+            run_tool([*command, "-o", "out"], Path(folder))
+            return Path(folder, "out").read_bytes()
+    except OSError as error:
+        raise ToolFailure(error) from None
+
+
 def link_shared(linker: Sequence[str], *objects: bytes) -> bytes:
     """Objects as a shared object, which is what a code object for an AMD GPU is."""
+    files = {f"{number}.o": code for number, code in enumerate(objects)}
     try:
-        with tempfile.TemporaryDirectory(prefix="treadle-link-") as folder:
-            names = [f"{number}.o" for number in range(len(objects))]
-            for name, code in zip(names, objects, strict=True):
-                Path(folder, name).write_bytes(code)
-            command = [*linker, "-shared", "--no-undefined", "--threads=1", *names, "-o", "out"]
-            done = subprocess.run(command, cwd=folder, capture_output=True, check=False)
-            if done.returncode == 0:
-                return Path(folder, "out").read_bytes()
-        cause = done.stderr.decode(errors="replace").strip()
-    except OSError as error:
-        cause = str(error)
-    raise TargetError(
-        f"{linker[0]} could not link a kernel: {cause}\n"
-        "  If that linker is old or broken, install another with `pip install ziglang`."
-    )
+        return output_of([*linker, "-shared", "--no-undefined", "--threads=1", *files], files)
+    except ToolFailure as cause:
+        raise TargetError(
+            f"{linker[0]} could not link a kernel: {cause}",
+            "If that linker is old or broken, install another with `pip install ziglang`.",
+        ) from None

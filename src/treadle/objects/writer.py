@@ -9,19 +9,16 @@ from typing import BinaryIO
 
 from treadle.errors import ArtifactError
 from treadle.ir import abi
+from treadle.objects import elf
+from treadle.objects.elf import HEADER, SECTION, SYMBOL, ObjectFile
 from treadle.targets.processors import X86_64, Toolchain
 
 __all__ = ["Member", "data_object", "renamed", "write_archive"]
 
-_HEADER = struct.Struct("<16sHHIQQQIHHHHHH")
-_SECTION = struct.Struct("<IIQQQQIIQQ")
-_SYMBOL = struct.Struct("<IBBHQQ")
 _IDENTITY = b"\x7fELF\2\1\1"  # 64 bits, little-endian, version 1
 _ET_REL = 1
-_SHT_PROGBITS, _SHT_SYMTAB, _SHT_STRTAB = 1, 2, 3
-_SHF_ALLOC, _SHF_X86_64_LARGE = 0x2, 0x10000000
+_SHF_X86_64_LARGE = 0x10000000
 _GLOBAL_OBJECT = 0x11
-_STB_LOCAL = 0
 _STV_DEFAULT, _STV_HIDDEN = 0, 2
 
 _ARCHIVE_MAGIC = b"!<arch>\n"
@@ -54,51 +51,44 @@ def data_object(symbol: str, data: bytes | memoryview, toolchain: Toolchain) -> 
     names = ["", ".lrodata", ".symtab", ".strtab", ".note.GNU-stack", symbol]
     strings = "".join(f"{name}\0" for name in names).encode()
     name_at = [sum(len(name) + 1 for name in names[:n]) for n in range(len(names))]
-    symbols = bytes(_SYMBOL.size)
-    symbols += _SYMBOL.pack(name_at[5], _GLOBAL_OBJECT, _STV_HIDDEN, 1, 0, len(data))
-    symbols_at = _HEADER.size + 5 * _SECTION.size
+    symbols = bytes(SYMBOL.size)
+    symbols += SYMBOL.pack(name_at[5], _GLOBAL_OBJECT, _STV_HIDDEN, 1, 0, len(data))
+    symbols_at = HEADER.size + 5 * SECTION.size
     strings_at = symbols_at + len(symbols)
     data_at = -(-(strings_at + len(strings)) // abi.ALIGNMENT) * abi.ALIGNMENT
-    flags = _SHF_ALLOC | (_SHF_X86_64_LARGE if toolchain == X86_64.toolchain else 0)
+    flags = elf.SHF_ALLOC | (_SHF_X86_64_LARGE if toolchain == X86_64.toolchain else 0)
     sections = (
-        # type, flags, address, offset, size, link, info, alignment, size of an entry
+        # The fields of a `SectionHeader`, after its name.
         (0, 0, 0, 0, 0, 0, 0, 0, 0),
-        (_SHT_PROGBITS, flags, 0, data_at, len(data), 0, 0, abi.ALIGNMENT, 0),
-        (_SHT_SYMTAB, 0, 0, symbols_at, len(symbols), 3, 1, 8, _SYMBOL.size),
-        (_SHT_STRTAB, 0, 0, strings_at, len(strings), 0, 0, 1, 0),
-        (_SHT_PROGBITS, 0, 0, data_at, 0, 0, 0, 1, 0),
+        (elf.SHT_PROGBITS, flags, 0, data_at, len(data), 0, 0, abi.ALIGNMENT, 0),
+        (elf.SHT_SYMTAB, 0, 0, symbols_at, len(symbols), 3, 1, 8, SYMBOL.size),
+        (elf.SHT_STRTAB, 0, 0, strings_at, len(strings), 0, 0, 1, 0),
+        (elf.SHT_PROGBITS, 0, 0, data_at, 0, 0, 0, 1, 0),
     )
-    head = _HEADER.pack(
-        *(_IDENTITY, _ET_REL, toolchain.elf_machine, 1, 0, 0, _HEADER.size, toolchain.elf_flags),
-        *(_HEADER.size, 0, 0, _SECTION.size, len(sections), 3),
+    head = HEADER.pack(
+        *(_IDENTITY, _ET_REL, toolchain.elf_machine, 1, 0, 0, HEADER.size, toolchain.elf_flags),
+        *(HEADER.size, 0, 0, SECTION.size, len(sections), 3),
     )
-    head += b"".join(_SECTION.pack(name_at[n], *fields) for n, fields in enumerate(sections))
+    head += b"".join(SECTION.pack(name_at[n], *fields) for n, fields in enumerate(sections))
     return Member(((head + symbols + strings).ljust(data_at, b"\0"), data), (symbol,))
 
 
 def renamed(code: bytes, hidden: Mapping[str, str], public: Mapping[str, str]) -> Member:
     """An object with new names for its symbols, both where it defines and where it uses them."""
-    edited = bytearray(code)
-    fields = _HEADER.unpack_from(code)
-    places = [fields[6] + n * _SECTION.size for n in range(fields[12])]
-    sections = [_SECTION.unpack_from(code, place) for place in places]
-    table = next(section for section in sections if section[1] == _SHT_SYMTAB)
-    table_at, table_bytes, link = table[4:7]
-    strings_at, strings_bytes = sections[link][4:6]
-    strings = bytearray(code[strings_at : strings_at + strings_bytes])
-    defines = []
-    for place in range(table_at, table_at + table_bytes, _SYMBOL.size):
-        start, info, _, home, *rest = _SYMBOL.unpack_from(code, place)
-        old = strings[start : strings.index(0, start)].decode()
-        new = public.get(old) or hidden.get(old)
-        if new and info >> 4 != _STB_LOCAL:
-            visibility = _STV_DEFAULT if old in public else _STV_HIDDEN
-            _SYMBOL.pack_into(edited, place, len(strings), info, visibility, home, *rest)
+    file, edited, defines = ObjectFile(code), bytearray(code), []
+    table = next(each for each in file.headers if each.kind == elf.SHT_SYMTAB)
+    strings = bytearray(file.contents(file.headers[table.link]))
+    for number, symbol in enumerate(file.symbols()):
+        if symbol.is_global and (new := public.get(symbol.name) or hidden.get(symbol.name)):
+            place = table.offset + number * SYMBOL.size
+            _, info, _, *rest = SYMBOL.unpack_from(code, place)
+            visibility = _STV_DEFAULT if symbol.name in public else _STV_HIDDEN
+            SYMBOL.pack_into(edited, place, len(strings), info, visibility, *rest)
             strings += new.encode() + b"\0"
-            defines += [new] if home else []
+            defines += [new] if symbol.section else []
     # The longer table of names goes at the end.
-    moved = *sections[link][:4], len(code), len(strings), *sections[link][6:]
-    _SECTION.pack_into(edited, places[link], *moved)
+    moved = file.headers[table.link]._replace(offset=len(code), size=len(strings))
+    SECTION.pack_into(edited, file.headers_at + table.link * SECTION.size, *moved)
     return Member((bytes(edited + strings),), tuple(defines))
 
 
