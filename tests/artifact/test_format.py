@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from tests.support.programs import TABLE, lookup, write_without_code
-from treadle.artifact import Artifact, formula, write
+from treadle.artifact import Artifact, formula
 from treadle.errors import ArtifactError, InternalError
 from treadle.ir import index as ix
 from treadle.ir.program import Weight
@@ -53,7 +53,7 @@ def test_bytes_do_not_depend_on_the_time(path, monkeypatch):
     assert path.with_name("again.trd").read_bytes() == path.read_bytes()
 
 
-def test_weights_are_made_one_at_a_time_and_before_the_code_is_needed(tmp_path):
+def test_weights_are_made_one_at_a_time(tmp_path):
     made = []
 
     def make():
@@ -62,12 +62,9 @@ def test_weights_are_made_one_at_a_time_and_before_the_code_is_needed(tmp_path):
         made.append(weakref.ref(weight))
         return weight
 
-    def objects():
-        assert len(made) == 3
-        return []
-
     program = replace(lookup(), weights=tuple(Weight(64 * n, make) for n in range(3)))
-    write(tmp_path / "model.trd", program, parse_target("aarch64"), "default", objects, objects)
+    write_without_code(tmp_path / "model.trd", program)
+    assert len(made) == 3
 
 
 @pytest.mark.parametrize("weights", [(), (Weight(0, lambda: np.zeros((0, 3))),)])

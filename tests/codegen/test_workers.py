@@ -28,7 +28,7 @@ def _keep_reproducers_in(tmp_path, monkeypatch):
 
 
 def process_ids(workers):
-    return [process.popen.pid for process in workers._processes]
+    return [process.popen.pid for process in workers._pool._calls]
 
 
 def test_objects_do_not_depend_on_the_workers_or_the_order():
@@ -59,17 +59,18 @@ def broken(x: global_f32):
         with pytest.raises(InternalError, match=r"broken \(from Relu 'layer1'\)") as raised:
             workers.submit([broken], TARGET, "default").result()
         assert workers.submit([KERNEL], TARGET, "default").result()[0].code.startswith(b"\x7fELF")
-    assert "Cannot select" in str(raised.value)
+    assert "died (Aborted)" in str(raised.value) and "Cannot select" in str(raised.value)
     folder = Path(re.search(r"files in (.*)\.$", str(raised.value))[1])
     assert (folder / "kernel.tir").read_text() == show(broken)
     assert "frecpe" in (folder / "kernel.ll").read_text()
 
 
-def test_a_killed_worker_and_invalid_ir_are_reported():
+def test_a_killed_worker_is_replaced_and_invalid_ir_is_reported():
     with Workers(1) as workers:
-        os.kill(*process_ids(workers), signal.SIGKILL)
-        with pytest.raises(InternalError, match=r"(?s)cannot compile gemm.*died \(Killed\)"):
-            workers.submit([KERNEL], TARGET, "default").result()
+        [process] = process_ids(workers)
+        os.kill(process, signal.SIGKILL)
+        os.waitid(os.P_PID, process, os.WEXITED | os.WNOWAIT)
+        assert workers.submit([KERNEL], TARGET, "default").result()[0].name == KERNEL.name
         invalid = parse("def invalid(x: global_f32):\n    store(x, 0, i32(1))")
         with pytest.raises(InternalError, match="the value is i32, but must be f32"):
             workers.submit(invalid, TARGET, "default").result()
@@ -77,9 +78,10 @@ def test_a_killed_worker_and_invalid_ir_are_reported():
 
 def test_an_interrupt_leaves_no_process_and_no_one_waiting():
     with pytest.raises(KeyboardInterrupt), Workers(2) as workers:
+        processes = process_ids(workers)
         pending = workers.submit([KERNEL] * 50, TARGET, "default")
         raise KeyboardInterrupt
-    for process in process_ids(workers):
+    for process in processes:
         with pytest.raises(ChildProcessError):
             os.waitpid(process, os.WNOHANG)
     with pytest.raises(InternalError, match="stopped"):

@@ -13,7 +13,7 @@ from tests.support.graphs import assert_close, normal
 from tests.support.linear import linear
 from tests.support.needs import missing
 from treadle.artifact import cache
-from treadle.driver import compiler
+from treadle.driver import compilation
 from treadle.targets import host
 
 #: tests/fixtures/format1.trd is this model for x86-64-v2, and is never built again.
@@ -63,7 +63,7 @@ def test_the_cache_tells_models_and_options_apart(monkeypatch, tmp_path):
     model.graph.node[0].op_type = "Abs"
     treadle.compile(model)
     assert cache.info().entries == 4
-    monkeypatch.setattr(compiler, "Workers", None)
+    monkeypatch.setattr(compilation, "Workers", None)
     hit = treadle.compile(model.SerializeToString(), threads=1)
     assert_close(hit.run({"x": x})["y"], np.abs(x))
 

@@ -4,9 +4,7 @@ import numpy as np
 import pytest
 
 import treadle
-from treadle import artifact
-from treadle.codegen.device import PendingKernels
-from treadle.codegen.workers import Workers
+from tests.support.compilers import emitted
 from treadle.ir import abi
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
@@ -16,7 +14,7 @@ from treadle.ir.dtypes import DType
 from treadle.ir.entry import export
 from treadle.ir.index import Symbol
 from treadle.ir.program import LaunchSite, Parameter, Program
-from treadle.targets import host_target, parse_target
+from treadle.targets import parse_target
 
 WORDS = ir.pointer_to(DType.i64)
 
@@ -50,11 +48,7 @@ def shift_program():
 def shift(tmp_path_factory):
     program, target = shift_program(), parse_target("sm_80")
     path = tmp_path_factory.mktemp("functions") / "shift.trd"
-    with Workers() as workers:
-        kernels = PendingKernels(workers, program.functions[:1], target, "default")
-        objects = workers.submit(program.functions[1:], host_target(), "default").result()
-        code = [(each.name, each.code) for each in objects]
-        artifact.write(path, program, target, "default", lambda: code, tuple, kernels.result)
+    emitted(program, target, back_end=True).save(path)
     return treadle.load(path, device="sim:check")
 
 

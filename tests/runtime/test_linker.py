@@ -82,7 +82,7 @@ def test_references_on_aarch64(tmp_path):
 
 @pytest.mark.parametrize("target", ["aarch64", "x86-64-v2"])
 def test_the_native_runtime_needs_only_the_c_library(target):
-    image = link(code for _, code in support_objects(parse_target(target)))
+    image = link(support_objects(parse_target(target)).values())
     assert "pthread_create" in image.imports
     assert all(hasattr(ctypes.CDLL(None), name) for name in image.imports)
 

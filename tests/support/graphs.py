@@ -1,29 +1,25 @@
 """Builds small graphs, compiles them in this process, and compares them with the evaluator."""
 
 import tempfile
-from functools import cache, lru_cache, partial
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from tests.support import c_programs
+from tests.support.compilers import InProcess, emitted
 from tests.support.processors import is_native
-from treadle import artifact
-from treadle.codegen.backend import compile_function
-from treadle.codegen.device import device_kernel
-from treadle.codegen.lower import lower_to_llvm
-from treadle.codegen.support import support_functions
+from treadle.codegen.device import device_kernels
+from treadle.codegen.families import rules_of
 from treadle.graph import builder
 from treadle.graph.evaluator import evaluate
 from treadle.graph.folding import constant
 from treadle.graph.nodes import Model, Value
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Symbol
-from treadle.ir.verifier import verify_calls
 from treadle.module import Module
-from treadle.objects.lld import find_linker, link_shared
 from treadle.plan.program import plan
-from treadle.targets import host_target, parse_target
+from treadle.targets import parse_target
 
 
 def normal(*shape, seed=0, dtype=np.float32):
@@ -54,40 +50,15 @@ def model_of(function, *inputs):
     return Model(building.finish(values, results), *names)
 
 
-@lru_cache(maxsize=256)
-def _object(function, target, math):
-    return compile_function(function, target, math)
-
-
-@cache
-def _support(target):
-    return [(f.name, _object(f, target, "default").code) for f in support_functions(target)]
-
-
 def kernel_of(function, target, math="default", back_end=False):
-    """A device kernel. The simulator needs no code, so LLVM's back end runs only on request."""
-    if not back_end:
-        return device_kernel(function, b"", lower_to_llvm(function, target, math))
-    compiled = compile_function(function, target, math)
-    is_amd = target.gpu.vendor == "amd"
-    code = link_shared(find_linker(), compiled.code) if is_amd else compiled.code
-    return device_kernel(function, code, compiled.llvm_ir)
+    objects = InProcess(back_end).submit([function], target, math).result()
+    linker = rules_of(target).find_linker() if back_end else None
+    return device_kernels([function], objects, linker)[0]
 
 
 def artifact_of(model, target="cpu", math="default", back_end=False, **planning):
-    """Skips the workers, whose start would be most of the time of a small compile."""
     target = parse_target(target) if isinstance(target, str) else target
-    program = plan(model, target, math, **planning)
-    verify_calls(program.functions)
-    host, support = (host_target(), []) if target.gpu else (target, _support(target))
-    objects = [_object(each, host, math) for each in program.functions if not each.workgroup]
-    code, texts = ([(x.name, getattr(x, part)) for x in objects] for part in ("code", "llvm_ir"))
-    kernels = [kernel_of(f, target, math, back_end) for f in program.functions if f.workgroup]
-    with tempfile.TemporaryFile() as file:
-        parts = code, support, kernels, texts
-        artifact.write(file, program, target, math, *[partial(list, each) for each in parts])
-        file.flush()
-        return artifact.Artifact(file, "test")
+    return emitted(plan(model, target, math, **planning), target, math, back_end)
 
 
 def engines(model, target="cpu"):

@@ -1,14 +1,17 @@
 """Small programs built by hand, which exercise the runtime without the rest of the compiler."""
 
 import functools
+import os
 import subprocess
 import sys
 import tempfile
 import textwrap
+from contextlib import nullcontext
 
 import numpy as np
 
-from treadle.artifact import Artifact, write
+from treadle.artifact import Artifact, Code, Writer
+from treadle.artifact.files import saving
 from treadle.codegen.support import support_functions
 from treadle.codegen.workers import Workers
 from treadle.ir import abi
@@ -171,10 +174,18 @@ def visits():
     )
 
 
+def write(destination, program, target, math, code):
+    is_path = isinstance(destination, os.PathLike)
+    with saving(destination) if is_path else nullcontext(destination) as file:
+        with Writer(file, program) as writer:
+            writer.write_weights()
+            writer.write_code(code, target, math)
+
+
 def compile_objects(functions, target):
     with Workers() as workers:
         compiled = workers.submit(functions, target, "default").result()
-    return [(each.name, each.code) for each in compiled]
+    return {each.name: each.code for each in compiled}
 
 
 @functools.cache
@@ -187,15 +198,15 @@ def artifact(make_program, target="cpu"):
     program, target = make_program(), parse_target(target)
     code = compile_objects(program.functions, target)
     with tempfile.TemporaryFile() as file:
-        write(file, program, target, "default", lambda: code, lambda: support_objects(target))
+        write(file, program, target, "default", Code(code, support_objects(target)))
         return Artifact(file, make_program.__name__)
 
 
 def write_without_code(destination, program=None, target="x86-64-v2"):
     """An artifact that can be opened but not run."""
-    code, support = [("first", b"first code"), ("second", b"more code")], [("pool", b"support")]
+    code = Code({"first": b"first code", "second": b"more code"}, {"pool": b"support"})
     target = parse_target(target) if isinstance(target, str) else target
-    write(destination, program or lookup(), target, "fast", lambda: code, lambda: support)
+    write(destination, program or lookup(), target, "fast", code)
 
 
 def in_new_process(make_program, folder, script):

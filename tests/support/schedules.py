@@ -1,47 +1,18 @@
 """Builds a schedule in this process, which is far quicker than starting workers for each test."""
 
-import functools
-import tempfile
-
 import numpy as np
 
 import treadle
-from tests.support.simulated import device_kernel
-from treadle import artifact, te
-from treadle.codegen.backend import compile_function
-from treadle.codegen.support import support_functions
-from treadle.ir.verifier import verify_calls
+from tests.support.compilers import emitted
+from treadle import te
 from treadle.targets import parse_target
-
-
-def _objects(functions, target):
-    return [(each.name, compile_function(each, target).code) for each in functions]
-
-
-@functools.cache
-def _support():
-    target = parse_target("cpu")
-    return _objects(support_functions(target), target)
 
 
 def load_program(program, target="cpu"):
     """For a GPU, it has no code objects, and runs in the simulator with every check."""
     machine = parse_target(target)
-    verify_calls(program.functions)
-    on_host = [each for each in program.functions if each.workgroup is None]
-    kernels = [device_kernel(each, machine) for each in program.functions if each not in on_host]
-    objects = [
-        compile_function(f, parse_target("cpu") if machine.gpu else machine) for f in on_host
-    ]
-    code, texts = ([(x.name, getattr(x, part)) for x in objects] for part in ("code", "llvm_ir"))
-    support, device = (tuple, "sim:check") if machine.gpu else (_support, None)
-    device = "sim" if machine.is_vector_engine else device
-    with tempfile.TemporaryFile() as file:
-        artifact.write(
-            file, program, machine, "default", lambda: code, support, lambda: kernels, lambda: texts
-        )
-        file.flush()
-        return treadle.Module(artifact.Artifact(file, "a test"), 2, device)
+    device = "sim:check" if machine.gpu else "sim" if machine.family.has_simulator else None
+    return treadle.Module(emitted(program, machine), 2, device)
 
 
 def quick_build(s, args, target="cpu", **options):

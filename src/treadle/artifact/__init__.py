@@ -2,6 +2,6 @@
 
 from treadle.artifact.manifest import Manifest
 from treadle.artifact.reader import Artifact
-from treadle.artifact.writer import ObjectCode, write
+from treadle.artifact.writer import Code, Writer
 
-__all__ = ["Artifact", "Manifest", "ObjectCode", "write"]
+__all__ = ["Artifact", "Code", "Manifest", "Writer"]

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import struct
 import zipfile
-from collections.abc import Callable, Sequence
-from typing import IO, BinaryIO, TypeAlias
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import IO, BinaryIO, Self
 
 from treadle.artifact import formula
-from treadle.artifact.files import StrPath, saving
 from treadle.artifact.manifest import MANIFEST, WEIGHTS, Kernel, Manifest, Site
 from treadle.errors import InternalError
 from treadle.ir import abi
@@ -17,12 +16,9 @@ from treadle.ir.device import DeviceKernel
 from treadle.ir.index import Index
 from treadle.ir.program import ArenaMap, FunctionInfo, LaunchSite, Parameter, Program, Tenant
 from treadle.ir.sizes import names_in
-from treadle.targets import MathMode, Target, host_target
+from treadle.targets import MathMode, Target
 
-__all__ = ["ObjectCode", "write"]
-
-#: Gives the name and contents of each object file, and may wait for them to be compiled.
-ObjectCode: TypeAlias = Callable[[], Sequence[tuple[str, bytes]]]
+__all__ = ["Code", "Writer"]
 
 _PAGE = 4096
 _LOCAL_HEADER_BYTES = 30
@@ -32,26 +28,37 @@ _PADDING = struct.Struct("<HHH")
 _PADDING_TAG = 0xD935
 
 
-def write(
-    destination: BinaryIO | StrPath,
-    program: Program,
-    target: Target,
-    math: MathMode,
-    objects: ObjectCode,
-    support: ObjectCode,
-    kernels: Callable[[], Sequence[DeviceKernel]] = tuple,
-    llvm_ir: Callable[[], Sequence[tuple[str, str]]] = tuple,
-) -> None:
-    """Writes to an empty, seekable file, or atomically to a path.
+@dataclass(frozen=True)
+class Code:
+    """All that was compiled for a program, by the names of the functions."""
 
-    The weights go first, so that they are packed while the code is still being compiled.
-    """
-    if isinstance(destination, str | os.PathLike):
-        with saving(destination) as file:
-            return write(file, program, target, math, objects, support, kernels, llvm_ir)
-    with zipfile.ZipFile(destination, "w") as archive:
-        with archive.open(_aligned_first_member(WEIGHTS), "w", force_zip64=True) as stream:
-            _write_weights(stream, program)
+    objects: Mapping[str, bytes]
+    support: Mapping[str, bytes]
+    llvm_ir: Mapping[str, str] = field(default_factory=dict)
+    kernels: Sequence[DeviceKernel] = ()
+    kernel_suffix: str = ""
+    #: The machine that `objects` are for, if that is not the target.
+    host_triple: str | None = None
+
+
+class Writer:
+    """Fills an empty, seekable file. The weights go first, so the code need not be ready."""
+
+    def __init__(self, file: BinaryIO, program: Program) -> None:
+        self._archive, self._program = zipfile.ZipFile(file, "w"), program
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._archive.close()
+
+    def write_weights(self) -> None:
+        with self._archive.open(_aligned_first_member(WEIGHTS), "w", force_zip64=True) as stream:
+            _write_weights(stream, self._program)
+
+    def write_code(self, code: Code, target: Target, math: MathMode) -> None:
+        archive, program = self._archive, self._program
         manifest = Manifest(
             abi_version=abi.VERSION,
             entry=abi.ENTRY if program.is_whole and not program.exports else "",
@@ -62,13 +69,11 @@ def write(
             checks=program.checks,
             sites=tuple(map(_site, program.sites)),
             weight_bytes=program.weight_bytes,
-            code=_write_members(archive, "code/{}.o", objects()),
-            support=_write_members(archive, "support/{}.o", support()),
-            kernels=tuple(_write_kernel(archive, kernel, target) for kernel in kernels()),
-            host_triple=host_target().triple if target.gpu else None,
-            llvm_ir=_write_members(
-                archive, "code/{}.ll", llvm_ir() if target.is_vector_engine else ()
-            ),
+            code=_write_members(archive, "code/{}.o", code.objects),
+            support=_write_members(archive, "support/{}.o", code.support),
+            kernels=tuple(_write_kernel(archive, x, code.kernel_suffix) for x in code.kernels),
+            host_triple=code.host_triple,
+            llvm_ir=_write_members(archive, "code/{}.ll", code.llvm_ir),
             functions=tuple(map(_stored, program.exports)),
             operators=program.operators,
             arena=_arena(program.arena) if program.arena else None,
@@ -94,8 +99,7 @@ def _derived_sizes(program: Program) -> tuple[tuple[str, formula.Formula], ...]:
     return tuple((each.name, formula.encode(each.definition)) for each in names_in(*sizes))
 
 
-def _write_kernel(archive: zipfile.ZipFile, kernel: DeviceKernel, target: Target) -> Kernel:
-    suffix = "hsaco" if target.gpu and target.gpu.vendor == "amd" else "ptx"
+def _write_kernel(archive: zipfile.ZipFile, kernel: DeviceKernel, suffix: str) -> Kernel:
     code, llvm_ir = (f"device/{kernel.name}.{each}" for each in (suffix, "ll"))
     archive.writestr(_member(code), kernel.code)
     archive.writestr(_member(llvm_ir), kernel.llvm_ir)
@@ -132,9 +136,9 @@ def _write_weights(stream: IO[bytes], program: Program) -> None:
 
 
 def _write_members(
-    archive: zipfile.ZipFile, pattern: str, contents: Sequence[tuple[str, bytes | str]]
+    archive: zipfile.ZipFile, pattern: str, contents: Mapping[str, bytes | str]
 ) -> tuple[str, ...]:
-    members = {pattern.format(name): code for name, code in contents}
+    members = {pattern.format(name): code for name, code in contents.items()}
     for name, code in members.items():
         archive.writestr(_member(name), code)
     return tuple(members)

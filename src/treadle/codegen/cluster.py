@@ -15,8 +15,8 @@ from treadle.errors import InputError
 #: How long to wait for the scheduler, and then for its first worker.
 _PATIENCE_SECONDS = 30
 
-#: Used only in a Dask worker. Its processes end when that does, as their input closes.
-_POOL = ProcessPool()
+#: For the threads of a Dask worker. Its processes end when that does, as their input closes.
+_POOL = ProcessPool.lasting(0)
 
 
 def _answer(call: bytes) -> object:

@@ -10,24 +10,18 @@ import concurrent.futures as futures
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 from treadle.codegen import cluster, protocol
 from treadle.codegen.process_pool import ProcessPool
+from treadle.codegen.protocol import Failure
 
 __all__ = ["Executor", "Failure", "open_executor"]
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
-
-
-@dataclass(frozen=True)
-class Failure:
-    """In place of the result of a job that raised an error, or whose worker died twice."""
-
-    cause: str
 
 
 class Executor:
@@ -44,13 +38,13 @@ class Executor:
         """Each job with its result, as they finish.
 
         Jobs are taken from `jobs` only a little before their turn, so memory does not grow with
-        their number.
+        their number. A job whose worker dies has one more try.
         """
         waiting, running = iter(jobs), dict[futures.Future[Any], Job]()
         try:
             while True:
                 for job in itertools.islice(waiting, max(2 * self._slots() - len(running), 0)):
-                    running[self._submit(protocol.encode(protocol.Call(function, job)))] = job
+                    running[self._submit(protocol.encode(partial(function, job)))] = job
                 if not running:
                     return
                 for future in futures.wait(running, return_when=futures.FIRST_COMPLETED).done:
@@ -62,10 +56,9 @@ class Executor:
 
 def _outcome(future: futures.Future[Any]) -> Any:
     try:
-        answer = future.result()
+        return future.result()
     except Exception as error:
         return Failure(f"No worker could run it: {error!r}")
-    return Failure(answer) if isinstance(answer, str) else answer[0]
 
 
 @contextmanager
@@ -75,9 +68,6 @@ def open_executor(workers: int | None = None, scheduler: str | None = None) -> I
         with cluster.connect(scheduler) as (submit, slots):
             yield Executor(submit, slots)
         return
-    count, pool = workers or len(os.sched_getaffinity(0)), ProcessPool()
-    with futures.ThreadPoolExecutor(count, "treadle-job") as threads:
-        try:
-            yield Executor(lambda call: threads.submit(pool.answer, call), lambda: count)
-        finally:
-            pool.close()
+    count = workers or len(os.sched_getaffinity(0))
+    with closing(ProcessPool.lasting(count)) as pool:
+        yield Executor(lambda call: pool.submit(call, futures.Future()), lambda: count)

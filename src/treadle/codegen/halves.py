@@ -43,7 +43,7 @@ def narrow(value: Expr, dtype: DType, target: Target) -> Expr:
 
 
 def _converts_f16(target: Target) -> bool:
-    return "f16c" in target.features or target.triple.startswith("aarch64") or bool(target.gpu)
+    return "f16c" in target.features or target.triple.startswith(("aarch64", "amdgcn", "nvptx"))
 
 
 def _round_to_odd(x: Number) -> Number:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from treadle.codegen import halves
@@ -18,13 +19,30 @@ from treadle.targets.processors import architecture_of
 from treadle.targets.target import MathMode, Target
 
 
-def legalize(function: Function, target: Target, math: MathMode) -> Function:
-    """Removes long vectors, math functions, reductions across lanes, arithmetic on 16-bit floats,
-    and rounding that the target has no instruction for.
+def legalize_for_cpu(function: Function, target: Target, math: MathMode) -> Function:
+    function = split_vectors(function, target.most_lanes)
+    return legalize_rounding(legalize(function, target, math, load=_without_gather), target)
+
+
+def legalize_rounding(function: Function, target: Target) -> Function:
+    """For a processor with no instruction for it. After `legalize`, as math functions round too."""
+    if architecture_of(target).rounding_feature in target.features:
+        return function
+    return replace(function, body=traverse.rewrite(function.body, without_rounding))
+
+
+def legalize(
+    function: Function,
+    target: Target,
+    math: MathMode,
+    *,
+    reduce: Callable[[str, Expr], Expr] | None = None,
+    load: Callable[[ir.Load], Expr] | None = None,
+) -> Function:
+    """Removes math functions, reductions across lanes, and arithmetic on 16-bit floats.
+
+    A family may have its own way to `reduce` across lanes, or to `load`.
     """
-    if not target.gpu:  # where a vector is only so many registers
-        function = split_vectors(function, target.most_lanes)
-    can_round = target.gpu or architecture_of(target).rounding_feature in target.features
 
     def legal(node: Expr) -> Expr:
         match node:
@@ -41,15 +59,9 @@ def legalize(function: Function, target: Target, math: MathMode) -> Function:
             case ir.ReduceLanes(type_, operation, value):
                 if type_.dtype in HALVES:
                     value = halves.widen(value, target)
-                reduce = ex.reduce_lanes if target.is_vector_engine else _reduce
-                return convert(reduce(operation, value), type_.dtype)
-            case ir.Load(type_, pointer, ir.FromIndex(_, start, 2), None) if (
-                type_.lanes > 1 and not (target.gpu or target.is_vector_engine)
-            ):
-                # Two loads and a shuffle beat a gather. They overlap so as not to read too far.
-                lanes = type_.lanes
-                low, high = (ex.load(pointer, start + skip, lanes) for skip in (0, lanes - 1))
-                return ex.shuffle(low, high, tuple(2 * i + (2 * i >= lanes) for i in range(lanes)))
+                return convert((reduce or _reduce)(operation, value), type_.dtype)
+            case ir.Load() if load:
+                return load(node)
         return node
 
     def convert(value: Expr, dtype: DType) -> Expr:
@@ -59,9 +71,16 @@ def legalize(function: Function, target: Target, math: MathMode) -> Function:
             value = halves.widen(value, target)
         return halves.narrow(value, dtype, target) if dtype in HALVES else ex.convert(value, dtype)
 
-    body = traverse.rewrite(function.body, legal)
-    # Afterwards, because math functions round too.
-    return replace(function, body=body if can_round else traverse.rewrite(body, without_rounding))
+    return replace(function, body=traverse.rewrite(function.body, legal))
+
+
+def _without_gather(node: ir.Load) -> Expr:
+    match node:
+        case ir.Load(Type(lanes=lanes), pointer, ir.FromIndex(_, start, 2), None) if lanes > 1:
+            # Two loads and a shuffle beat a gather. They overlap so as not to read too far.
+            low, high = (ex.load(pointer, start + skip, lanes) for skip in (0, lanes - 1))
+            return ex.shuffle(low, high, tuple(2 * i + (2 * i >= lanes) for i in range(lanes)))
+    return node
 
 
 def _fills_two_registers(type_: Type, target: Target) -> bool:

@@ -16,35 +16,27 @@ from treadle.targets.matrix import INSTRUCTIONS
 from treadle.targets.processors import PACKED_MULTIPLY_ADD
 from treadle.targets.target import Gpu, Target
 
-__all__ = ["shared_bytes", "verify_for_target"]
+__all__ = ["Refusal", "refusals_on_cpu", "refusals_on_gpu", "refusals_on_ve", "refuse"]
 
 #: The statement at fault, or None for the whole function, and the cause with its remedy.
-_Refusal: TypeAlias = tuple[Stmt | None, str]
+Refusal: TypeAlias = tuple[Stmt | None, str]
 
 #: The families of intrinsics that only some targets have, by how their triples start.
 _INTRINSICS = {"amdgcn": "amdgcn", "nvvm": "nvptx", "x86": "x86_64", "aarch64": "aarch64"}
 
 
-def verify_for_target(function: Function, target: Target) -> None:
-    if target.gpu:
-        refusal = next(_refusals(function, target, target.gpu), None)
-    elif function.workgroup is not None:
-        refusal = None, "It has a workgroup, which only a GPU has. Choose a GPU's target."
-    elif target.is_vector_engine:
-        refusal = next(_refusals_on_ve(function), None)
-    else:
-        return
-    if refusal:
-        statement, reason = refusal
+def refuse(function: Function, target: Target, refusals: Iterator[Refusal]) -> None:
+    """Raises the first, if there is one."""
+    for statement, reason in refusals:
         sources = [statement.source] if statement else traverse.sources(function.body)[:3]
         origin = f" (from {', '.join(sources)})" if any(sources) else ""
         line = f"\n    {show_line(function, statement)}" if statement else ""
         raise ScheduleError(
-            f"cannot compile the kernel {function.name}{origin} for {target.name}{line}\n  {reason}"
+            f"cannot compile the kernel {function.name}{origin} for {target.name}{line}", reason
         )
 
 
-def shared_bytes(kernel: Function) -> int:
+def _shared_bytes(kernel: Function) -> int:
     sizes = [
         each.count * each.variable.type.dtype.size
         for each in traverse.statements(kernel.body)
@@ -53,7 +45,14 @@ def shared_bytes(kernel: Function) -> int:
     return sum(size + -size % abi.ALIGNMENT for size in sizes)
 
 
-def _refusals(kernel: Function, target: Target, gpu: Gpu) -> Iterator[_Refusal]:
+def refusals_on_cpu(function: Function, _: Target) -> Iterator[Refusal]:
+    if function.workgroup is not None:
+        yield None, "It has a workgroup, which only a GPU has. Choose a GPU's target."
+
+
+def refusals_on_gpu(kernel: Function, target: Target) -> Iterator[Refusal]:
+    gpu = target.gpu
+    assert gpu
     if kernel.workgroup is None:
         yield None, "A GPU runs only kernels that have a workgroup. Bind its loops to threads."
         return
@@ -62,7 +61,7 @@ def _refusals(kernel: Function, target: Target, gpu: Gpu) -> Iterator[_Refusal]:
     if kernel.workgroup > gpu.max_threads:
         cause = f"A workgroup has {kernel.workgroup} threads, but the most is {gpu.max_threads}."
         yield None, f"{cause} Use more workgroups, each with fewer threads."
-    if (size := shared_bytes(kernel)) > gpu.shared_bytes:
+    if (size := _shared_bytes(kernel)) > gpu.shared_bytes:
         cause = f"It needs {size} bytes of shared memory, but the most is {gpu.shared_bytes}."
         yield None, f"{cause} Use smaller tiles."
     for parameter in kernel.parameters:
@@ -80,7 +79,8 @@ def _refusals(kernel: Function, target: Target, gpu: Gpu) -> Iterator[_Refusal]:
         yield barrier, f"{cause}. Move the barrier to where every thread of the workgroup passes."
 
 
-def _refusals_on_ve(function: Function) -> Iterator[_Refusal]:
+def refusals_on_ve(function: Function, target: Target) -> Iterator[Refusal]:
+    yield from refusals_on_cpu(function, target)
     remedy = "On the Vector Engine, pass a pointer to the elements."
     passed = [each.type for each in function.parameters if isinstance(each, ir.Var)]
     if any(type_ and type_.lanes > 1 for type_ in (*passed, function.returns)):

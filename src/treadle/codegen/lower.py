@@ -6,11 +6,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from treadle.codegen.legalize import legalize
-from treadle.codegen.limits import verify_for_target
-from treadle.codegen.llvm.device import emit_device_module
-from treadle.codegen.llvm.module import emit_module
-from treadle.codegen.ve import legalize_for_ve
+from treadle.codegen.families import rules_of
+from treadle.codegen.limits import refuse
 from treadle.ir.nodes import Function
 from treadle.ir.pass_runner import Passes
 from treadle.ir.verifier import verify
@@ -20,14 +17,12 @@ from treadle.targets.target import MathMode, Target
 def lower_to_llvm(
     function: Function, target: Target, math: MathMode, passes: Passes | None = None
 ) -> str:
-    """A GPU's target is for its kernels. The code that launches them takes `host_target()`."""
-    passes = passes or Passes()
+    """A GPU's target is for its kernels. The code that launches them takes `host_of` it."""
+    passes, rules = passes or Passes(), rules_of(target)
     passes.run("verify", verify, function)
-    passes.run("verify", verify_for_target, function, target)
-    emit = emit_device_module if target.gpu else emit_module
-    make_legal = legalize_for_ve if target.is_vector_engine else legalize
-    legal = passes.run("legalize", make_legal, function, target, math)
-    return passes.run("emit", emit, legal, target, math)
+    passes.run("verify", refuse, function, target, rules.refusals(function, target))
+    legal = passes.run("legalize", rules.legalize, function, target, math)
+    return passes.run("emit", rules.emit, legal, target, math)
 
 
 @contextmanager

@@ -18,7 +18,6 @@ from treadle.ir.dtypes import DType
 from treadle.ir.expr import Operand
 from treadle.ir.nodes import Block, Expr, Function, Stmt, Var
 from treadle.ir.program import Program
-from treadle.targets import Target
 
 __all__ = ["with_polls"]
 
@@ -34,10 +33,7 @@ _CALLS_PER_POLL = 64
 _BOUNDS = (8, 64, 512, 4096)
 
 
-def with_polls(program: Program, target: Target) -> tuple[Function, ...]:
-    """Code for the Vector Engine runs under Python only in the simulator, which adds its own."""
-    if target.is_vector_engine or not program.is_whole:
-        return program.functions
+def with_polls(program: Program) -> tuple[Function, ...]:
     functions = {each.name: each for each in program.functions}
     entries = [each.entry for each in program.exports] or [abi.ENTRY]
     #: The kernels that have gained a last parameter: the context.

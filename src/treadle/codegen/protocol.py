@@ -1,4 +1,7 @@
-"""What passes between `workers` and a worker: pickles, each after its length."""
+"""What passes between the pool and a worker: pickles, each after its length.
+
+A call is a function of no arguments. The answer is its result, or a `Failure`.
+"""
 
 from __future__ import annotations
 
@@ -9,27 +12,33 @@ from dataclasses import dataclass, fields
 from operator import attrgetter
 from typing import IO, Any
 
-from treadle.codegen.objects import LlvmText
+from treadle.codegen.objects import CompiledObject, LlvmText
 from treadle.ir import nodes as ir
 from treadle.targets.target import MathMode, Target
 
 
 @dataclass(frozen=True)
 class Job:
-    """The answer is a `CompiledObject`, or the text of an error."""
-
     function: ir.Function | LlvmText
     target: Target
     math: MathMode
     want_text: bool
 
+    def compile(self) -> CompiledObject:
+        from treadle.codegen import backend  # LLVM is loaded only in a worker.
+
+        if isinstance(self.function, LlvmText):
+            return backend.compile_text(self.function, self.target, self.want_text)
+        return backend.compile_function(
+            self.function, self.target, self.math, want_text=self.want_text
+        )
+
 
 @dataclass(frozen=True)
-class Call:
-    """The answer is a tuple that holds the function's result, or the text of an error."""
+class Failure:
+    """In place of the result of a call that raised an error, or whose worker died."""
 
-    function: Callable[[Any], object]
-    argument: object
+    cause: str
 
 
 def _reducer(kind: type[Any]) -> Callable[[Any], Any]:

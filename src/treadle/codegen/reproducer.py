@@ -11,6 +11,8 @@ from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
+from treadle.codegen.families import rules_of
+from treadle.codegen.limits import refuse
 from treadle.codegen.lower import deep_recursion, lower_to_llvm
 from treadle.codegen.objects import LlvmText
 from treadle.codegen.protocol import Job
@@ -18,10 +20,12 @@ from treadle.errors import CompileFailure, Error, InternalError, TargetError
 from treadle.ir import nodes as ir
 from treadle.ir import traverse, verifier
 from treadle.ir.pass_runner import Passes
+from treadle.ir.program import Program
 from treadle.ir.text import show
 from treadle.targets import MathMode, Target, list_targets, parse_target
+from treadle.targets.gpus import CHIPS
 
-__all__ = ["failure", "verify_calls"]
+__all__ = ["failure", "verify_program"]
 
 _SOURCES_SHOWN = 6
 
@@ -50,17 +54,22 @@ def failure(job: Job, cause: str, callees: Sequence[ir.Function] = ()) -> Compil
     return CompileFailure(f"{heading}\n{details}", cause, folder)
 
 
-def verify_calls(
-    functions: Sequence[ir.Function], target: Target, math: MathMode, *, is_whole: bool = True
-) -> None:
-    """`verifier.verify_calls`, with a reproducer that holds a caller and what it calls."""
+def verify_program(program: Program, target: Target, math: MathMode) -> None:
+    """Checks the calls, which no one function's compile can, and refuses kernels at once."""
+    functions = program.functions
     for caller in functions:
         try:
-            verifier.verify_calls(functions, [caller], is_whole=is_whole)
+            verifier.verify_calls(functions, [caller], is_whole=program.is_whole)
         except InternalError as error:
             names = {caller.name, *traverse.callees(caller.body)}
             callees = [each for each in functions if each.name in names and each is not caller]
             raise failure(Job(caller, target, math, False), str(error), callees) from None
+    for kernel in (each for each in functions if each.workgroup is not None):
+        try:
+            verifier.verify(kernel)
+        except InternalError as error:
+            raise failure(Job(kernel, target, math, False), str(error)) from None
+        refuse(kernel, target, rules_of(target).refusals(kernel, target))
 
 
 def _lower_again(job: Job) -> tuple[str, str]:
@@ -91,7 +100,7 @@ def _replay(job: Job) -> str:
 
 def _spelling(target: Target) -> str:
     """A name that means the same on any machine, which `cpu` does not."""
-    if target.gpu or target.name in [each.name for each in list_targets()[1:]]:
+    if target.cpu in CHIPS or target.name in [each.name for each in list_targets()[1:]]:
         return target.name
     name = f"llvm -mtriple={target.triple} -mcpu={target.cpu}"
     try:

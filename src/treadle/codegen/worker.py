@@ -1,4 +1,4 @@
-"""The program of a worker process: compiles each job from standard input, until that closes."""
+"""The program of a worker process: answers each call from standard input, until that closes."""
 
 from __future__ import annotations
 
@@ -6,11 +6,9 @@ import gc
 import os
 import sys
 import traceback
+from collections.abc import Callable
 
-from treadle.codegen import protocol
-from treadle.codegen.backend import compile_foreign, compile_function
-from treadle.codegen.host_text import compile_text
-from treadle.codegen.objects import CompiledObject, ForeignCode, LlvmText
+from treadle.codegen import backend, protocol  # noqa: F401  LLVM loads before the first call comes
 from treadle.errors import InternalError
 
 
@@ -25,26 +23,16 @@ def serve() -> None:
     gc.set_threshold(100_000)
     while True:
         try:
-            job = protocol.receive(sys.stdin.buffer)
+            call = protocol.receive(sys.stdin.buffer)
         except EOFError:
             return
-        protocol.send(answers, protocol.encode(_answer(job)))
+        protocol.send(answers, protocol.encode(_answer(call)))
 
 
-def compile_job(job: protocol.Job) -> CompiledObject:
-    if isinstance(job.function, ForeignCode):
-        return compile_foreign(job.function, job.target, want_text=job.want_text)
-    if isinstance(job.function, LlvmText):
-        return compile_text(job.function, job.target)
-    return compile_function(job.function, job.target, job.math, want_text=job.want_text)
-
-
-def _answer(job: protocol.Job | protocol.Call) -> CompiledObject | tuple[object] | str:
+def _answer(call: Callable[[], object]) -> object:
     try:
-        if isinstance(job, protocol.Call):
-            return (job.function(job.argument),)
-        return compile_job(job)
+        return call()
     except InternalError as error:
-        return str(error)
+        return protocol.Failure(str(error))
     except Exception:
-        return traceback.format_exc(limit=-8)
+        return protocol.Failure(traceback.format_exc(limit=-8))

@@ -38,7 +38,7 @@ class Options:
 
 def target_of(options: Options) -> Target:
     target = replace(parse_target(options.target), debug=options.debug)
-    if target.gpu and (options.debug or not options.vectorize):
+    if target.family.has_own_memory and (options.debug or not options.vectorize):
         raise TargetError(
             f"debug builds and scalar code are for CPUs, not for {target.name}. "
             "To check a GPU's kernels, run them on the device 'sim:check'."
@@ -79,7 +79,7 @@ def with_records(options: Options, path: StrPath | None) -> Options:
 
 
 def _check_precision(precision: str, target: Target) -> None:
-    lower = "f16" if target.gpu else "bf16"
+    lower = target.family.lower_precision
     if precision not in ("f32", "bf16", "f16"):
         raise InputError(f"precision is {precision!r}. Use 'f32' or {lower!r}.")
     if precision not in ("f32", lower):

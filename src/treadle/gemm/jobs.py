@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from treadle.artifact.cache import compiler_fingerprint
-from treadle.codegen.gpu_backend import compile_kernel
+from treadle.codegen.backend import compile_module
 from treadle.codegen.lower import lower_to_llvm
 from treadle.errors import InternalError
 from treadle.gemm import validation
@@ -60,7 +60,7 @@ def named(llvm_ir: bytes, name: str) -> str:
 
 def compile_(job: Compile) -> bytes:
     job.check_compiler()
-    return compile_kernel(job.name, job.llvm_ir, parse_target(job.architecture), False).code
+    return compile_module(job.name, job.llvm_ir, parse_target(job.architecture)).code
 
 
 def validate(job: Validate) -> list[int | str]:

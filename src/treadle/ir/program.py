@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from treadle.ir.dtypes import Array, DType
@@ -125,3 +125,7 @@ class Program:
     #: How many nodes of each kind the model had, as it was written.
     operators: tuple[tuple[str, int], ...] = ()
     arena: ArenaMap[Index] | None = None
+    #: Modules of LLVM text that a user gave, each with the line of theirs that did.
+    imports: Mapping[str, str] = field(default_factory=dict)
+    #: The names that a user's code calls and does not define, each with a line that calls it.
+    externs: Mapping[str, str] = field(default_factory=dict)

@@ -64,6 +64,8 @@ class Toolchain:
     abi: str = ""
     elf_flags: int = 0
     lld_can_link: bool = True
+    #: If not, every page is huge, up to 64 MiB.
+    has_small_pages: bool = True
     #: What the driver needs for `-libs=cblas`.
     blas_flags: tuple[str, ...] = ("-lopenblas",)
 
@@ -301,6 +303,7 @@ VE = Architecture(
         driver="ncc",
         futex_call=202,
         lld_can_link=False,
+        has_small_pages=False,
         blas_flags=("-lcblas", "-lblas_sequential"),
     ),
 )

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
-from treadle import artifact
 from treadle.codegen.executor import Executor, Failure
-from treadle.codegen.objects import CompiledObject, ForeignCode
-from treadle.codegen.polls import with_polls
 from treadle.codegen.protocol import Job
-from treadle.codegen.support import support_functions
+from treadle.codegen.workers import CompiledObject, Compiler, Jobs
+from treadle.driver.back_half import emit
 from treadle.errors import Error, InternalError
 from treadle.ir.nodes import Function
 from treadle.ir.program import Program
@@ -27,7 +24,7 @@ class Subject:
     """What is tuned."""
 
     #: Builds the program with a tuning's picks, and fills in the rest of the tuning.
-    lower: Callable[[Tuning], tuple[Program, Sequence[ForeignCode]]]
+    lower: Callable[[Tuning], Program]
     arguments: Arguments
     target: Target
     math: MathMode
@@ -40,10 +37,8 @@ class Bench:
         self, subject: Subject, compiler: Executor, runner: Executor, folder: Path
     ) -> None:
         """`compiler` may be a cluster, but `runner` is this machine."""
-        self._subject, self._compiler, self._runner = subject, compiler, runner
-        self._folder = folder
-        #: By their text. Most of a candidate's functions are also the default's.
-        self._objects: dict[str, tuple[str, bytes]] = {}
+        self._subject, self._runner, self._folder = subject, runner, folder
+        self._compiler = _RememberingCompiler(compiler)
         self.default_tuning = Tuning()
         self._default = self._candidate = self._build("default", self.default_tuning)
 
@@ -65,34 +60,29 @@ class Bench:
 
     def _build(self, name: str, tuning: Tuning) -> Entrant:
         subject, path = self._subject, self._folder / f"{name}.trd"
-        program, imports = subject.lower(tuning)
-        functions = with_polls(program, subject.target)
-        code, support = self._compile([*functions, *imports], subject.math), self._support
+        program = subject.lower(tuning)
         with open(path, "w+b") as file:
-            artifact.write(
-                file, program, subject.target, subject.math, lambda: code, lambda: support
-            )
+            emit(file, program, subject.target, subject.math, self._compiler)
         return Entrant(path, tuning.description_of)
 
-    @cached_property
-    def _support(self) -> list[tuple[str, bytes]]:
-        return self._compile(support_functions(self._subject.target), "default")
 
-    def _compile(
-        self, functions: Sequence[Function | ForeignCode], math: MathMode
-    ) -> list[tuple[str, bytes]]:
-        texts: dict[object, str]
-        texts = {f: show([f]) if isinstance(f, Function) else repr(f) for f in functions}
-        new = (f for f in functions if texts[f] not in self._objects)
-        jobs = (Job(each, self._subject.target, math, False) for each in new)
-        for job, result in self._compiler.run(_compile, jobs):
+class _RememberingCompiler(Compiler):
+    """Most of a candidate's functions are also the default's, and are not compiled again."""
+
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
+        self._objects: dict[str, CompiledObject] = {}
+
+    def start(self, jobs: Jobs) -> None:
+        texts = {job: _text(job) for job in jobs.values()}
+        new = (job for job, text in texts.items() if text not in self._objects)
+        for job, result in self._executor.run(Job.compile, new):
             if isinstance(result, Failure):
                 raise InternalError(f"cannot compile {job.function.name}: {result.cause}")
-            self._objects[texts[job.function]] = result.name, result.code
-        return [self._objects[texts[each]] for each in functions]
+            self._objects[texts[job]] = result
+        for future, job in jobs.items():
+            future.set_result(self._objects[texts[job]])
 
 
-def _compile(job: Job) -> CompiledObject:
-    from treadle.codegen.worker import compile_job  # LLVM is loaded only in a worker
-
-    return compile_job(job)
+def _text(job: Job) -> str:
+    return show([job.function]) if isinstance(job.function, Function) else repr(job.function)

@@ -14,7 +14,6 @@ from typing import Any, TypeAlias, cast
 from treadle.artifact.files import StrPath
 from treadle.artifact.records import Conditions, Records
 from treadle.codegen.executor import open_executor
-from treadle.codegen.objects import ForeignCode
 from treadle.data.given import Given, fit
 from treadle.data.inputs import example_inputs
 from treadle.debug.check import TOLERANCES
@@ -72,8 +71,8 @@ def tune(
         logging.getLogger("treadle").warning(notice)
     arrays = example_inputs(described, arrays).arrays
 
-    def lower(tuning: Tuning) -> tuple[Program, Sequence[ForeignCode]]:
-        return plan(graph, machine, mode, precision, tuning=tuning), ()
+    def lower(tuning: Tuning) -> Program:
+        return plan(graph, machine, mode, precision, tuning=tuning)
 
     tolerance = TOLERANCES[DType.bf16] if precision == "bf16" else 0
     subject = Subject(lower, arrays, machine, mode, resolve_threads(threads, machine), tolerance)
@@ -110,11 +109,10 @@ def tune_schedule(
 
         return template(choose)
 
-    def lower(tuning: Tuning) -> tuple[Program, Sequence[ForeignCode]]:
+    def lower(tuning: Tuning) -> Program:
         tuning.description_of["main"] = description
-        lowered = scheduled.lower(*scheduled_with(tuning.choices_for(description)), target=target)
-        imports = [ForeignCode(f"import{n}", text) for n, text in enumerate(lowered.imports)]
-        return lowered.program, imports
+        schedule, tensors = scheduled_with(tuning.choices_for(description))
+        return scheduled.lower(schedule, tensors, target=target).program
 
     subject = Subject(lower, list(arguments), machine, "default", resolve_threads(threads, machine))
     if trials == 0:
@@ -166,8 +164,7 @@ def _budget(trials: int | None, seconds: float | None) -> Budget:
 
 def _runnable(name: str) -> Target:
     target = parse_target(name)
-    is_here = target.triple == host.architecture().triple and target.features <= host.features()
-    if target.gpu or not is_here:
+    if target.triple != host.architecture().triple or not target.features <= host.features():
         raise TargetError(
             f"cannot tune for {target.name}, because candidates are timed on this machine's CPU. "
             "Tune on a machine of that kind, or compile with the defaults."

@@ -24,9 +24,11 @@ class Scope:
 
 
 class Code:
-    def __init__(self, target: Target, math: MathMode) -> None:
+    def __init__(self, target: Target, math: MathMode, hides_addresses: bool = False) -> None:
         self.target = target
         self.math = math
+        #: See `indices.hidden`.
+        self.hides_addresses = hides_addresses
         self.scopes = [Scope("entry")]
         #: Every value that is available here, by what it computes.
         self.known: dict[Hashable, Value] = {}

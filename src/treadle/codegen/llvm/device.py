@@ -10,7 +10,7 @@ from treadle.codegen.llvm.device_expressions import DeviceExpressions
 from treadle.codegen.llvm.matrix import emit_matrix_multiply
 from treadle.codegen.llvm.statements import Statements
 from treadle.codegen.llvm.syntax import Value, global_name, type_of
-from treadle.codegen.llvm.vendors import VENDORS, Vendor
+from treadle.codegen.llvm.vendors import Vendor
 from treadle.ir import abi
 from treadle.ir import nodes as ir
 from treadle.ir.device import MAX_ARGUMENTS, TABLE
@@ -23,10 +23,10 @@ from treadle.targets.target import MathMode, Target
 _BITS = {1: DType.u8, 2: DType.u16, 4: DType.u32, 8: DType.u64}
 
 
-def emit_device_module(function: Function, target: Target, math: MathMode) -> str:
+def emit_device_module(vendor: Vendor, function: Function, target: Target, math: MathMode) -> str:
     """The LLVM text of a kernel that has been legalized."""
-    assert target.gpu and function.workgroup
-    code, vendor = Code(target, math), VENDORS[target.gpu.vendor]
+    assert function.workgroup
+    code = Code(target, math)
     statements = _DeviceStatements(code, vendor)
     parameters = statements.bind_parameters(function, function.workgroup)
     statements.emit_block(function.body)
@@ -52,7 +52,7 @@ class _DeviceStatements(Statements):
     expressions: DeviceExpressions
 
     def __init__(self, code: Code, vendor: Vendor) -> None:
-        super().__init__(code, (), DeviceExpressions(code))
+        super().__init__(code, (), DeviceExpressions(code, vendor))
         self._vendor, self._indices = vendor, self.expressions.indices
         #: The definitions of the arrays in shared memory.
         self.shared: list[str] = []

@@ -10,7 +10,7 @@ from treadle.codegen.llvm.indices import step
 from treadle.codegen.llvm.memory import emit_load, emit_store
 from treadle.codegen.llvm.narrow import NarrowIndices
 from treadle.codegen.llvm.syntax import Value, type_of
-from treadle.codegen.llvm.vendors import VENDORS
+from treadle.codegen.llvm.vendors import Vendor
 from treadle.ir import nodes as ir
 from treadle.ir.index import Index
 from treadle.ir.nodes import Expr, Type, Var
@@ -20,8 +20,9 @@ _WIDEST = 16
 
 
 class DeviceExpressions(Expressions):
-    def __init__(self, code: Code) -> None:
+    def __init__(self, code: Code, vendor: Vendor) -> None:
         super().__init__(code)
+        self._vendor = vendor
         self.indices = NarrowIndices(code)
         #: The pointers that are known to be aligned for more than one element.
         self.alignments: dict[Var, int] = {}
@@ -64,8 +65,8 @@ class DeviceExpressions(Expressions):
         match node:
             case ir.Load(type_, pointer, offset, mask):
                 return self._load(type_, pointer, _plain(offset), self.mask(mask))
-            case ir.Const(Type(scope=scope), 0) if scope and (gpu := self.code.target.gpu):
-                return Value(VENDORS[gpu.vendor].pointers[scope], "null")
+            case ir.Const(Type(scope=scope), 0) if scope:
+                return Value(self._vendor.pointers[scope], "null")
         return super()._emit(node)
 
     def _load(self, type_: Type, pointer: Expr, offset: Index | Expr, mask: Value | None) -> Value:

@@ -59,7 +59,7 @@ def hidden(code: Code, pointer: Value) -> Value:
 
     It cannot look for one behind this empty assembly, which costs no instruction.
     """
-    if not code.target.is_vector_engine:
+    if not code.hides_addresses:
         return pointer
     return code.pure("ptr", f'call ptr asm "", "=r,0"({pointer})', pointer)
 

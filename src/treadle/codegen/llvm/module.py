@@ -10,9 +10,11 @@ from treadle.ir.nodes import I64, Function, Var
 from treadle.targets.target import MathMode, Target
 
 
-def emit_module(function: Function, target: Target, math: MathMode) -> str:
+def emit_module(
+    function: Function, target: Target, math: MathMode, hides_addresses: bool = False
+) -> str:
     """The LLVM text of a function that has been legalized."""
-    code = Code(target, math)
+    code = Code(target, math, hides_addresses)
     statements = Statements(code, function.body)
     header = _bind_parameters(function, statements)
     statements.emit_block(function.body)

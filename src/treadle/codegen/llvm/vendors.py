@@ -59,30 +59,28 @@ def _nvidia_exchange(code: Code, value: Value, lane: Value) -> Value:
 
 _GLOBAL, _SHARED = "ptr addrspace(1)", "ptr addrspace(3)"
 
-VENDORS = {
-    "amd": Vendor(
-        convention="amdgpu_kernel",
-        pointers={"global": _GLOBAL, "shared": _SHARED, "private": "ptr addrspace(5)"},
-        task="llvm.amdgcn.workgroup.id.x",
-        thread="llvm.amdgcn.workitem.id.x",
-        attributes='"amdgpu-flat-work-group-size"="{0},{0}" "uniform-work-group-size"="true"',
-        # Version 6, LLVM's default, needs ROCm 6.3.
-        trailer=(
-            "!llvm.module.flags = !{!0}",
-            '!0 = !{i32 1, !"amdhsa_code_object_version", i32 500}',
-        ),
-        barrier=_amd_barrier,
-        exchange=_amd_exchange,
+AMD = Vendor(
+    convention="amdgpu_kernel",
+    pointers={"global": _GLOBAL, "shared": _SHARED, "private": "ptr addrspace(5)"},
+    task="llvm.amdgcn.workgroup.id.x",
+    thread="llvm.amdgcn.workitem.id.x",
+    attributes='"amdgpu-flat-work-group-size"="{0},{0}" "uniform-work-group-size"="true"',
+    # Version 6, LLVM's default, needs ROCm 6.3.
+    trailer=(
+        "!llvm.module.flags = !{!0}",
+        '!0 = !{i32 1, !"amdhsa_code_object_version", i32 500}',
     ),
-    "nvidia": Vendor(
-        convention="ptx_kernel",
-        pointers={"global": _GLOBAL, "shared": _SHARED, "private": "ptr"},
-        task="llvm.nvvm.read.ptx.sreg.ctaid.x",
-        thread="llvm.nvvm.read.ptx.sreg.tid.x",
-        # Room for one workgroup is enough. Otherwise ptxas may spill to make room for more.
-        attributes='"nvvm.reqntid"="{0}" "nvvm.minctasm"="1"',
-        trailer=(),
-        barrier=_nvidia_barrier,
-        exchange=_nvidia_exchange,
-    ),
-}
+    barrier=_amd_barrier,
+    exchange=_amd_exchange,
+)
+NVIDIA = Vendor(
+    convention="ptx_kernel",
+    pointers={"global": _GLOBAL, "shared": _SHARED, "private": "ptr"},
+    task="llvm.nvvm.read.ptx.sreg.ctaid.x",
+    thread="llvm.nvvm.read.ptx.sreg.tid.x",
+    # Room for one workgroup is enough. Otherwise ptxas may spill to make room for more.
+    attributes='"nvvm.reqntid"="{0}" "nvvm.minctasm"="1"',
+    trailer=(),
+    barrier=_nvidia_barrier,
+    exchange=_nvidia_exchange,
+)

@@ -4,6 +4,8 @@ It is compiled with each model, so loading an artifact compiles nothing. A proce
 copy that it loads for each `abi.VERSION`. All state is on the heap.
 """
 
+from functools import cache
+
 from treadle.codegen.support import context, memory, pool, signals, teams
 from treadle.ir.nodes import Function
 from treadle.targets import Target
@@ -11,6 +13,7 @@ from treadle.targets import Target
 __all__ = ["support_functions"]
 
 
+@cache
 def support_functions(target: Target) -> tuple[Function, ...]:
     routines = (*context.ROUTINES, *memory.ROUTINES, *pool.ROUTINES, *teams.ROUTINES, signals.poll)
     return tuple(routine.build(target) for routine in routines)

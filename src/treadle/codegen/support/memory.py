@@ -13,6 +13,7 @@ from treadle.ir import abi
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir.index import Index
+from treadle.targets.processors import architecture_of
 
 __all__ = [
     "HEADER",
@@ -41,8 +42,8 @@ _TOO_LARGE = 1 << 56
 @routine("treadle_map")
 def _map(b: WordBuilder, size: Index) -> None:
     """Maps a multiple of `_GRAIN` bytes from the start of a huge page, or gives 0."""
-    if b.target.is_vector_engine:
-        # All its pages are huge, up to 64 MiB, so no part of this could be given back.
+    if not architecture_of(b.target).toolchain.has_small_pages:
+        # No part of this could be given back.
         b.return_(linux.map_zeros(b, size))
         return
     mapped = linux.map_zeros(b, size + _HUGE_PAGE)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from treadle.ir import index as ix
@@ -43,10 +43,6 @@ class Lowered:
     name: str
     #: Its last function is the entry, which only unpacks the arguments.
     program: Program
-    #: The LLVM text from each `import_llvm`, and the line of each.
-    imports: Mapping[str, str]
-    #: The names that it calls and does not define, and a line that calls each.
-    externs: Mapping[str, str]
     target: Target
 
     def __repr__(self) -> str:
@@ -128,12 +124,12 @@ def lower_schedule(
             cause = f"It calls another function that is named {each.name}."
             raise refusal(action, cause, "Give it another name=.")
     checks = tuple((message,) for message in faults.messages)
-    program = Program(functions, (), (), (), 0, checks, tuple(workspace.sites), (info,))
     imports = {text: source for stage in schedule.stages for text, source in stage.imports}
     if imports and sharing:
         cause, source = "A GPU's kernel cannot call a function.", next(iter(imports.values()))
         raise refusal("import LLVM IR", cause, "Write its body with ir_builder.", source)
-    return Lowered(name, program, imports, workspace.externs, target)
+    program = Program(functions, (), (), (), 0, checks, tuple(workspace.sites), (info,))
+    return Lowered(name, replace(program, imports=imports, externs=workspace.externs), target)
 
 
 def _arguments(args: Sequence[Any], binds: Mapping[Any, Any], action: str) -> list[Any]:

@@ -1,0 +1,109 @@
+"""What code generation does for each family of targets. Nothing here loads LLVM."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from treadle.codegen import limits
+from treadle.codegen.legalize import legalize, legalize_for_cpu
+from treadle.codegen.llvm import vendors
+from treadle.codegen.llvm.device import emit_device_module
+from treadle.codegen.llvm.module import emit_module
+from treadle.codegen.ve import legalize_for_ve
+from treadle.ir.nodes import Function
+from treadle.objects import lld
+from treadle.targets import MathMode, Target, families, host_target
+from treadle.targets.processors import architecture_of
+
+__all__ = ["RULES", "Machine", "Rules", "host_of", "rules_of"]
+
+#: The oldest PTX that has every chip of the table. It needs the driver of CUDA 11.8.
+_PTX = "+ptx78"
+#: LLVM would join two multiply-adds of f16 into v_dot2_f32_f16, which flushes subnormal numbers.
+_NO_HALF_DOT = "-dot10-insts"
+
+
+class Machine(NamedTuple):
+    """What LLVM's back end is told of a target."""
+
+    cpu: str
+    features: tuple[str, ...]
+    code_model: str = "default"
+    abi: str = ""
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The steps from a function to what an artifact stores, in their order."""
+
+    #: What the target cannot run.
+    refusals: Callable[[Function, Target], Iterator[limits.Refusal]]
+    legalize: Callable[[Function, Target, MathMode], Function]
+    emit: Callable[[Function, Target, MathMode], str]
+    machine: Callable[[Target], Machine]
+    #: LLVM's optimizer runs before its back end.
+    optimizes: bool = False
+    #: The code is assembly, which the device's driver compiles.
+    code_is_assembly: bool = False
+    #: Gives the command that makes a kernel's object into what a driver loads, if one must.
+    find_linker: Callable[[], Sequence[str] | None] = lambda: None
+    #: Of the member of an artifact that holds a device kernel.
+    kernel_suffix: str = ""
+    #: Long loops on the host ask whether they should stop.
+    polls: bool = True
+
+
+def _processor(target: Target) -> Machine:
+    """Names no processor, as that would bring in features which the target does not list."""
+    toolchain = architecture_of(target).toolchain
+    features = tuple(f"+{feature}" for feature in sorted(target.features))
+    return Machine(toolchain.llvm_cpu, features, "small", toolchain.abi)
+
+
+def _amd_chip(target: Target) -> Machine:
+    assert target.gpu
+    settings = [setting[-1] + setting[:-1] for setting in sorted(target.features)]
+    return Machine(target.cpu, (f"+wavefrontsize{target.gpu.wave_size}", _NO_HALF_DOT, *settings))
+
+
+RULES = {
+    families.CPU: Rules(limits.refusals_on_cpu, legalize_for_cpu, emit_module, _processor),
+    families.AMD: Rules(
+        limits.refusals_on_gpu,
+        legalize,
+        partial(emit_device_module, vendors.AMD),
+        _amd_chip,
+        optimizes=True,
+        find_linker=lld.find_linker,
+        kernel_suffix="hsaco",
+    ),
+    families.NVIDIA: Rules(
+        limits.refusals_on_gpu,
+        legalize,
+        partial(emit_device_module, vendors.NVIDIA),
+        lambda target: Machine(target.cpu, (_PTX,)),
+        optimizes=True,
+        code_is_assembly=True,
+        kernel_suffix="ptx",
+    ),
+    families.VECTOR_ENGINE: Rules(
+        limits.refusals_on_ve,
+        legalize_for_ve,
+        partial(emit_module, hides_addresses=True),
+        _processor,
+        # Its code runs under Python only in the simulator, which adds polls of its own.
+        polls=False,
+    ),
+}
+
+
+def rules_of(target: Target) -> Rules:
+    return RULES[target.family]
+
+
+def host_of(target: Target) -> Target:
+    """The machine for the functions that have no workgroup, such as those that launch kernels."""
+    return host_target() if target.family.has_own_memory else target

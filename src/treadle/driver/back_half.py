@@ -1,0 +1,74 @@
+"""The back half of every compile: from a `Program`, wherever it came from, to an artifact."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import BinaryIO
+
+from treadle.artifact import Code, Writer
+from treadle.codegen.device import device_kernels
+from treadle.codegen.families import host_of, rules_of
+from treadle.codegen.polls import with_polls
+from treadle.codegen.reproducer import verify_program
+from treadle.codegen.support import support_functions
+from treadle.codegen.workers import CompiledObject, Compiler
+from treadle.driver import foreign
+from treadle.ir.nodes import Function
+from treadle.ir.program import Program
+from treadle.targets import MathMode, Target
+
+__all__ = ["emit", "host_and_device_functions"]
+
+
+def emit(
+    file: BinaryIO,
+    program: Program,
+    target: Target,
+    math: MathMode,
+    compiler: Compiler,
+    report: Callable[[str, float], None] = lambda stage, done: None,
+    want_text: bool = False,
+) -> list[CompiledObject]:
+    """Writes the artifact, and gives the program's objects."""
+    rules, host = rules_of(target), host_of(target)
+    verify_program(program, target, math)
+    on_host, on_device = host_and_device_functions(program, target)
+    linker = rules.find_linker() if on_device else None
+    needs_support = program.is_whole and host is target
+
+    kernels = compiler.submit(on_device, target, math, want_text=want_text)
+    own = compiler.submit(on_host, host, math, want_text=want_text)
+    imports = [compiler.submit([each], host, math) for each in foreign.modules(program)]
+    support = compiler.submit(support_functions(host) if needs_support else (), host, "default")
+    longest = kernels if on_device else own
+
+    with Writer(file, program) as writer:
+        report("Packing weights", 0.45)
+        writer.write_weights()  # while the workers compile
+        foreign.blame_intrinsics(program, longest)
+        longest.result(lambda done, total: report("Generating code", 0.6 + 0.4 * done / total))
+        objects = foreign.with_imports(program, host, own.result(), imports)
+        code = Code(
+            _by_name(objects),
+            _by_name(support.result()),
+            {each.name: each.llvm_ir for each in own.result() if host.family.has_simulator},
+            device_kernels(on_device, kernels.result(), linker),
+            rules.kernel_suffix,
+            None if host is target else host.triple,
+        )
+        writer.write_code(code, target, math)
+    return objects + kernels.result()
+
+
+def host_and_device_functions(
+    program: Program, target: Target
+) -> tuple[list[Function], list[Function]]:
+    """As they are compiled, which is with polls."""
+    polls = program.is_whole and rules_of(target).polls
+    functions = with_polls(program) if polls else program.functions
+    on_host = [each for each in functions if each.workgroup is None]
+    return on_host, [each for each in functions if each.workgroup is not None]
+
+
+def _by_name(objects: Iterable[CompiledObject]) -> dict[str, bytes]:
+    return {each.name: each.code for each in objects}

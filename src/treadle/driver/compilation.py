@@ -1,0 +1,94 @@
+"""One compile: what its passes are told, what it reports, and its use of the cache."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import partial
+from typing import BinaryIO, TypeAlias, cast
+
+from treadle.artifact import Artifact, cache
+from treadle.codegen.workers import Compiler, Workers
+from treadle.driver.options import Options, target_of
+from treadle.ir.pass_runner import Passes, Watch
+from treadle.ir.program import Program
+from treadle.targets import MathMode
+
+__all__ = ["Build", "Compilation", "FrontHalf", "Progress"]
+
+#: Is told the stage that is starting, and the fraction of the whole compile that is done.
+Progress: TypeAlias = Callable[[str, float], None]
+#: A source's one duty.
+FrontHalf: TypeAlias = "Callable[[Compilation], Program]"
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Build:
+    artifact: Artifact
+    dumps: dict[str, str]
+
+
+class Compilation:
+    """`dump` names the stages whose text is wanted. That, or a `watch`, means compiling afresh."""
+
+    def __init__(
+        self,
+        name: str,
+        options: Options,
+        progress: Progress | None = None,
+        dump: Collection[str] = (),
+        watch: Watch | None = None,
+    ) -> None:
+        self.name, self.options, self._progress = name, options, progress
+        self.target, self.math = target_of(options), cast(MathMode, options.math)
+        self.passes = Passes(options.disabled_passes, watch)
+        #: The text of each stage that is wanted, once it has run.
+        self.dumps = dict.fromkeys(dump, "")
+        self._start, self._stage = time.perf_counter(), ""
+
+    def report(self, stage: str, done: float) -> None:
+        if stage != self._stage:
+            self._stage = stage
+            _log.debug("%r at %.2f s: %s", self.name, time.perf_counter() - self._start, stage)
+        if self._progress:
+            self._progress(stage, done)
+
+    def build(self, fingerprint: str, front_half: FrontHalf) -> Build:
+        """Equal fingerprints and options give equal programs, so a cache hit makes none."""
+        binding = self.options.binding.fingerprint()
+        settings = {**vars(self.options), "target": None, "binding": binding}
+        key, write = cache.key(fingerprint, settings, self.target), partial(self._run, front_half)
+        if self.passes.watch:
+            built = cache.build_uncached(write)
+        else:
+            built = cache.get_or_build(key, write, rebuild=bool(self.dumps))
+        outcome = "Compiled %r for %s" if self._stage else "Found %r for %s in the cache"
+        seconds = time.perf_counter() - self._start
+        _log.info(f"{outcome} in %.2f s", self.name, self.target.name, seconds)
+        return Build(built, self.dumps)
+
+    def build_uncached(self, program: Program, compiler: Compiler) -> Build:
+        return Build(cache.build_uncached(partial(self._emit, program, compiler)), self.dumps)
+
+    def _run(self, front_half: FrontHalf, file: BinaryIO) -> None:
+        with Workers() as workers:  # which start while the front half runs
+            self.report("Reading the model", 0.0)
+            self._emit(front_half(self), workers, file)
+
+    def _emit(self, program: Program, compiler: Compiler, file: BinaryIO) -> None:
+        # A cache hit needs neither.
+        from treadle.driver.back_half import emit
+        from treadle.ir.text import show
+
+        arguments = file, program, self.target, self.math, compiler, self.report, bool(self.dumps)
+        objects = self.passes.run("llvm", emit, *arguments)
+        if "ir" in self.dumps:
+            self.dumps["ir"] = show(program.functions)
+        if "ll" in self.dumps:
+            self.dumps["ll"] = "\n".join(each.llvm_ir for each in objects)
+        if "asm" in self.dumps:
+            self.dumps["asm"] = "\n".join(each.assembly for each in objects)

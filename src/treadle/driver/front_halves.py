@@ -1,0 +1,49 @@
+"""How each kind of file or model becomes a `Program`."""
+
+from __future__ import annotations
+
+from functools import singledispatch
+
+from treadle.driver.compilation import Compilation
+from treadle.errors import InputError
+from treadle.frontends.mlir.text import MlirFile
+from treadle.frontends.source import Source
+from treadle.ir.program import Program
+
+__all__ = ["program_of"]
+
+
+@singledispatch
+def program_of(source: Source, run: Compilation) -> Program:
+    """Most sources give a graph, which is optimized and planned."""
+    # Imported here, while the workers start, because a cache hit needs none of them.
+    from treadle.graph import text
+    from treadle.graph.passes import optimize
+    from treadle.kernels.choices import Tuning
+    from treadle.plan.program import plan
+
+    options, target, math, passes = run.options, run.target, run.math, run.passes
+    if not options.bounds_checks:
+        raise InputError(f"only MLIR's bounds checks can be turned off, and {run.name} is a model.")
+    model = passes.run("import", source.load, options.input_shapes, options.binding)
+    run.report("Optimizing the graph", 0.2)
+    model = optimize(model, math, passes)
+    if "graph" in run.dumps:
+        run.dumps["graph"] = text.show(model)
+    run.report("Building kernels", 0.3)
+    tuning, probed = Tuning(options.picks), options.probed
+    return plan(model, target, math, options.precision, passes, tuning=tuning, probed=probed)
+
+
+@program_of.register(MlirFile)
+def _translate(source: MlirFile, run: Compilation) -> Program:
+    options = run.options
+    for is_asked, what, remedy in (
+        (options.input_shapes, "input shapes", "Write the sizes in its memref types."),
+        (options.precision != "f32", "a precision", "Write the types that it should use."),
+        (options.debug, "a debug build", "Its accesses are checked without one."),
+        ("graph" in run.dumps, "the dump of a graph", "Dump ir, ll or asm."),
+    ):
+        if is_asked:
+            raise InputError(f"{source.name} is MLIR, which cannot have {what}. {remedy}")
+    return run.passes.run("kernels", source.translate, run.target, run.math, options.bounds_checks)
