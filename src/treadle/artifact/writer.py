@@ -5,16 +5,16 @@ from __future__ import annotations
 import struct
 import zipfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import IO, BinaryIO, Self
+from dataclasses import dataclass, field, is_dataclass, replace
+from typing import IO, Any, BinaryIO, Self
 
 from treadle.artifact import formula
 from treadle.artifact.manifest import MANIFEST, WEIGHTS, Kernel, Manifest, Site
 from treadle.errors import InternalError
 from treadle.ir import abi
 from treadle.ir.device import DeviceKernel
-from treadle.ir.index import Index
-from treadle.ir.program import ArenaMap, FunctionInfo, LaunchSite, Parameter, Program, Tenant
+from treadle.ir.index import IndexExpr
+from treadle.ir.program import Program
 from treadle.ir.sizes import names_in
 from treadle.targets import MathMode, Target
 
@@ -67,29 +67,30 @@ class Writer:
             inputs=program.inputs,
             outputs=program.outputs,
             checks=program.checks,
-            sites=tuple(map(_site, program.sites)),
+            sites=tuple(Site(**vars(each)) for each in _stored(program.sites)),
             weight_bytes=program.weight_bytes,
             code=_write_members(archive, "code/{}.o", code.objects),
             support=_write_members(archive, "support/{}.o", code.support),
             kernels=tuple(_write_kernel(archive, x, code.kernel_suffix) for x in code.kernels),
             host_triple=code.host_triple,
             llvm_ir=_write_members(archive, "code/{}.ll", code.llvm_ir),
-            functions=tuple(map(_stored, program.exports)),
+            functions=_stored(program.exports),
             operators=program.operators,
-            arena=_arena(program.arena) if program.arena else None,
+            arena=_stored(program.arena),
             derived_sizes=_derived_sizes(program),
         )
         archive.writestr(_member(MANIFEST), manifest.to_json())
 
 
-def _site(site: LaunchSite) -> Site:
-    flops, traffic = (None if n is None else formula.encode(n) for n in (site.flops, site.traffic))
-    return Site(site.kernel, site.sources, flops, site.buffers, traffic, site.reads, site.result)
-
-
-def _arena(arena: ArenaMap[Index]) -> ArenaMap[formula.Formula]:
-    tenants = tuple(Tenant(x.slot, formula.encode(x.size), x.start, x.stop) for x in arena.tenants)
-    return ArenaMap(formula.encode(arena.scratch), tuple(map(formula.encode, arena.slots)), tenants)
+def _stored(value: Any) -> Any:
+    """The same records, with a formula in place of each index."""
+    if isinstance(value, IndexExpr):
+        return formula.encode(value)
+    if isinstance(value, tuple):
+        return tuple(map(_stored, value))
+    if is_dataclass(type(value)):
+        return replace(value, **{name: _stored(each) for name, each in vars(value).items()})
+    return value
 
 
 def _derived_sizes(program: Program) -> tuple[tuple[str, formula.Formula], ...]:
@@ -104,22 +105,6 @@ def _write_kernel(archive: zipfile.ZipFile, kernel: DeviceKernel, suffix: str) -
     archive.writestr(_member(code), kernel.code)
     archive.writestr(_member(llvm_ir), kernel.llvm_ir)
     return Kernel(kernel.name, kernel.workgroup, kernel.parameters, code, llvm_ir)
-
-
-def _stored(function: FunctionInfo[Index]) -> FunctionInfo[formula.Formula]:
-    parameters = tuple(
-        Parameter(
-            each.name,
-            each.dtype,
-            None if each.shape is None else tuple(map(formula.encode, each.shape)),
-            tuple(map(formula.encode, each.strides)),
-            each.is_written,
-            each.alignment,
-        )
-        for each in function.parameters
-    )
-    requirements = tuple((formula.encode(room), cause) for room, cause in function.requirements)
-    return FunctionInfo(function.name, function.entry, parameters, function.results, requirements)
 
 
 def _write_weights(stream: IO[bytes], program: Program) -> None:

@@ -68,11 +68,9 @@ def refusals_on_gpu(kernel: Function, target: Target) -> Iterator[Refusal]:
         if isinstance(parameter, ir.Var) and parameter.type.scope != "global":
             cause = f"Its parameter {parameter.name} points to {parameter.type.scope} memory."
             yield None, f"{cause} Pass a global pointer, or allocate the buffer in the kernel."
-    seen: set[Expr] = set()
-    for statement in traverse.statements(kernel.body):
-        for node in _nodes(statement, seen):
-            if reason := _fault(node, kernel.workgroup, target, gpu):
-                yield statement, reason
+    for statement, node in traverse.nodes(kernel.body):
+        if reason := _fault(node, kernel.workgroup, target, gpu):
+            yield statement, reason
     if found := divergent_barrier(kernel):
         barrier, parting = found
         cause = f"Some threads may not reach it, as they differ at `{show_line(kernel, parting)}`"
@@ -85,27 +83,15 @@ def refusals_on_ve(function: Function, target: Target) -> Iterator[Refusal]:
     passed = [each.type for each in function.parameters if isinstance(each, ir.Var)]
     if any(type_ and type_.lanes > 1 for type_ in (*passed, function.returns)):
         yield None, f"It takes or returns a vector. {remedy}"
-    seen: set[Expr] = set()
-    for statement in traverse.statements(function.body):
-        for node in _nodes(statement, seen):
-            match node:
-                case ir.Intrinsic(type_, name, operands) if name != PACKED_MULTIPLY_ADD:
-                    if max(each.lanes for each in (type_, *(x.type for x in operands))) > 1:
-                        cause = f"The Vector Engine has no {name} for vectors."
-                        yield statement, f"{cause} Use the loop IR's own operations."
-                case ir.Call(result, _, arguments):
-                    if any(each and each.type.lanes > 1 for each in (result, *arguments)):
-                        yield statement, f"The call takes or returns a vector. {remedy}"
-
-
-def _nodes(statement: Stmt, seen: set[Expr]) -> Iterator[Stmt | Expr]:
-    yield statement
-    pending = traverse.operands(statement)
-    while pending:
-        if (node := pending.pop()) not in seen:
-            seen.add(node)
-            pending += traverse.operands(node)
-            yield node
+    for statement, node in traverse.nodes(function.body):
+        match node:
+            case ir.Intrinsic(type_, name, operands) if name != PACKED_MULTIPLY_ADD:
+                if max(each.lanes for each in (type_, *(x.type for x in operands))) > 1:
+                    cause = f"The Vector Engine has no {name} for vectors."
+                    yield statement, f"{cause} Use the loop IR's own operations."
+            case ir.Call(result, _, arguments):
+                if any(each and each.type.lanes > 1 for each in (result, *arguments)):
+                    yield statement, f"The call takes or returns a vector. {remedy}"
 
 
 def _fault(node: Stmt | Expr, threads: int, target: Target, gpu: Gpu) -> str | None:

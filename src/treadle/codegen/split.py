@@ -20,22 +20,10 @@ __all__ = ["split_vectors"]
 
 
 def split_vectors(function: Function, most_lanes: int) -> Function:
-    if not _has_longer(function.body, most_lanes):
+    nodes = traverse.nodes(function.body)
+    if not any(isinstance(x, Expr) and x.type.lanes > most_lanes for _, x in nodes):
         return function
     return replace(function, body=_Splitter(most_lanes).block(function.body))
-
-
-def _has_longer(body: Block, lanes: int) -> bool:
-    pending = [each for line in traverse.statements(body) for each in traverse.operands(line)]
-    seen: set[Expr] = set()
-    while pending:
-        node = pending.pop()
-        if node.type.lanes > lanes:
-            return True
-        if node not in seen:
-            seen.add(node)
-            pending += traverse.operands(node)
-    return False
 
 
 class _Splitter:
@@ -64,13 +52,7 @@ class _Splitter:
             case ir.Store(_, _, value) if value.type.lanes > self._most:
                 yield from self._store(statement)
             case _:
-                statement = traverse.map_operands(statement, self._whole)
-                if isinstance(statement, ir.For | ir.While):
-                    statement = replace(statement, body=self.block(statement.body))
-                elif isinstance(statement, ir.If):
-                    then, otherwise = self.block(statement.then), self.block(statement.otherwise)
-                    statement = replace(statement, then=then, otherwise=otherwise)
-                yield statement
+                yield traverse.map_blocks(traverse.map_operands(statement, self._whole), self.block)
 
     def _store(self, store: ir.Store) -> list[Stmt]:
         """Everything is read before any piece is stored."""

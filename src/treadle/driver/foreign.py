@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import ctypes
+import re
 from collections.abc import Sequence
 
+from treadle.codegen.llvm.syntax import type_of
 from treadle.codegen.objects import CompiledObject, ForeignCode
-from treadle.codegen.signatures import wrong_calls
 from treadle.codegen.workers import Pending
 from treadle.errors import InternalError
+from treadle.ir import nodes as ir
+from treadle.ir import traverse
 from treadle.ir.program import Program
 from treadle.objects.linker import link
 from treadle.schedule.refusals import refusal
@@ -49,9 +52,7 @@ def with_imports(
             _check_import(objects[-1], own, source)
     if is_loadable:
         _check_symbols(program, objects)
-    for name, cause in wrong_calls(program.functions, objects):
-        remedy = "Pass one argument of each type. Sizes and strides are int32 until astype."
-        raise refusal(f"call {name}", cause, remedy, program.externs.get(name, ""))
+    _check_calls(program, objects)
     return objects
 
 
@@ -79,6 +80,31 @@ def _check_symbols(program: Program, objects: Sequence[CompiledObject]) -> None:
                 'It must not be static, and in C++ it needs extern "C".',
                 program.externs.get(name, ""),
             ) from None
+
+
+def _check_calls(program: Program, objects: Sequence[CompiledObject]) -> None:
+    """Compares calls with the imported functions that they reach, which a linker does not."""
+    signatures = {name: types for each in objects for name, types in each.signatures}
+    for call in (x for each in program.functions for x in traverse.statements(each.body)):
+        if isinstance(call, ir.Call) and isinstance(name := call.callee, str):
+            given = [type_of(each.type) for each in call.arguments]
+            wanted = signatures.get(name, given)
+            if len(given) != len(wanted) or not all(map(_arrives, given, wanted)):
+                cause = f"It takes ({', '.join(wanted)}), but is given ({', '.join(given)})."
+                remedy = "Pass one argument of each type. Sizes and strides are int32 until astype."
+                raise refusal(f"call {name}", cause, remedy, program.externs.get(name, ""))
+
+
+def _arrives(given: str, wanted: str) -> bool:
+    """A C compiler may spell a vector parameter in many ways, so only scalars are judged."""
+    if given.startswith("<") or wanted.startswith("<"):
+        return True
+    have, need = _integer_bits(given), _integer_bits(wanted)
+    return have >= need if have and need else given == wanted
+
+
+def _integer_bits(type_: str) -> int | None:
+    return 64 if type_ == "ptr" else int(type_[1:]) if re.fullmatch(r"i\d+", type_) else None
 
 
 def _gist(cause: str) -> str:

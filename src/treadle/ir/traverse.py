@@ -88,6 +88,19 @@ def operands(node: Expr | Stmt) -> list[Expr]:
     return found
 
 
+def nodes(block: Block) -> Iterator[tuple[Stmt, Stmt | Expr]]:
+    """Every statement and every expression once, each with the first statement that has it."""
+    seen: set[Expr] = set()
+    for statement in statements(block):
+        yield statement, statement
+        pending = operands(statement)
+        while pending:
+            if (node := pending.pop()) not in seen:
+                seen.add(node)
+                pending += operands(node)
+                yield statement, node
+
+
 def free_variables(block: Block, *also: Symbol) -> list[Var | Symbol]:
     """What a block uses and does not define, with the symbols of their bounds and of `also`."""
     used: dict[Expr | Symbol, None] = {}

@@ -124,11 +124,11 @@ def lower_schedule(
             cause = f"It calls another function that is named {each.name}."
             raise refusal(action, cause, "Give it another name=.")
     checks = tuple((message,) for message in faults.messages)
+    program = Program(functions, (), (), (), 0, checks, tuple(workspace.sites), (info,))
     imports = {text: source for stage in schedule.stages for text, source in stage.imports}
     if imports and sharing:
         cause, source = "A GPU's kernel cannot call a function.", next(iter(imports.values()))
         raise refusal("import LLVM IR", cause, "Write its body with ir_builder.", source)
-    program = Program(functions, (), (), (), 0, checks, tuple(workspace.sites), (info,))
     return Lowered(name, replace(program, imports=imports, externs=workspace.externs), target)
 
 
