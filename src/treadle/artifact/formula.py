@@ -11,7 +11,7 @@ from treadle.ir.index import Derived, Index, Symbol
 
 __all__ = ["Formula", "encode", "evaluate"]
 
-Formula: TypeAlias = "int | str | list[Formula]"
+Formula: TypeAlias = int | str | list["Formula"]
 
 _OPERATIONS: dict[str, Callable[[int, int], int]] = {
     "add": operator.add,

@@ -6,12 +6,11 @@ import dataclasses
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from treadle.artifact.formula import Formula, evaluate
 from treadle.ir.dtypes import DType
-from treadle.ir.program import ArenaMap, FunctionInfo, Parameter, Tenant, TensorInfo
-from treadle.targets import Gpu, MathMode, Target
+from treadle.ir.program import ArenaMap, FunctionInfo, TensorInfo
+from treadle.targets import MathMode, Target
 
 __all__ = ["FORMAT", "FORMAT_VERSION", "MANIFEST", "WEIGHTS", "Kernel", "Manifest", "Site"]
 
@@ -84,71 +83,6 @@ class Manifest:
     def to_json(self) -> str:
         fields = {"format": FORMAT, "format_version": FORMAT_VERSION, **vars(self)}
         return json.dumps(fields, default=_plain, indent=1) + "\n"
-
-    @staticmethod
-    def from_data(data: dict[str, Any]) -> Manifest:
-        """Raises `KeyError`, `TypeError` or `ValueError` if the data has another form."""
-        return Manifest(
-            abi_version=data["abi_version"],
-            entry=data["entry"],
-            target=_target(data["target"]),
-            math=data["math"],
-            inputs=tuple(map(_tensor, data["inputs"])),
-            outputs=tuple(map(_tensor, data["outputs"])),
-            checks=tuple(map(tuple, data["checks"])),
-            sites=tuple(map(_site, data["sites"])),
-            weight_bytes=data["weight_bytes"],
-            code=tuple(data["code"]),
-            support=tuple(data["support"]),
-            kernels=tuple(map(_kernel, data.get("kernels", ()))),
-            host_triple=data.get("host_triple"),
-            llvm_ir=tuple(data.get("llvm_ir", ())),
-            functions=tuple(map(_function, data.get("functions", ()))),
-            operators=tuple(map(tuple, data.get("operators", ()))),
-            arena=_arena(data["arena"]) if data.get("arena") else None,
-            derived_sizes=tuple(map(tuple, data.get("derived_sizes", ()))),
-        )
-
-
-def _target(data: dict[str, Any]) -> Target:
-    if gpu := data.get("gpu"):
-        gpu = Gpu(**{**gpu, "matrix_instructions": tuple(gpu["matrix_instructions"])})
-    return Target(**{**data, "features": frozenset(data["features"]), "gpu": gpu})
-
-
-def _site(data: dict[str, Any]) -> Site:
-    lists = {name: tuple(data.get(name, ())) for name in ("sources", "buffers", "reads")}
-    return Site(**{**data, **lists})
-
-
-def _arena(data: dict[str, Any]) -> ArenaMap[Formula]:
-    tenants = tuple(Tenant(**each) for each in data["tenants"])
-    return ArenaMap(data["scratch"], tuple(data["slots"]), tenants)
-
-
-def _kernel(data: dict[str, Any]) -> Kernel:
-    return Kernel(**{**data, "parameters": tuple(map(tuple, data["parameters"]))})
-
-
-def _tensor(data: dict[str, Any]) -> TensorInfo:
-    return TensorInfo(data["name"], DType(data["dtype"]), tuple(data["shape"]))
-
-
-def _function(data: dict[str, Any]) -> FunctionInfo[Formula]:
-    parameters = tuple(
-        Parameter(
-            each["name"],
-            DType(each["dtype"]),
-            None if each["shape"] is None else tuple(each["shape"]),
-            tuple(each["strides"]),
-            each["is_written"],
-            each["alignment"],
-        )
-        for each in data["parameters"]
-    )
-    results = tuple(map(DType, data["results"]))
-    requirements = tuple((room, cause) for room, cause in data["requirements"])
-    return FunctionInfo(data["name"], data["entry"], parameters, results, requirements)
 
 
 def _plain(value: object) -> object:

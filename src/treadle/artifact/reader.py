@@ -14,6 +14,7 @@ from typing import BinaryIO
 import numpy as np
 
 from treadle.artifact.files import StrPath, saving
+from treadle.artifact.from_json import reader
 from treadle.artifact.manifest import FORMAT, FORMAT_VERSION, MANIFEST, WEIGHTS, Kernel, Manifest
 from treadle.errors import ArtifactError
 from treadle.ir import abi
@@ -31,6 +32,7 @@ _COPY_BYTES = 8 << 20
 _MALFORMED = (
     zipfile.BadZipFile,
     struct.error,
+    AttributeError,
     EOFError,
     LookupError,
     OSError,
@@ -116,7 +118,8 @@ class Artifact:
                     f"{self.name} has {what} version {version}, but this Treadle reads version "
                     f"{newest}. {remedy} the model again."
                 )
-        return Manifest.from_data(data)
+        manifest: Manifest = reader(Manifest)(data)
+        return manifest
 
     def _checked_weights(self, member: zipfile.ZipInfo) -> Array:
         data = self._snapshot.data

@@ -6,9 +6,9 @@ import dataclasses
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from treadle.artifact.files import StrPath, saving
+from treadle.artifact.from_json import reader
 from treadle.errors import InputError
 
 __all__ = ["FORMAT", "FORMAT_VERSION", "Conditions", "History", "Records", "Trial"]
@@ -71,8 +71,8 @@ class Records:
             if data["format"] != FORMAT:
                 raise ValueError
             if data["format_version"] == FORMAT_VERSION:
-                kernels = {name: _history(each) for name, each in data["kernels"].items()}
-                return Records(Conditions(**data["conditions"]), kernels)
+                records: Records = reader(Records)(data)
+                return records
             cause = f"they have format version {data['format_version']!r}"
             remedy = "Upgrade Treadle, or tune again."
         except OSError as error:
@@ -80,15 +80,3 @@ class Records:
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             cause = "the file is damaged, or holds something else"
         raise InputError(f"cannot read the tuning records {path}: {cause}. {remedy}")
-
-
-def _history(data: dict[str, Any]) -> History:
-    trials = [
-        Trial(_picks(each["picks"]), each["ratio"] and float(each["ratio"]), str(each["fault"]))
-        for each in data["trials"]
-    ]
-    return History(_picks(data["picks"]), trials)
-
-
-def _picks(data: dict[str, Any]) -> dict[str, str]:
-    return {name: str(option) for name, option in data.items()}

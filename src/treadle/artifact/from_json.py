@@ -1,0 +1,34 @@
+"""Reads dataclasses back from JSON data, as their annotations describe them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from types import NoneType
+from typing import Any, get_args, get_origin, get_type_hints
+
+from treadle.ir.dtypes import DType
+
+
+@cache
+def reader(annotation: Any) -> Callable[[Any], Any]:
+    """Its result raises `AttributeError`, `TypeError` or `ValueError` for data of another form.
+
+    A field that the data lacks has its default, so older files open.
+    """
+    kind: Any = get_origin(annotation) or annotation
+    parts = get_args(annotation)
+    if hasattr(kind, "__dataclass_fields__"):
+        fields = {name: reader(each) for name, each in get_type_hints(kind).items()}
+        return lambda data: kind(**{x: fields[x](y) for x, y in data.items() if x in fields})
+    if parts[1:] == (NoneType,):
+        read = reader(parts[0])
+        return lambda data: None if data is None else read(data)
+    if kind in (list, frozenset) or parts[1:] == (...,):
+        read = reader(parts[0])
+        return lambda data: kind(map(read, data))
+    if kind is dict:
+        read = reader(parts[1])
+        return lambda data: {name: read(each) for name, each in data.items()}
+    convert: Callable[[Any], Any] = kind if kind in (tuple, str, float, DType) else lambda x: x
+    return convert
