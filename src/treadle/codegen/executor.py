@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import concurrent.futures as futures
 import itertools
-import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
@@ -17,6 +16,7 @@ from typing import Any, TypeVar
 from treadle.codegen import cluster, protocol
 from treadle.codegen.process_pool import ProcessPool
 from treadle.codegen.protocol import Failure
+from treadle.system.machine import usable_cores
 
 __all__ = ["Executor", "Failure", "open_executor"]
 
@@ -68,6 +68,6 @@ def open_executor(workers: int | None = None, scheduler: str | None = None) -> I
         with cluster.connect(scheduler) as (submit, slots):
             yield Executor(submit, slots)
         return
-    count = workers or len(os.sched_getaffinity(0))
+    count = workers or usable_cores()
     with closing(ProcessPool.lasting(count)) as pool:
         yield Executor(lambda call: pool.submit(call, futures.Future()), lambda: count)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, as_completed
@@ -13,6 +12,7 @@ from treadle.codegen.objects import CompiledObject, LlvmText
 from treadle.codegen.process_pool import STOPPED, ProcessPool, in_background
 from treadle.codegen.protocol import Failure, Job
 from treadle.errors import InternalError
+from treadle.system.machine import usable_cores
 
 if TYPE_CHECKING:
     from treadle.ir.nodes import Function
@@ -89,7 +89,7 @@ class Workers(Compiler):
     """
 
     def __init__(self, count: int | None = None) -> None:
-        self._pool = ProcessPool(count or min(len(os.sched_getaffinity(0)), MAX_WORKERS))
+        self._pool = ProcessPool(count or min(usable_cores(), MAX_WORKERS))
 
     def __enter__(self) -> Self:
         try:

@@ -35,7 +35,8 @@ class BuiltFunction(Module):
             raise InputError(f"there is no source in the format {fmt!r}. Use 'll' or 'asm'.")
         program, target = self._lowered.program, self.target
         on_host, on_device = back_half.host_and_device_functions(program, target)
-        units = on_device if target.family.has_own_memory else [*on_host, *foreign.modules(program)]
+        functions = on_device if target.family.has_own_memory else on_host
+        units: list[Any] = [*functions, *foreign.modules(program)]
         with Workers() as workers:
             objects = workers.submit(units, target, "default", want_text=True).result()
         return "\n".join(each.llvm_ir if fmt in ("", "ll") else each.assembly for each in objects)
