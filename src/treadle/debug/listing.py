@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
+from treadle.codegen.families import host_of
 from treadle.codegen.lower import deep_recursion, lower_to_llvm
 from treadle.codegen.objects import CompiledObject
 from treadle.errors import Error, InputError
@@ -18,7 +19,7 @@ from treadle.ir.program import Program
 from treadle.ir.text import show
 from treadle.plan import text as plan_text
 from treadle.plan.steps import Plan
-from treadle.targets import MathMode, Target, host_target
+from treadle.targets import MathMode, Target
 
 __all__ = ["Listing", "with_callees"]
 
@@ -74,8 +75,7 @@ class Listing:
         def print_result(name: str, result: object, _: float) -> None:
             self._print(name, lambda: show(result) if isinstance(result, Function) else str(result))
 
-        drives_a_device = self._target.family.has_own_memory and function.workgroup is None
-        target = host_target() if drives_a_device else self._target
+        target = self._target if function.workgroup else host_of(self._target)
         try:
             with deep_recursion():
                 lower_to_llvm(function, target, self._math, Passes(watch=print_result))

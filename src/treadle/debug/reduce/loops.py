@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
+from treadle.codegen.families import host_of
 from treadle.codegen.workers import Workers
 from treadle.debug.loop_files import Trial
 from treadle.debug.reduce.edits import EDITS, Edit
@@ -19,7 +20,7 @@ from treadle.ir.parser import parse
 from treadle.ir.text import show
 from treadle.ir.verifier import verify, verify_calls
 from treadle.runtime.families import runs_here
-from treadle.targets import MathMode, host_target
+from treadle.targets import MathMode
 
 __all__ = ["ReducedLoops", "reduce_loops"]
 
@@ -123,8 +124,7 @@ def _by_compiling(trial: Trial) -> Judge:
         if fault := _invalidity(functions):
             return fault
         for function in functions:
-            is_for_host = target.family.has_own_memory and function.workgroup is None
-            machine = host_target() if is_for_host else target
+            machine = target if function.workgroup else host_of(target)
             if cause := trial.workers.submit([function], machine, math).failure():
                 return gist(cause)
         return None
