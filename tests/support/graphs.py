@@ -69,7 +69,7 @@ def engines(model, target="cpu"):
 def runners(compiled, threads=(1, 3)):
     """Functions from inputs to outputs: one for each number of threads, where code runs here."""
     target = compiled.manifest.target
-    if target.gpu or target.is_vector_engine:
+    if target.family.has_simulator:
         return [Module(compiled, device="sim:check" if target.gpu else "sim").run]
     if is_native(target):
         return [Module(compiled, each).run for each in threads]

@@ -21,6 +21,7 @@ from treadle.ir import abi
 from treadle.ir import nodes as ir
 from treadle.sim import VectorEngine
 from treadle.targets import parse_target
+from treadle.targets.families import VECTOR_ENGINE
 from treadle.targets.target import MathMode, Target
 
 _Word = ctypes.c_int64
@@ -39,7 +40,7 @@ class Native:
         target = parse_target(target) if isinstance(target, str) else target
         self.functions = {function.name: function for function in functions}
         self.engine = None
-        if target.is_vector_engine:
+        if target.family is VECTOR_ENGINE:
             texts = [compile_function(each, target, math).llvm_ir for each in functions]
             self.engine = VectorEngine(texts, [f.name for f in functions if f.is_kernel], {})
             return

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
 from treadle.errors import ArtifactError
+from treadle.system.calls import sync
 
 __all__ = [
     "DRAFT_PATTERN",
@@ -33,22 +33,11 @@ def publish(places: Mapping[Path, Path]) -> None:
     All are on the disk before the first is renamed, and each name is before the next is given.
     """
     for draft in places:
-        _sync(draft)
+        sync(draft)
     for draft, place in places.items():
         os.replace(draft, place)
         with suppress(PermissionError):  # a folder that may be written, and not read
-            _sync(place.parent)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # the file system has no such thing
-            raise
-    finally:
-        os.close(descriptor)
+            sync(place.parent)
 
 
 def make_folder(path: Path, mode: int = 0o777) -> None:
@@ -57,7 +46,7 @@ def make_folder(path: Path, mode: int = 0o777) -> None:
     path.mkdir(mode, parents=True, exist_ok=True)
     for folder in missing:
         with suppress(PermissionError):
-            _sync(folder.parent)
+            sync(folder.parent)
 
 
 @contextmanager

@@ -97,7 +97,7 @@ def with_callees(functions: Sequence[Function], name: str) -> list[Function]:
     """The function of this name, and those that it calls."""
     by_name = {each.name: each for each in functions}
     if name not in by_name:
-        raise InputError(f"there is no kernel named {name!r}\n  There are: {', '.join(by_name)}")
+        raise InputError(f"there is no kernel named {name!r}", f"There are: {', '.join(by_name)}")
     found = [by_name.pop(name)]
     for function in found:
         for callee in traverse.callees(function.body):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import re
 from collections.abc import Sequence
 
@@ -15,6 +14,7 @@ from treadle.ir import traverse
 from treadle.ir.program import Program
 from treadle.objects.linker import link
 from treadle.schedule.refusals import refusal
+from treadle.system.calls import c_function
 from treadle.targets import Target, host_target
 
 __all__ = ["blame_intrinsics", "modules", "with_imports"]
@@ -68,18 +68,15 @@ def _check_import(imported: CompiledObject, own: Sequence[CompiledObject], sourc
 
 
 def _check_symbols(program: Program, objects: Sequence[CompiledObject]) -> None:
-    library = ctypes.CDLL(None)
     for name in link([each.code for each in objects]).imports:
-        try:
-            library[name]
-        except AttributeError:
+        if not c_function(name):
             raise refusal(
                 f"call {name}",
                 "The symbol is undefined: it is not in the C library, or in any imported LLVM IR.",
                 'Attach its definition with s[T].pragma(axis, "import_llvm", text). '
                 'It must not be static, and in C++ it needs extern "C".',
                 program.externs.get(name, ""),
-            ) from None
+            )
 
 
 def _check_calls(program: Program, objects: Sequence[CompiledObject]) -> None:

@@ -1,4 +1,4 @@
-"""Native code that finds a process's CPU quota, as `targets.host.cpu_quota` does in Python."""
+"""Native code that finds a process's CPU quota, as `system.machine.cpu_quota` does in Python."""
 
 from __future__ import annotations
 

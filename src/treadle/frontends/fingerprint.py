@@ -1,9 +1,10 @@
 """The hash that stands for a model in the cache."""
 
 import hashlib
-import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+
+from treadle.system.machine import usable_cores
 
 _HASH_CHUNK_BYTES = 4 << 20
 
@@ -19,7 +20,7 @@ def hash_bytes(files: Sequence[memoryview]) -> str:
         for start in range(0, len(file), _HASH_CHUNK_BYTES)
     ]
     root = hashlib.blake2b(repr([len(file) for file in files]).encode(), digest_size=32)
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(usable_cores()) as pool:
         for digest in pool.map(lambda chunk: hashlib.blake2b(chunk).digest(), chunks):
             root.update(digest)
     return root.hexdigest()

@@ -63,8 +63,8 @@ def open_source(model: ModelLike, example_inputs: object = None) -> Source:
         return MlirFile.open(os.fspath(model))
     if isinstance(model, str | os.PathLike) and not is_remote and is_loop_ir(model):
         raise ModelError(
-            f"{os.fspath(model)} is loop IR, which has no entry to run\n"
-            "  Give it to `treadle compile`, `treadle check` or `treadle reduce`."
+            f"{os.fspath(model)} is loop IR, which has no entry to run",
+            "Give it to `treadle compile`, `treadle check` or `treadle reduce`.",
         )
     return model if isinstance(model, Source) else open_onnx(model)
 
@@ -81,9 +81,9 @@ def open_onnx(model: OnnxLike) -> _FileSource | _ZooSource:
         return _FileSource(hub.fetch(model))
     if isinstance(model, str) and model.startswith(("http://", "https://")):
         raise ModelError(
-            f"cannot read {model}: it is a web address\n"
-            "  Download the file first, or name a file on the Hugging Face Hub as "
-            "hf://ORG/REPO/FILE."
+            f"cannot read {model}: it is a web address",
+            "Download the file first, or name a file on the Hugging Face Hub as "
+            "hf://ORG/REPO/FILE.",
         )
     if isinstance(model, str | os.PathLike):
         return _FileSource(OnnxFile.open(Path(model), name=os.fspath(model)))
@@ -93,9 +93,9 @@ def open_onnx(model: OnnxLike) -> _FileSource | _ZooSource:
     if "onnx" in sys.modules and isinstance(model, sys.modules["onnx"].ModelProto):
         return _FileSource(OnnxFile(_serialize(model), name="the ModelProto"))
     raise ModelError(
-        f"cannot read a model from an object of type {type(model).__name__}\n"
-        '  Give the path of an ONNX or MLIR file, a ModelProto, its bytes, "hf://ORG/REPO/FILE", '
-        '"zoo:NAME" or an nn.Module.'
+        f"cannot read a model from an object of type {type(model).__name__}",
+        'Give the path of an ONNX or MLIR file, a ModelProto, its bytes, "hf://ORG/REPO/FILE", '
+        '"zoo:NAME" or an nn.Module.',
     )
 
 
@@ -106,8 +106,8 @@ def _serialize(proto: ModelProto) -> bytes:
         return bytes(proto.SerializeToString())
     except (EncodeError, ValueError) as error:
         raise ModelError(
-            "cannot read the ModelProto: it is larger than protobuf's limit of 2 GB\n"
-            "  Save it with onnx.save(model, path, save_as_external_data=True) and give the path."
+            "cannot read the ModelProto: it is larger than protobuf's limit of 2 GB",
+            "Save it with onnx.save(model, path, save_as_external_data=True) and give the path.",
         ) from error
 
 

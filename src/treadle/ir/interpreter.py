@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.errors import InternalError
+from treadle.errors import InternalError, whence
 from treadle.ir import index as ix
 from treadle.ir import nodes as ir
 from treadle.ir import operations
@@ -144,9 +144,9 @@ class _Frame:
             return returned.value
         except _Fault as fault:
             source = self._statement.source if self._statement else ""
-            place = f"{function.name} (from {source})" if source else function.name
+            place = function.name + whence(source)
             line = show_line(function, self._statement)
-            raise InternalError(f"fault in {place}: {fault}\n  {line}") from None
+            raise InternalError(f"fault in {place}: {fault}", line) from None
         return None
 
     def _index(self, index: Index) -> int:

@@ -51,7 +51,7 @@ def parse(text: str) -> tuple[Function, ...]:
 
 def _error(text: str, line: int, column: int, message: str) -> ModelError:
     shown = "".join(text.split("\n")[line - 1 : line])
-    return ModelError(f"line {line} of the loop IR: {message}\n  {shown}\n  {' ' * column}^")
+    return ModelError(f"line {line} of the loop IR: {message}", shown, f"{' ' * column}^")
 
 
 def _split_call(node: ast.expr) -> tuple[str, list[ast.expr], dict[str | None, ast.expr]]:

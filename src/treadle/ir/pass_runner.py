@@ -67,5 +67,5 @@ class Passes:
 def check_names(names: Collection[str], known: Collection[str], purpose: str) -> None:
     if unknown := [name for name in names if name not in known]:
         raise InputError(
-            f"there is no pass named {unknown[0]!r} {purpose}\n  Choose from: {', '.join(known)}"
+            f"there is no pass named {unknown[0]!r} {purpose}", f"Choose from: {', '.join(known)}"
         )

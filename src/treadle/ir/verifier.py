@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from treadle.errors import InternalError
+from treadle.errors import InternalError, whence
 from treadle.ir import nodes as ir
 from treadle.ir import traverse
 from treadle.ir.dtypes import DType
@@ -82,9 +82,9 @@ def _check_call(statement: Stmt, functions: dict[str, Function]) -> None:
 def _report(function: Function, statement: Stmt | None, message: str) -> InternalError:
     from treadle.ir.text import show_line  # A worker starts sooner without it.
 
-    origin = f" (from {statement.source})" if statement and statement.source else ""
+    origin = whence(statement.source if statement else "")
     line = show_line(function, statement)
-    return InternalError(f"invalid loop IR in {function.name}{origin}: {message}\n  {line}")
+    return InternalError(f"invalid loop IR in {function.name}{origin}: {message}", line)
 
 
 def _returns(block: Block) -> bool:

@@ -66,8 +66,3 @@ class Target:
     def wave_size(self) -> int:
         """The threads that run in lock step."""
         return self.gpu.wave_size if self.gpu else 1
-
-    @property
-    def is_vector_engine(self) -> bool:
-        """NEC's SX-Aurora, whose vectors LLVM can compile only as intrinsics."""
-        return self.triple.startswith("ve-")

@@ -164,7 +164,7 @@ def _budget(trials: int | None, seconds: float | None) -> Budget:
 
 def _runnable(name: str) -> Target:
     target = parse_target(name)
-    if target.triple != host.architecture().triple or not target.features <= host.features():
+    if not host.can_run(target):
         raise TargetError(
             f"cannot tune for {target.name}, because candidates are timed on this machine's CPU. "
             "Tune on a machine of that kind, or compile with the defaults."

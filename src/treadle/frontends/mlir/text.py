@@ -26,9 +26,9 @@ class MlirFile(Text):
         try:
             data = Path(name).read_bytes()
         except OSError as error:
-            raise ModelError(f"cannot read {name}: {error.strerror}\n  Check the path.") from None
+            raise ModelError(f"cannot read {name}: {error.strerror}", "Check the path.") from None
         if data.startswith(_BYTECODE):
-            raise ModelError(f"cannot read {name}: it is bytecode\n  Print it with mlir-opt.")
+            raise ModelError(f"cannot read {name}: it is bytecode", "Print it with mlir-opt.")
         return MlirFile(name, data.decode("utf-8-sig", errors="replace"))
 
     def fingerprint(self) -> str:
@@ -39,8 +39,8 @@ class MlirFile(Text):
 
     def load(self, input_shapes: object = None, binding: object = None) -> NoReturn:
         raise ModelError(
-            f"{self.name} has functions, and no graph\n"
-            "  Use `treadle compile`, `treadle run` or `treadle.compile` with it."
+            f"{self.name} has functions, and no graph",
+            "Use `treadle compile`, `treadle run` or `treadle.compile` with it.",
         )
 
     def to_onnx(self) -> NoReturn:
@@ -50,8 +50,8 @@ class MlirFile(Text):
         # Only a compile needs these, and a cache hit does not.
         if not all(map(find_spec, ("iree", "islpy"))) or not find_spec("iree.compiler"):
             raise ModelError(
-                f"cannot read {self.name}: MLIR's parser or isl is not installed\n"
-                '  Run: pip install "iree-base-compiler==3.10.*" islpy'
+                f"cannot read {self.name}: MLIR's parser or isl is not installed",
+                'Run: pip install "iree-base-compiler==3.10.*" islpy',
             )
         from treadle.frontends.mlir.program import translate
 

@@ -175,6 +175,6 @@ def _llvm_text(value: object, action: str) -> str:
     if isinstance(value, str) and ("\n" in value or not value.endswith(".ll")):
         return value
     try:
-        return Path(value).read_text("utf-8")
+        return Path(value).read_text("utf-8-sig")
     except (OSError, ValueError) as error:
         raise refusal(action, f"{value} cannot be read: {error}.", remedy) from None
