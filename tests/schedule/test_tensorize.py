@@ -102,7 +102,8 @@ def test_a_call_must_fit_the_imported_definition(parameters):
 
 def test_a_body_may_call_imported_llvm_ir(tmp_path):
     s, A, B, C = tiled(calling("axpy"), tile=(1, 4, 1))
-    s[C].pragma(s[C].leaf_iter_vars[0], "import_llvm", AXPY)
+    (path := tmp_path / "axpy.ll").write_text(AXPY, "utf-8-sig", newline="\r\n")
+    s[C].pragma(s[C].leaf_iter_vars[0], "import_llvm", path)
     treadle.build(s, [A, B, C], target="llvm", name="gemm").save(tmp_path / "gemm.trd")
     a, b, c = whole_numbers(9, 11), whole_numbers(11, 13), np.empty((9, 13), np.float32)
     treadle.load(tmp_path / "gemm.trd")(a, b, c)

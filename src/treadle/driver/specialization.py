@@ -17,7 +17,8 @@ from treadle.frontends.binding import MAX_BOUND_ELEMENTS, UNBOUND, Binding, Unbo
 from treadle.ir.dtypes import Array
 from treadle.ir.program import TensorInfo
 from treadle.module import KernelProfile, Module, resolve_threads
-from treadle.runtime import DeviceExecutable, Executable, Signature
+from treadle.runtime import Signature
+from treadle.runtime.families import Loaded
 from treadle.targets import Target
 
 __all__ = ["needed_values", "specialize"]
@@ -96,7 +97,7 @@ class _SpecializingModule(Module):
             raise ModelError(str(self._plain))
         return self._plain
 
-    def _loaded(self) -> Executable | DeviceExecutable:
+    def _loaded(self) -> Loaded:
         return self._unbound()._loaded()
 
     def _variant_for(self, inputs: Mapping[str, Any]) -> Module:

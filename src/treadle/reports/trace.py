@@ -13,7 +13,8 @@ from treadle.errors import InputError, TargetError
 from treadle.ir import abi
 from treadle.ir.device import Device, DeviceKernel, Span
 from treadle.ir.dtypes import Array
-from treadle.runtime import DeviceExecutable, Signature, check_device, open_device
+from treadle.runtime import Signature, check_device, open_device
+from treadle.runtime.device_executable import DeviceExecutable
 
 __all__ = ["trace_launches"]
 

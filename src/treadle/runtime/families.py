@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from treadle.artifact import Artifact
 from treadle.errors import Error, TargetError
 from treadle.ir.device import Device
-from treadle.runtime.device_executable import DeviceExecutable
 from treadle.runtime.executable import Executable, check_machine
 from treadle.targets import Target, families, host
 
+if TYPE_CHECKING:
+    from treadle.runtime.device_executable import DeviceExecutable
+
 __all__ = ["LAUNCHERS", "Loaded", "check_device", "is_simulator", "open_device", "runs_here"]
 
-Loaded: TypeAlias = Executable | DeviceExecutable
+Loaded: TypeAlias = "Executable | DeviceExecutable"
 
 #: Whether each runs the costly checks.
 _SIMULATORS = {"sim": False, "sim:check": True}
@@ -23,7 +25,7 @@ _SIMULATORS = {"sim": False, "sim:check": True}
 
 @dataclass(frozen=True)
 class Launcher:
-    """Neither a simulator nor a driver is imported before it is needed."""
+    """What only a GPU or a simulator needs is imported late, so that loading stays quick."""
 
     #: As a message calls it.
     hardware: str
@@ -42,6 +44,8 @@ def _load_on_host(artifact: Artifact, _: str | None, threads: int) -> Loaded:
 
 
 def _load_on_gpu(artifact: Artifact, device: str | None, _: int) -> Loaded:
+    from treadle.runtime.device_executable import DeviceExecutable
+
     return DeviceExecutable(artifact, open_device(device, artifact.manifest.target))
 
 

@@ -16,7 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from treadle.system import machine, probe
+from treadle.system import machine
 from treadle.targets.gpus import CHIPS
 
 __all__ = ["amd_chips", "chip", "driver_libraries", "nvidia_chips", "rocm_folders", "usable_chips"]
@@ -109,6 +109,8 @@ def _as_known(name: str) -> str:
 def _run_probe(arguments: tuple[str, ...], environment: frozenset[tuple[str, str]]) -> list[str]:
     """A driver that is missing, crashes or hangs has no chips."""
     import subprocess
+
+    from treadle.system import probe
 
     command = [sys.executable, "-S", "-P", probe.__file__, *arguments]
     try:

@@ -13,7 +13,7 @@ from tests.support.graphs import artifact_of, model_of, normal, weights
 from treadle.graph import ops
 from treadle.graph.evaluator import evaluate
 from treadle.ir.dtypes import DType
-from treadle.runtime import DeviceExecutable
+from treadle.runtime.device_executable import DeviceExecutable
 from treadle.sim import Simulator
 
 
