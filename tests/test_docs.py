@@ -66,6 +66,11 @@ def reader(tmp_path, monkeypatch):
         yield reader
 
 
+def links_of(page):
+    prose = re.sub(r"(?s)```.*?```|`[^`]*`", "", page.read_text())
+    return re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose)
+
+
 def anchors_of(page):
     """As GitHub makes them from the headings."""
     prose = re.sub(r"(?ms)^```.*?^```", "", page.read_text())
@@ -77,7 +82,7 @@ def test_every_link_leads_somewhere():
     links = [
         (page, page.parent / path if path else page, anchor)
         for page in MANUAL
-        for path, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text())
+        for path, anchor in links_of(page)
     ]
     for folder in ("src", "examples", "benchmarks", "scripts", "tests"):
         for file in (ROOT / folder).rglob("*.py"):
