@@ -19,6 +19,7 @@ from treadle.graph.builder import current
 from treadle.graph.evaluator import compute
 from treadle.graph.match import made_by, producer, static, unbroadcast, uniform
 from treadle.graph.nodes import (
+    Attention,
     Broadcast,
     Cast,
     Concat,
@@ -44,6 +45,8 @@ from treadle.ir.sizes import bounded, bounded_shape
 MAX_FOLDED = 4096
 #: Nor does it outgrow the constants that it all comes from by more than this factor.
 _MOST_GROWTH = 2
+#: On its way there, the evaluator may take this many times as much.
+_MOST_TEMPORARY = 64
 #: Two slices are one only up to this step, which multiplies a stride.
 _MOST_MERGED_STEP = 1 << 16
 #: One simplification may lead to the next this often, as a slice moves up a chain of nodes.
@@ -160,7 +163,10 @@ def _fold_constants(
         arrays.append(array if array.shape == expanded else np.broadcast_to(array, expanded))
         stored.append(array.size)
     most = min(sum(stored), _MOST_GROWTH * sum(origin.elements for origin in origins))
-    if max([math.prod(shape), *(array.size for array in arrays)]) > max(most, MAX_FOLDED, *stored):
+    most = max(most, MAX_FOLDED, *stored)
+    if max([math.prod(shape), *(array.size for array in arrays)]) > most:
+        return None
+    if _temporary_elements(op, arrays, shape) > _MOST_TEMPORARY * most:
         return None
     match op:
         case Slice(offsets) | Pad(offsets) if symbols_of(*offsets):
@@ -168,6 +174,18 @@ def _fold_constants(
         case Conv(window=window) | Pool(window=window) if symbols_of(*window.before):
             return None
     return constant(compute(op, arrays, dtype, shape, {}), dtype, origins)
+
+
+def _temporary_elements(op: Op, arrays: Sequence[Array], shape: tuple[int, ...]) -> int:
+    """What the evaluator makes on its way to a result, which may be far more than that."""
+    match op:
+        case Conv(window=window) | Pool(window=window):
+            axes = zip(shape[2:], window.strides, window.taps, window.dilations, strict=True)
+            padded = math.prod(size * stride + taps * step for size, stride, taps, step in axes)
+            return math.prod(arrays[0].shape[:2]) * (padded + math.prod((*shape[2:], *window.taps)))
+        case Attention():
+            return math.prod((*shape[:-1], arrays[1].shape[-1]))
+    return 0
 
 
 def _compact(value: Value) -> Value:

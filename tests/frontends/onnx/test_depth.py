@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+from onnx import numpy_helper
 
 from benchmarks.chains import CHAINS
 from tests.frontends.onnx.texts import compare, giving, ints, parse, refuses
@@ -69,6 +70,22 @@ def test_folding_makes_no_constant_much_larger_than_the_model_s():
     constants = (node.op for node in optimized(parse(doublings(36))).graph.nodes)
     assert sum(op.array.size for op in constants if isinstance(op, nodes.Constant)) < 10_000
     compare(doublings(16), [ints(70_001)], oracle=giving(np.array([2], np.float32)))
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        "Conv(signal, taps)",
+        "MaxPool<kernel_shape = [4000]>(signal)",
+        "Conv<pads = [9000000, 0], strides = [3000000]>(taps, taps)",
+    ],
+)
+def test_folding_takes_little_memory_on_its_way_to_a_small_result(node):
+    proto = parse(f"(float[1] x) => (y) {{ c = {node} y = Add(c, x) }}")
+    for name, length in (("signal", 30_000), ("taps", 4000)):
+        proto.graph.initializer.append(numpy_helper.from_array(normal(1, 1, length), name))
+    made = [type(node.op) for node in optimized(proto).graph.nodes]
+    assert {nodes.Conv, nodes.Pool} & {*made}
 
 
 def test_a_tensor_beyond_the_limit_is_refused():
