@@ -36,6 +36,34 @@ def check(function, *makers, dynamic=False):
         assert layouts(sides[0]) == layouts(sides[1])
 
 
+def test_sizes_follow_pythons_arithmetic():
+    def function(x, y):
+        n, m = len(x), len(y)
+        numbers = n // -4, n % -4, n // (n - m), n % (n - m), n % -m, abs(n - m), round(n / 2)
+        return *(x * each for each in numbers), F.pad(x, (0, -(n % -4))), x[: -(n // -4)] + 1
+
+    sizes = (7, 3), (9, 14), (10, 6)
+    makers = (lambda n=n, m=m: (torch.randn(n), torch.randn(m)) for n, m in sizes)
+    check(function, *makers, dynamic=True)
+
+
+def test_a_chain_of_pixel_shuffles_with_open_sizes():
+    def function(x):
+        for _ in range(3):
+            deep = F.pixel_unshuffle(x, 2).flip(1)
+            x = F.pixel_shuffle(deep, 2).roll(1, 3)
+        return x, deep
+
+    shapes = (2, 3, 4, 6), (4, 5, 10, 8)
+    makers = (lambda n=n: (torch.randn(n),) for n in shapes)
+    check(function, *makers, dynamic=True)
+
+
+def test_a_stride_may_come_from_a_rounded_size():
+    makers = (lambda n=n: (torch.randn(1, 3, n, n + 1),) for n in (8, 13))
+    check(lambda x: [F.interpolate(x, scale_factor=0.7, mode="bilinear")], *makers, dynamic=True)
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_results_have_eager_strides(dynamic):
     filters = torch.nn.Parameter(torch.randn(4, 3, 2, 2), requires_grad=False)

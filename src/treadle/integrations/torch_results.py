@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
@@ -102,10 +103,29 @@ class _Finish:
     def _number(self, number: Any) -> Any:
         if isinstance(number, int):
             return number
-        expression, tracer = expression_of(number), fx.proxy.GraphAppendingTracer(self._graph)
-        known = {s: fx.Proxy(self.make(self._symbols[s]), tracer) for s in expression.free_symbols}
-        found = sympy_interp(PythonReferenceAnalysis, known, expression)
-        return found.node if isinstance(found, fx.Proxy) else int(found)
+        expression = expression_of(number)
+        known = {symbol: self.make(self._symbols[symbol]) for symbol in expression.free_symbols}
+        return sympy_interp(_Deferred(self.call), known, expression)
+
+
+class _Deferred:
+    """For `sympy_interp`: each step of Python's own arithmetic becomes a call in a graph."""
+
+    constant = staticmethod(PythonReferenceAnalysis.constant)
+
+    def __init__(self, call: Callable[..., fx.Node]) -> None:
+        self._call = call
+
+    def __getattr__(self, step: str) -> Callable[..., fx.Node]:
+        return partial(self._call, _compute, step)
+
+
+def _compute(step: str, *operands: Any) -> Any:
+    """A few of PyTorch's steps give SymPy's numbers, which its other steps do not take."""
+    result = getattr(PythonReferenceAnalysis, step)(*operands)
+    if isinstance(result, int | float):
+        return result
+    return int(result) if result.is_Integer else float(result)
 
 
 def _is_size(node: fx.Node) -> bool:

@@ -10,22 +10,40 @@ from typing import Any
 from treadle.errors import ModelError
 from treadle.graph import ops
 from treadle.graph.nodes import Value
+from treadle.graph.sizes import is_less
 from treadle.ir import index as ix
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Shape, Symbol
+from treadle.ir.sizes import bounded
+
+
+def _floordiv(dividend: Index, divisor: Index) -> Index:
+    """An index takes its divisor to be positive, and Python does not."""
+    sign = 1 - 2 * is_less(divisor, 0)
+    return bounded(dividend * sign) // bounded(divisor * sign)
+
+
+def _mod(dividend: Index, divisor: Index) -> Index:
+    return dividend - _floordiv(dividend, divisor) * divisor
+
 
 #: By the name of the expression's class. Each is folded over the operands.
 _WHOLE: dict[str, Callable[[Index, Index], Index]] = {
     "Add": operator.add,
     "Mul": operator.mul,
-    "FloorDiv": operator.floordiv,
-    "CleanDiv": operator.floordiv,
-    "Mod": operator.mod,
-    "PythonMod": operator.mod,
+    "FloorDiv": _floordiv,
+    "CleanDiv": _floordiv,
+    "Mod": _mod,
+    "PythonMod": _mod,
     "Min": ix.minimum,
     "Max": ix.maximum,
 }
-_ROUNDINGS = {"TruncToInt": "trunc", "FloorToInt": "floor", "CeilToInt": "ceil"}
+_ROUNDINGS = {
+    "TruncToInt": "trunc",
+    "FloorToInt": "floor",
+    "CeilToInt": "ceil",
+    "RoundToInt": "round",
+}
 _REAL = {
     "Add": "add",
     "Mul": "mul",
@@ -74,6 +92,8 @@ class Sizes:
             return functools.reduce(_WHOLE[kind], map(self.index, operands))
         if kind in ("Pow", "PowByNatural") and operands[1].is_Integer and operands[1] >= 0:
             return ix.product([self.index(operands[0])] * int(operands[1]))
+        if kind == "Abs":
+            return ix.maximum(inner := self.index(operands[0]), -inner)
         if kind in _ROUNDINGS:
             whole = ops.elementwise(_ROUNDINGS[kind], self.real(operands[0]))
             return ops.read_size(ops.cast(whole, DType.i64), "size")

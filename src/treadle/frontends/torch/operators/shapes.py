@@ -9,7 +9,7 @@ from treadle.graph import ops
 from treadle.graph.nodes import Value
 from treadle.graph.ops import Operand
 from treadle.graph.sizes import is_less
-from treadle.ir.index import Index, maximum, total
+from treadle.ir.index import Index, maximum, product, total
 
 
 @aten(
@@ -154,3 +154,17 @@ def slice_scatter(
 @aten("select_scatter")
 def select_scatter(result: Result, x: Value, source: Value, dim: int, index: Index) -> Value:
     return slice_scatter(result, x, ops.unsqueeze(source, [dim]), dim, index)
+
+
+@aten("pixel_shuffle")
+def pixel_shuffle(result: Result, x: Value, factor: int) -> Value:
+    """With open sizes, PyTorch's own decomposition takes exponential time in a chain of these."""
+    images = ops.reshape(x, (product(result.shape[:-2]), factor, factor, *x.shape[-2:]))
+    return ops.reshape(ops.transpose(images, [0, 3, 1, 4, 2]), result.shape)
+
+
+@aten("pixel_unshuffle")
+def pixel_unshuffle(result: Result, x: Value, factor: int) -> Value:
+    height, width = result.shape[-2:]
+    images = ops.reshape(x, (product(x.shape[:-2]), height, factor, width, factor))
+    return ops.reshape(ops.transpose(images, [0, 2, 4, 1, 3]), result.shape)
