@@ -71,8 +71,8 @@ class Records:
             if data["format"] != FORMAT:
                 raise ValueError
             if data["format_version"] == FORMAT_VERSION:
-                records: Records = reader(Records)(data)
-                return records
+                kernels = reader(dict[str, History])(data["kernels"])
+                return Records(reader(Conditions)(data["conditions"]), kernels)
             cause = f"they have format version {data['format_version']!r}"
             remedy = "Upgrade Treadle, or tune again."
         except OSError as error:
