@@ -42,6 +42,8 @@ class Builder:
         self._facts: dict[Symbol, tuple[Index, ...]] = dict(outer._facts) if outer else {}
         #: The least value that earlier checks leave an atom.
         self._floors: dict[Atom, int] = dict(outer._floors) if outer else {}
+        #: Whether each index was shown not to be negative, since the last check. Layers repeat.
+        self._answers: dict[Index, bool] = {}
         #: The elements of tensors that depend on a size which was cast to i32.
         self.entries: dict[Value, list[Entry]] = outer.entries if outer else {}
         #: For the size that several open sizes broadcast to: those.
@@ -61,6 +63,7 @@ class Builder:
     def assume(self, left: Index, right: Index) -> None:
         """Notes that `left <= right` from here on."""
         slack = right - left
+        self._answers.clear()
         match [term for term in terms_of(slack) if term[0]]:
             case [((atom,), factor)] if factor > 0:
                 rest = slack - atom * factor
@@ -74,6 +77,11 @@ class Builder:
     def proves(self, left: Index, right: Index) -> bool:
         """Whether `left <= right` follows from the floors and one other earlier check."""
         slack = right - left
+        if slack not in self._answers:
+            self._answers[slack] = self._is_nonnegative(slack)
+        return self._answers[slack]
+
+    def _is_nonnegative(self, slack: Index) -> bool:
         if is_nonnegative(slack, self._floors):
             return True
         facts = {fact for symbol in symbols_of(slack) for fact in self._facts.get(symbol, ())}
