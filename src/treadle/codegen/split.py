@@ -39,9 +39,12 @@ class _Splitter:
         match statement:
             case ir.Let(Var() as variable, value) if variable.type.lanes > self._most:
                 values = self._split(value)
-                parts = [replace(variable, type=each.type) for each in values]
-                self._pieces[variable] = [*parts]
-                yield from map(partial(ir.Let, source=source), parts, values)
+                # Both sides of a branch may hold one loop, and so share its expressions.
+                parts: list[Expr] = [replace(variable, type=each.type) for each in values]
+                parts = self._pieces.setdefault(variable, parts)
+                for part, piece in zip(parts, values, strict=True):
+                    assert isinstance(part, Var)
+                    yield ir.Let(part, piece, source=source)
             case ir.Assign(variable, value) if variable.type.lanes > self._most:
                 lets: list[Stmt] = []
                 values = _computed(self._split(value), lets, source)
