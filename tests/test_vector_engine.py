@@ -98,6 +98,10 @@ def test_a_gather_outside_its_array_is_reported():
     Y = te.compute((4,), lambda i: X[I[i]], "Y")
     s = te.create_schedule(Y.op)
     s[Y].vectorize(Y.op.axis[0])
-    f = treadle.build(s, [X, I, Y], target="ve", device="sim")
-    with pytest.raises(treadle.SimulationError, match="4 bytes at byte 32 of a buffer of 32"):
-        f(np.zeros(8, np.float32), np.array([0, 7, 8, 1]), np.zeros(4, np.float32))
+    for is_checked, error, message in (
+        (True, treadle.InputError, "a read is outside X"),
+        (False, treadle.SimulationError, "4 bytes at byte 32 of a buffer of 32"),
+    ):
+        f = treadle.build(s, [X, I, Y], target="ve", device="sim", bounds_checks=is_checked)
+        with pytest.raises(error, match=message):
+            f(np.zeros(8, np.float32), np.array([0, 7, 8, 1]), np.zeros(4, np.float32))

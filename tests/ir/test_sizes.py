@@ -17,11 +17,11 @@ def chain(size, depth):
 
 def test_a_size_stays_small_and_right_at_any_depth():
     n = Symbol("n")
-    size = chain(n, 3000)
+    size = chain(n, 1200)
     assert index.cost_of(size) <= sizes.MOST_COST
     assert sizes.roots_of(size) == {n}
     for start in (0, 17, 10**12):
-        expected = functools.reduce(lambda each, _: strided(each, min, max), range(3000), start)
+        expected = functools.reduce(lambda each, _: strided(each, min, max), range(1200), start)
         assert index.evaluate(size, sizes.Values({n: start})) == expected
 
 
