@@ -19,7 +19,7 @@ SLOW := torch exports node_cases fuzz random tuning examples test_depth test_ind
 	test_machines test_product_counts test_signals test_stage test_vector test_devices \
 	gemm/test_kernels ve/test_legalize
 
-# The first test of each other file, for an answer in two minutes: make check ARGS="--sample 3"
+# The first test of each other file, for an answer in a minute: make check ARGS="--sample 3"
 check: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(MAKE) test ARGS="--sample 1 $(SLOW:%=--ignore-glob='tests/*%*') $(ARGS)"
