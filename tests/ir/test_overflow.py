@@ -8,6 +8,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from tests.ir import test_index
 from tests.support.schedules import quick_build
 from treadle import te, tir
 from treadle.ir import index, intervals, sizes
@@ -20,17 +21,8 @@ POINTS = [
     dict(zip((A, B, N), each, strict=True))
     for each in itertools.product(ENDS, ENDS[::2], (1, 7, index.MOST_SIZE))
 ]
-ON_INTEGERS = {
-    "+": operator.add,
-    "-": operator.sub,
-    "*": operator.mul,
-    "//": operator.floordiv,
-    "%": operator.mod,
-    "ceildiv": lambda a, b: -(-a // b),
-    "min": min,
-    "max": max,
-}
-ON_INDICES = ON_INTEGERS | {"min": index.minimum, "max": index.maximum, "ceildiv": index.ceildiv}
+ON_INTEGERS = test_index.ON_INTEGERS | {"ceildiv": lambda a, b: -(-a // b)}
+ON_INDICES = test_index.ON_INDICES | {"ceildiv": index.ceildiv}
 
 divisors = st.sampled_from([2, 3, 7, 8, 2**40, 2**62, HIGHEST, N])
 trees = st.recursive(

@@ -7,7 +7,7 @@ from treadle.graph import nodes
 from treadle.graph.nodes import Value
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, is_nonnegative, maximum, minimum
-from treadle.ir.sizes import MOST_COEFFICIENT, bounded, may_overflow
+from treadle.ir.sizes import bounded, is_meant_to_wrap
 
 Bounds: TypeAlias = tuple[Index, Index]
 
@@ -29,10 +29,9 @@ def _bounds(value: Value, depth: int, seen: dict[Value, Bounds | None]) -> Bound
 
 
 def _may_have_wrapped(end: Index) -> bool:
-    """A product of sizes counts elements, and so has not."""
     if isinstance(end, int):
         return not DType.i64.lowest <= end <= DType.i64.highest
-    return any(abs(n) > MOST_COEFFICIENT for each in may_overflow(end) for _, n in each.terms)
+    return is_meant_to_wrap(end)
 
 
 def _derive(value: Value, depth: int, seen: dict[Value, Bounds | None]) -> Bounds | None:

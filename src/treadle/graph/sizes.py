@@ -33,7 +33,7 @@ from treadle.graph.nodes import (
 from treadle.ir import intervals
 from treadle.ir.dtypes import Array, DType
 from treadle.ir.index import Index, maximum, minimum, product, range_of, symbols_of, total
-from treadle.ir.sizes import MOST_COEFFICIENT, bounded, bounded_shape, may_overflow
+from treadle.ir.sizes import bounded, bounded_shape, is_meant_to_wrap
 
 SIZE_DTYPES = (DType.i64, DType.i32, DType.bool_)
 #: Enough for two entries for each axis of any tensor.
@@ -173,18 +173,12 @@ def fold_sizes(
 def _computed(
     function: Callable[..., Index | None], operands: Iterable[Sequence[Entry]], dtype: DType
 ) -> list[Entry] | None:
-    """Arithmetic on huge numbers, as in a hash, is meant to wrap, and an index cannot.
-
-    With small coefficients it counts elements, and the host checks that it does not overflow.
-    """
+    """An index cannot wrap, so the host checks that these do not overflow."""
     results = []
     for entries in operands:
         index = function(*[entry.value for entry in entries])
         narrowed = tuple(dict.fromkeys(each for entry in entries for each in entry.narrowed))
-        if index is None or len(narrowed) > _MOST_NARROWED:
-            return None
-        factors = (factor for each in may_overflow(index) for _, factor in each.terms)
-        if any(abs(factor) > MOST_COEFFICIENT for factor in factors):
+        if index is None or len(narrowed) > _MOST_NARROWED or is_meant_to_wrap(index):
             return None
         results.append(_converted(Entry(index, narrowed), dtype))
     return results

@@ -113,6 +113,11 @@ def may_overflow(index: Index) -> Iterator[IndexExpr]:
             yield index
 
 
+def is_meant_to_wrap(index: Index) -> bool:
+    """Arithmetic on huge numbers is, as in a hash. With small coefficients it counts elements."""
+    return any(abs(n) > MOST_COEFFICIENT for each in may_overflow(index) for _, n in each.terms)
+
+
 class Values(dict[Symbol, int]):
     """The values of symbols, which works out that of a name when it is first asked for."""
 
