@@ -32,6 +32,18 @@ def pytest_addoption(parser):
         metavar="N",
         help="run only the first case of each file's first N tests, as `make check` does",
     )
+    parser.addoption(
+        "--on-gpu",
+        action="store_true",
+        help="run the tests of GPU kernels on the installed GPU, and not in the simulator",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("on_gpu"):
+        from tests.support.hardware import OnGpu
+
+        config.pluginmanager.register(OnGpu())
 
 
 def pytest_collection_modifyitems(config, items):

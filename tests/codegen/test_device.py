@@ -10,7 +10,7 @@ import pytest
 
 import treadle
 from tests.codegen.test_operations import assert_same, samples
-from tests.support import needs
+from tests.support import hardware, needs
 from tests.support.graphs import kernel_of
 from tests.support.loops import elementwise
 from tests.support.simulated import simulate
@@ -77,7 +77,7 @@ def test_the_simulator_agrees_with_the_interpreter(target):
     x = np.random.default_rng(0).random(1536, np.float32)
     found, expected = ([np.zeros(1152, np.float32), np.zeros(2, np.int32)] for _ in range(2))
     simulate(EVERYTHING, 3, x, *found, 50, target=target, checks=True)
-    interpreter = Interpreter([EVERYTHING], wave_size=parse_target(target).gpu.wave_size)
+    interpreter = Interpreter([EVERYTHING], wave_size=hardware.target_for(target).wave_size)
     for task in range(3):
         interpreter.call("k", task, 0, x, *expected, 50)
     for ours, theirs in zip(found, expected, strict=True):

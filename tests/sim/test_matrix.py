@@ -71,6 +71,7 @@ def test_an_instruction_multiplies(name):
     ("chip", "suffix", "flushes"),
     [("gfx90a", "", True), ("gfx90a", ".widened", False), ("gfx942", "", False)],
 )
+@pytest.mark.simulator
 def test_subnormal_halves_are_flushed_on_gfx90a_alone(name, chip, suffix, flushes):
     row = INSTRUCTIONS[name + suffix]
     a, b, c, _ = operands(row, waves=1)
@@ -121,6 +122,7 @@ def test_its_work_is_counted():
 
 
 @pytest.mark.parametrize(("wave", "lane"), [(32, 21), (64, 53)])
+@pytest.mark.simulator
 def test_unequal_copies_are_found(wave, lane):
     row = INSTRUCTIONS[f"wmma_f32_16x16x16_f16.gfx11.w{wave}"]
     a, b, c, _ = operands(row, waves=2)
@@ -130,6 +132,7 @@ def test_unequal_copies_are_found(wave, lane):
         simulate(twice(row, 2 * wave), 1, a, b, c, target=target_of(row))
 
 
+@pytest.mark.simulator
 def test_a_short_wave_is_found():
     row, target = INSTRUCTIONS["mfma_f32_16x16x4f32"], parse_target("gfx90a")
     kernel = replace(device_kernel(twice(row, 128), target), workgroup=96)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cache
 from unittest import mock
 
+from tests.support import hardware
 from treadle.artifact import Artifact
 from treadle.codegen.families import RULES, rules_of
 from treadle.codegen.lower import lower_to_llvm
@@ -21,7 +22,7 @@ class InProcess(Compiler):
     """The simulator needs no code, so LLVM's back end takes a GPU's kernels only on request."""
 
     def __init__(self, back_end=False):
-        self.back_end = back_end
+        self.back_end = back_end or bool(hardware.gpu)
 
     def start(self, jobs):
         for future, job in jobs.items():
@@ -38,6 +39,7 @@ class InProcess(Compiler):
 
 def emitted(program, target, math="default", back_end=False):
     """The program's artifact. Without the `back_end`, there is nothing to link either."""
+    back_end = back_end or bool(hardware.gpu)
     unlinked = {target.family: replace(rules_of(target), find_linker=lambda: None)}
     with tempfile.TemporaryFile() as file, mock.patch.dict(RULES, {} if back_end else unlinked):
         emit(file, program, target, math, InProcess(back_end))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.support import c_programs
+from tests.support import c_programs, hardware
 from tests.support.compilers import InProcess, emitted
 from tests.support.processors import is_native
 from treadle.codegen.device import device_kernels
@@ -19,7 +19,6 @@ from treadle.ir.dtypes import DType
 from treadle.ir.index import Symbol
 from treadle.module import Module
 from treadle.plan.program import plan
-from treadle.targets import parse_target
 
 
 def normal(*shape, seed=0, dtype=np.float32):
@@ -51,13 +50,14 @@ def model_of(function, *inputs):
 
 
 def kernel_of(function, target, math="default", back_end=False):
+    back_end = back_end or bool(hardware.gpu)
     objects = InProcess(back_end).submit([function], target, math).result()
     linker = rules_of(target).find_linker() if back_end else None
     return device_kernels([function], objects, linker)[0]
 
 
 def artifact_of(model, target="cpu", math="default", back_end=False, **planning):
-    target = parse_target(target) if isinstance(target, str) else target
+    target = hardware.target_for(target)
     return emitted(plan(model, target, math, **planning), target, math, back_end)
 
 

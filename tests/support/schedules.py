@@ -3,6 +3,7 @@
 import numpy as np
 
 import treadle
+from tests.support import hardware
 from tests.support.compilers import emitted
 from treadle import te
 from treadle.targets import parse_target
@@ -16,6 +17,8 @@ def load_program(program, target="cpu"):
 
 
 def quick_build(s, args, target="cpu", **options):
+    if hardware.gpu:
+        target = hardware.target_for(target).name
     return load_program(treadle.lower(s, args, target=target, **options).program, target)
 
 

@@ -6,12 +6,14 @@ from collections.abc import Callable
 
 import numpy as np
 
+from tests.support import hardware
+from tests.support.graphs import kernel_of
 from treadle.codegen.lower import lower_to_llvm
 from treadle.ir import nodes as ir
 from treadle.ir.device import DeviceKernel, Span
 from treadle.ir.parser import parse
 from treadle.sim import Simulator
-from treadle.targets import Target, parse_target
+from treadle.targets import Target
 
 
 def device_kernel(
@@ -19,6 +21,8 @@ def device_kernel(
 ) -> DeviceKernel:
     """`edit` changes the LLVM text, to plant a fault that the verifier would refuse."""
     function = parse(function)[0] if isinstance(function, str) else function
+    if hardware.gpu:
+        return kernel_of(function, target)
     parameters = tuple((each.name, isinstance(each, ir.Var)) for each in function.parameters[2:])
     text = edit(lower_to_llvm(function, target, "default"))
     return DeviceKernel(function.name, function.workgroup, parameters, b"", text)
@@ -52,7 +56,7 @@ def simulate(
     checks: bool = False,
     edit: Callable[[str], str] = str,
 ) -> Simulator:
-    target = parse_target(target) if isinstance(target, str) else target
+    target = hardware.target_for(target) if isinstance(target, str) else target
     simulator, kernel = Simulator(target, checks), device_kernel(function, target, edit)
     simulator.load([kernel])
     launch(simulator, kernel, workgroups, *arguments)

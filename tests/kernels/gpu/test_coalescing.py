@@ -7,6 +7,8 @@ from tests.kernels.gpu.test_window import channels_last
 from tests.kernels.test_conv import conv, window_of
 from treadle.graph import ops
 
+pytestmark = pytest.mark.simulator
+
 
 def depthwise(x):
     return ops.transpose(conv(channels_last(x), 64, (3, 3), groups=64, pads=(1, 1)), (0, 2, 3, 1))

@@ -92,6 +92,7 @@ def reverse_then_add(has_barrier=True):
     return te.create_schedule(Y.op), [X, Y]
 
 
+@pytest.mark.simulator
 def test_statements_with_thread_extents_and_barriers():
     x = whole_numbers(64)
     np.testing.assert_array_equal(
