@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from treadle.graph import nodes, ops
+from treadle.graph import match, nodes, ops
+from treadle.graph.liveness import subgraphs
 from treadle.graph.nodes import Attention, Graph, Node, Normalize, Softmax, Value
 from treadle.graph.rewrite import rewrite
 from treadle.ir.dtypes import DType
@@ -46,6 +47,28 @@ def _spell(node: Node, keep: Callable[[Node], bool]) -> Value:
             return ops.matmul(weights, node.inputs[2])
     powers = ops.elementwise("exp_flush", ops.sub(x, ops.reduce(x, "max", [-1])))
     return ops.mul(powers, ops.div(1, ops.reduce(powers, "add", [-1])))
+
+
+def unpack_results(graph: Graph) -> Graph:
+    """Only kernels read packed weights, so one decodes those that are an output or a state."""
+
+    def exposed(each: Graph) -> set[Node | None]:
+        state = (x for node in each.nodes if subgraphs(node.op) for x in node.inputs)
+        return {x.node for x in (*each.outputs, *state) if match.packed(x)}
+
+    def others(each: Graph) -> set[Node | None]:
+        return {node for node in each.nodes if not subgraphs(node.op)} - exposed(each)
+
+    def copied(node: Node) -> Value:
+        """The maximum of a number and itself is a copy that no rewrite removes."""
+        weights = ops.emit(node.op, (), DType.f32, node.outputs[0].shape)
+        return ops.maximum(weights, weights)
+
+    def is_needed(each: Graph) -> bool:
+        inner = (body for node in each.nodes for body in subgraphs(node.op))
+        return bool(exposed(each)) or any(map(is_needed, inner))
+
+    return rewrite(graph, copied, spare=others) if is_needed(graph) else graph
 
 
 def widen(graph: Graph, keep: Callable[[Node], bool] | None = None) -> Graph:

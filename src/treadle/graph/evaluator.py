@@ -125,6 +125,8 @@ def compute(
     match op:
         case nodes.Constant(array):
             return array
+        case nodes.Packed(matrix):
+            return matrix.decode()
         case nodes.Sizes(values):
             return np.array(_numbers(values, sizes), np.int64).reshape(shape)
         case nodes.Iota():

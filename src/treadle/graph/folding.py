@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from treadle.graph import match
+from treadle.graph.blocks import BlockMatrix
 from treadle.graph.bounds import bounds_of
 from treadle.graph.builder import current
 from treadle.graph.evaluator import compute
@@ -26,8 +27,11 @@ from treadle.graph.nodes import (
     Constant,
     Conv,
     Elementwise,
+    Gather,
+    MatMul,
     Op,
     Origin,
+    Packed,
     Pad,
     Pool,
     Reshape,
@@ -91,6 +95,11 @@ def constant(
     return builder.results[key]
 
 
+def packed(matrix: BlockMatrix, turned: BlockMatrix | None = None) -> Value:
+    """The f32 weights that a matrix stands for. They are never folded, so they stay small."""
+    return emit(Packed(matrix, turned), (), DType.f32, matrix.shape)
+
+
 def sizes(values: Sequence[Index], shape: tuple[int, ...], dtype: DType = DType.i64) -> Value:
     """A small tensor that holds these indices."""
     if not symbols_of(*values):
@@ -137,7 +146,9 @@ def _simplify(op: Op, inputs: tuple[Value, ...], dtype: DType, shape: Shape) -> 
     rule = _RULES.get(type(op))
     if rule and (result := rule(op, inputs, dtype, shape)):
         return result
-    if numbers is None or isinstance(op, (Broadcast, Sizes)):
+    if isinstance(op, (Transpose, Reshape, Gather)) and (weights := _before_narrowing(inputs[0])):
+        return emit(Cast(), [emit(op, (weights, *inputs[1:]), weights.dtype, shape)], dtype, shape)
+    if numbers is None or isinstance(op, (Broadcast, Sizes, Packed)):
         return None
     if folded := _fold_constants(op, inputs, dtype, numbers):
         return folded
@@ -354,6 +365,25 @@ def _pad(op: Pad, inputs: tuple[Value, ...], dtype: DType, shape: Shape) -> Valu
     return inputs[0] if unchanged else None
 
 
+def _before_narrowing(value: Value) -> Value | None:
+    """The packed weights of which a value is a cast to 16 bits."""
+    inner = made_by(value, Cast) if value.dtype in (DType.f16, DType.bf16) else ()
+    is_weights = inner and inner[0].dtype is DType.f32 and match.is_packed_view(inner[0])
+    return inner[0] if is_weights else None
+
+
+def _product(op: Op, inputs: tuple[Value, ...], dtype: DType, shape: Shape) -> Value | None:
+    """Packed weights go to their product as they are, with their blocks along its sum."""
+    x, weights = inputs
+    if wide := _before_narrowing(weights):
+        x = emit(Cast(), [x], wide.dtype, x.shape)
+        return emit(Cast(), [emit(op, [x, wide], wide.dtype, shape)], dtype, shape)
+    if isinstance(source := producer(weights), Packed) and source.turned:
+        rows = packed(source.turned, source.matrix)
+        return emit(op, [x, emit(Transpose((1, 0)), [rows], dtype, weights.shape)], dtype, shape)
+    return None
+
+
 _RULES: dict[type[Op], Callable[[Any, tuple[Value, ...], DType, Shape], Value | None]] = {
     Elementwise: _elementwise,
     Cast: _cast,
@@ -363,4 +393,6 @@ _RULES: dict[type[Op], Callable[[Any, tuple[Value, ...], DType, Shape], Value | 
     Slice: _slice,
     Concat: _concat,
     Pad: _pad,
+    MatMul: _product,
+    Conv: _product,
 }

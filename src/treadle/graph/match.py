@@ -6,7 +6,21 @@ import math
 from collections.abc import Iterator
 from typing import TypeAlias
 
-from treadle.graph.nodes import Broadcast, Constant, Elementwise, Op, Value
+from treadle.graph.blocks import BlockMatrix
+from treadle.graph.nodes import (
+    Broadcast,
+    Cast,
+    Constant,
+    Elementwise,
+    MatMul,
+    Node,
+    Op,
+    Packed,
+    Reshape,
+    Slice,
+    Transpose,
+    Value,
+)
 from treadle.ir.dtypes import Array, DType
 from treadle.ir.index import Shape
 
@@ -53,6 +67,24 @@ def constant(value: Value) -> Array | None:
     """A constant's array. It has the value's rank, and size 1 on the axes that are broadcast."""
     op = producer(unbroadcast(value))
     return op.array if isinstance(op, Constant) else None
+
+
+def packed(value: Value) -> BlockMatrix | None:
+    op = producer(value)
+    return op.matrix if isinstance(op, Packed) else None
+
+
+def packed_right(node: Node) -> Value | None:
+    """`w`, if the node is `x @ transpose(w)` for packed weights `w`."""
+    inner = made_by(node.inputs[1], Transpose) if isinstance(node.op, MatMul) else ()
+    return inner[0] if inner and packed(inner[0]) else None
+
+
+def is_packed_view(value: Value) -> bool:
+    """Whether it is packed weights, perhaps seen in another shape or dtype."""
+    while value.node and isinstance(value.node.op, Transpose | Reshape | Slice | Cast):
+        value = value.node.inputs[0]
+    return packed(value) is not None
 
 
 def uniform(value: Value) -> Scalar | None:

@@ -10,6 +10,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
+from treadle.graph.blocks import BlockMatrix
 from treadle.ir.dtypes import Array, DType
 from treadle.ir.index import Index, Shape, Symbol
 
@@ -78,6 +79,15 @@ class Constant(Op):
     array: Array
     #: What it was folded from, which bounds what may be folded from it.
     origins: frozenset[Origin] = frozenset()
+
+
+@dataclass(frozen=True)
+class Packed(Op):
+    """() -> the f32 weights that a matrix stands for. Kernels decode what they read."""
+
+    matrix: BlockMatrix
+    #: Its transpose, if blocks can run either way. A product wants them along its sum.
+    turned: BlockMatrix | None = None
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 from treadle.graph.liveness import subgraphs
-from treadle.graph.nodes import Constant, Elementwise, Graph, Model, Node, Require, Value
+from treadle.graph.nodes import Constant, Elementwise, Graph, Model, Node, Packed, Require, Value
 
 _MAX_SHOWN = 8
 
@@ -38,6 +38,8 @@ def _call(node: Node, names: dict[Value, str]) -> str:
     match op:
         case Constant(array):
             return f"Constant({array.ravel().tolist() if array.size <= _MAX_SHOWN else '...'})"
+        case Packed(matrix):
+            return f"Packed({matrix.format})"
         case Elementwise(function):
             return f"{function}({', '.join(arguments)})"
         case Require(left, relation, right):

@@ -18,6 +18,7 @@ from treadle.ir.builder import Builder
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Shape
 from treadle.ir.nodes import Expr, Type
+from treadle.kernels.layouts import Stored
 
 #: An index that costs more than this is computed once, so that the next reshape does not copy it.
 #: A name hides that a vector's lanes lie side by side, so a cheaper index is left as it is.
@@ -27,8 +28,8 @@ _MOST_UNNAMED_COST = 96
 class Elements:
     """Remembers each element that it has built, so one serves a single block of statements."""
 
-    def __init__(self, b: Builder, buffer_of: Callable[[Value], Buffer | None]) -> None:
-        self._b, self._buffer_of = b, buffer_of
+    def __init__(self, b: Builder, memory_of: Callable[[Value], Buffer | Stored | None]) -> None:
+        self._b, self._memory_of = b, memory_of
         self._known: dict[tuple[Value, Shape, Expr | None], Expr] = {}
         self._names: dict[Index, Index] = {}
 
@@ -36,8 +37,12 @@ class Elements:
         """Where `guard` is false, the indices may be out of range and the result is arbitrary."""
         key = value, indices, guard
         if key not in self._known:
-            if buffer := self._buffer_of(value):
-                self._known[key] = self._b.let(buffer.load(*indices, mask=guard))
+            if isinstance(memory := self._memory_of(value), Buffer):
+                self._known[key] = self._b.let(memory.load(*indices, mask=guard))
+            elif memory:
+                row, k = indices
+                weight = memory.layout.element(self._b, memory.pointer, row, k, guard)
+                self._known[key] = self._b.let(weight)
             else:
                 assert value.node
                 self._known[key] = self.compute(value.node, indices, guard)

@@ -6,7 +6,10 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
+from treadle.graph import match
+from treadle.graph.blocks import BlockFormat
 from treadle.graph.nodes import Value
 from treadle.ir import abi
 from treadle.ir import expr as ex
@@ -20,7 +23,10 @@ from treadle.ir.nodes import Expr, Function, Var
 from treadle.kernels.choices import Choices, Option
 from treadle.kernels.elements import Elements, view_indices
 from treadle.kernels.group import Chain, Group, Kernel, Operand
+from treadle.kernels.layouts import BlockLayout, Planes, Stored
 from treadle.targets.target import MathMode, Target
+
+ChooseLayout: TypeAlias = Callable[["Machine", BlockFormat, tuple[int, int]], BlockLayout | None]
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,15 @@ class Machine:
     choices: Choices = field(default_factory=Choices, compare=False)
     #: Names from `passes.OPTIONAL`.
     disabled: frozenset[str] = frozenset()
+    #: The family's layouts for packed weights.
+    block_layout: ChooseLayout | None = None
+
+    def layout_of(self, value: Value) -> BlockLayout:
+        """Of packed weights, for every kernel that reads them."""
+        matrix = match.packed(value)
+        assert matrix
+        own = self.block_layout and self.block_layout(self, matrix.format, matrix.shape)
+        return own or Planes(matrix.format, matrix.shape)
 
     def lanes(self, dtype: DType = DType.f32) -> int:
         return self.target.vector_bytes // max(dtype.size, self.target.lane_bytes)
@@ -60,6 +75,7 @@ class Frame:
         self._positions = {value: position for position, value in enumerate(group.tensors)}
         self._kernel_group = group
         self._buffers: dict[Value, Buffer] = {}
+        self._stored: dict[Value, Stored] = {}
         self._operands: dict[Var, Operand] = {}
         self._callees: dict[str, Function] = {}
 
@@ -93,7 +109,7 @@ class Frame:
         return self.split_into(workgroups), thread
 
     def elements(self) -> Elements:
-        return Elements(self.b, self._input_buffer)
+        return Elements(self.b, self._input)
 
     def read(self, value: Value, indices: Shape, guard: Expr | None = None) -> Expr:
         """One element of an operand, through the prologue."""
@@ -139,6 +155,8 @@ class Frame:
             if value.node is None or viewed is None:
                 return None
             value, indices = value.node.inputs[0], viewed
+        if match.packed(value):
+            return None
         buffer = self.buffer(value)
         return buffer.pointer, buffer.position(indices)
 
@@ -171,6 +189,14 @@ class Frame:
         pointer = self._pointer(value, Operand(self._positions[value], packing))
         return Buffer.dense(ex.reinterpret(pointer, ir.pointer_to(dtype)), shape)
 
+    def blocks(self, value: Value) -> Stored:
+        """Packed weights: their layout, and a pointer to their bytes."""
+        if value not in self._stored:
+            layout = self.machine.layout_of(value)
+            pointer = self._pointer(value, Operand(self._positions[value], layout=layout))
+            self._stored[value] = Stored(layout, ex.reinterpret(pointer, ir.pointer_to(DType.u8)))
+        return self._stored[value]
+
     def scratch(self, name: str, shape: Sequence[Index], dtype: DType = DType.f32) -> Buffer:
         """On a CPU, memory of this thread's own, which holds nothing from one task to the next."""
         start = self._parameters[1] * self._scratch_stride + self._scratch_bytes
@@ -201,8 +227,10 @@ class Frame:
             self._scratch_bytes,
         )
 
-    def _input_buffer(self, value: Value) -> Buffer | None:
-        return self.buffer(value) if value in self.group.inputs else None
+    def _input(self, value: Value) -> Buffer | Stored | None:
+        if value not in self.group.inputs:
+            return None
+        return self.blocks(value) if match.packed(value) else self.buffer(value)
 
     def _pointer(self, value: Value, operand: Operand) -> Var:
         name = "output" if value in self.group.outputs else "input"

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from treadle.graph import match
 from treadle.graph import nodes as g
 from treadle.graph.liveness import indices_in
 from treadle.graph.nodes import Node, Value
@@ -12,6 +13,7 @@ from treadle.ir import index as ix
 from treadle.ir.dtypes import Array
 from treadle.ir.index import Index, Shape, Symbol
 from treadle.ir.nodes import Function
+from treadle.kernels.layouts import BlockLayout
 
 _SHARED = g.Constant, g.Broadcast, g.Sizes, g.Iota
 
@@ -46,6 +48,12 @@ class Group:
         """Whether the root's second operand can be packed while compiling."""
         weights = self.root.inputs[1]
         return weights in self.inputs and constant_of(weights) is not None
+
+    @property
+    def block_weights(self) -> Value | None:
+        """`w`, if the root is `x @ transpose(w)` for packed weights `w`."""
+        weights = match.packed_right(self.root)
+        return weights if weights in self.inputs else None
 
     @property
     def sources(self) -> tuple[str, ...]:
@@ -91,6 +99,8 @@ class Operand:
     tensor: int
     #: For a constant that the kernel wants in a layout of its own: the packing, and its bytes.
     packing: tuple[Callable[[Array], Array], int] | None = None
+    #: For packed weights.
+    layout: BlockLayout | None = None
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ from treadle.kernels.cpu import (
     winograd,
 )
 from treadle.kernels.cpu.dots import integer_dot, paired_byte_dot
-from treadle.kernels.frame import Frame, Machine
+from treadle.kernels.frame import ChooseLayout, Frame, Machine
 from treadle.kernels.gpu import generic as gpu_generic
 from treadle.kernels.gpu import matmul as gpu_matmul
 from treadle.kernels.gpu import products
@@ -59,6 +59,8 @@ class Planning:
     widens_itself: Callable[[Node], bool] | None = None
     #: By their names, in order. They come after the passes that every family has.
     passes: Mapping[str, Callable[[Machine, Graph], Graph]] = field(default_factory=dict)
+    #: For packed weights. None, or a choice of None, leaves them in `layouts.Planes`.
+    block_layout: ChooseLayout | None = None
     #: Whether a softmax, a normalization or a scan stores its result in its operand's layout.
     rows_keep_layout: bool = False
     joins_chains: bool = False

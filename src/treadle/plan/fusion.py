@@ -79,6 +79,9 @@ class _Fusion:
             if isinstance(node.op, g.Constant | g.Require):
                 self.after[node] = barrier if isinstance(node.op, g.Require) else -1
                 self.stored.update(x for x in node.outputs if ix.product(x.shape) != 1)
+            elif isinstance(node.op, g.Packed):
+                self.after[node] = -1
+                self.stored.update(node.outputs)
             elif isinstance(node.op, BARRIERS):
                 self.after[node] = barrier = position
                 self.stored.update(node.inputs, node.outputs)

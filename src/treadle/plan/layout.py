@@ -30,7 +30,8 @@ def choose_layouts(graph: Graph, *, rows_keep_layout: bool = False) -> dict[Valu
             axis = None if value in shared else _inherited(node, minor, age, rows_keep_layout)
             is_useful = axis is not None and value.shape and value.shape[axis] != 1
             minor[value] = axis if axis is not None and is_useful else row_major(value.shape)
-            age[value] = -1 if isinstance(node.op, g.Broadcast | g.Constant) else position
+            is_fixed = isinstance(node.op, g.Broadcast | g.Constant | g.Packed)
+            age[value] = -1 if is_fixed else position
     return minor
 
 
@@ -40,6 +41,8 @@ def _inherited(
     match node.op:
         case g.Conv():
             return 1
+        case g.Packed():
+            return 0
         case g.Concat(axis) if len(node.inputs) == 1:
             return axis
         case g.Elementwise() | g.Concat():

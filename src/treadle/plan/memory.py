@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from treadle.graph import match
 from treadle.graph import nodes as g
 from treadle.graph.nodes import Value
 from treadle.ir import index as ix
@@ -15,6 +16,7 @@ from treadle.ir.index import Index, Shape, Symbol
 from treadle.ir.program import ArenaMap, Tenant, Weight
 from treadle.ir.sizes import Values, roots_of
 from treadle.kernels.group import Group, constant_of
+from treadle.kernels.layouts import BlockLayout
 from treadle.plan.sizes import bytes_of, largest
 from treadle.plan.steps import WEIGHTS, Branch, Buffer, Place, Region
 
@@ -36,12 +38,21 @@ class Weights:
     def place(self, value: Value, packing: tuple[Callable[[Array], Array], int] | None) -> Place:
         array = constant_of(value)
         assert array is not None
-        if (value, packing) not in self._offsets:
-            pack, size = packing or (np.ascontiguousarray, array.nbytes)
-            self._offsets[value, packing] = self.size
-            self.entries.append(Weight(self.size, lambda: pack(array)))
+        pack, size = packing or (np.ascontiguousarray, array.nbytes)
+        # By the array, because each subgraph that reads it has a value of its own.
+        return self._once((id(array), packing), size, lambda: pack(array))
+
+    def place_blocks(self, value: Value, layout: BlockLayout) -> Place:
+        matrix = match.packed(value)
+        assert matrix
+        return self._once((matrix, layout), layout.nbytes, lambda: layout.pack(matrix))
+
+    def _once(self, key: Hashable, size: int, make: Callable[[], Array]) -> Place:
+        if key not in self._offsets:
+            self._offsets[key] = self.size
+            self.entries.append(Weight(self.size, make))
             self.size += -(-size // self._alignment) * self._alignment
-        return Place(WEIGHTS, self._offsets[value, packing])
+        return Place(WEIGHTS, self._offsets[key])
 
 
 @dataclass(eq=False)

@@ -103,9 +103,11 @@ class _Shared:
         """The name and the bytes of the tensor that an argument points to."""
         value = group.tensors[operand.tensor]
         size = operand.packing[1] if operand.packing else bytes_spanned(group, value)
+        if operand.layout:
+            size = operand.layout.nbytes
         if value in self._names:
             return self._names[value], size
-        if constant_of(value) is not None:
+        if operand.layout or constant_of(value) is not None:
             return f"constant {operand.tensor} of {', '.join(group.sources[:1])}", size
         if value.node is None:
             return "argument of a subgraph", size
@@ -231,7 +233,10 @@ class _Run:
         arguments: list[Place | Index] = []
         for operand in kernel.operands:
             value, packing = group.tensors[operand.tensor], operand.packing
-            place = shared.weights.place(value, packing) if packing else self._place(value)
+            if operand.layout:
+                place = shared.weights.place_blocks(value, operand.layout)
+            else:
+                place = shared.weights.place(value, packing) if packing else self._place(value)
             arguments.append(replace(place, dtype=value.dtype))
         # An empty result needs no work, and the count of its tasks may have divided by zero.
         filled = ix.product(ix.minimum(size, 1) for size in group.root.outputs[0].shape)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from treadle.graph.decompose import decompose, widen
+from treadle.graph.decompose import decompose, unpack_results, widen
 from treadle.graph.nodes import Model, Value
 from treadle.ir.index import Symbol
 from treadle.ir.pass_runner import Passes
@@ -37,8 +37,15 @@ def plan(
     """If it is `probed`, the program also gives every tensor that a kernel stores."""
     passes = passes or Passes()
     planning, threads = planning_for(target), Symbol("threads", low=1)
-    machine = Machine(target, math, threads, precision, disabled=frozenset(passes.disabled))
-    graph = passes.run("widen", widen, model.graph, keep=planning.widens_itself)
+    machine = Machine(
+        target,
+        math,
+        threads,
+        precision,
+        disabled=frozenset(passes.disabled),
+        block_layout=planning.block_layout,
+    )
+    graph = passes.run("widen", widen, unpack_results(model.graph), keep=planning.widens_itself)
     graph = passes.run("decompose", decompose, graph, partial(can_keep_whole, machine=machine))
     for name, improve in planning.passes.items():
         graph = passes.improve(name, partial(improve, machine), graph)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import replace
 
+from treadle.graph import match
 from treadle.graph import nodes as g
 from treadle.graph.nodes import Node, Value
 from treadle.graph.quantized import weight_range
@@ -66,6 +67,8 @@ def _describe(group: Group) -> str:
     def stage(node: Node) -> str:
         shapes = (f"{x.dtype}[{','.join(map(spelled, x.shape))}]" for x in node.inputs)
         text = f"{type(node.op).__name__} {' '.join(shapes)}"
+        if (weights := match.packed_right(node)) and (matrix := match.packed(weights)):
+            text += f" {matrix.format}"
         if isinstance(node.op, g.Conv | g.Pool):
             window = node.op.window
             text += f" taps{list(window.taps)} strides{list(window.strides)}".replace(", ", ",")
@@ -82,7 +85,8 @@ def _signature(group: Group) -> Hashable:
     def describe(value: Value) -> Hashable:
         number = numbers.setdefault(value, len(numbers))
         layout = group.minor[value], group.wholes.get(value)
-        return number, value.dtype, value.shape, layout, constant_of(value) is None
+        kind = matrix.format if (matrix := match.packed(value)) else constant_of(value) is None
+        return number, value.dtype, value.shape, layout, kind
 
     def operator(node: Node) -> Hashable:
         return node.op.array.tobytes() if isinstance(node.op, g.Constant) else node.op

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 
+from treadle.graph import match
 from treadle.graph.liveness import defined_symbols, indices_in
 from treadle.graph.nodes import Graph, Node, Value
 from treadle.ir import expr as ex
@@ -102,7 +103,8 @@ def with_names_defined(body: Block) -> Block:
 
 
 def bytes_of(value: Value) -> Index:
-    return ix.product(value.shape) * value.dtype.size
+    matrix = match.packed(value)
+    return matrix.nbytes if matrix else ix.product(value.shape) * value.dtype.size
 
 
 def bytes_spanned(group: Group, value: Value) -> Index:

@@ -8,7 +8,7 @@ that can never be valid raise `ModelError`.
 # mypy: implicit-reexport
 # ruff: noqa: F401
 
-from treadle.graph.folding import constant, emit, full, sizes
+from treadle.graph.folding import constant, emit, full, packed, sizes
 from treadle.graph.ops.arithmetic import (
     Operand,
     absolute,

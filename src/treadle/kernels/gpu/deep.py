@@ -33,7 +33,7 @@ def _in_parts(target: Target, node: Node) -> Value | None:
         return None
     x, weights = node.inputs
     shape, weight_shape = match.static(result.shape), match.static(weights.shape)
-    if not shape or not weight_shape or 0 in shape:
+    if not shape or not weight_shape or 0 in shape or match.packed_right(node):
         return None
     match node.op, weight_shape:
         case g.MatMul(), (depth, columns):
