@@ -10,7 +10,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from treadle.cli import cache, check, compile, gemm, inspect, reduce, run, targets, tune
+from treadle.cli import cache, check, compile, gemm, inspect, reduce, run, selftest, targets, tune
 from treadle.cli.terminal import say
 from treadle.errors import Error
 
@@ -28,6 +28,7 @@ app.command("reduce")(reduce.command)
 app.command("inspect")(inspect.command)
 app.command("tune")(tune.command)
 app.command("targets")(targets.command)
+app.command("selftest")(selftest.command)
 app.add_typer(cache.app, name="cache")
 app.add_typer(gemm.app, name="gemm")
 

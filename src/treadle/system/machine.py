@@ -86,6 +86,17 @@ def amd_nodes(root: Path = ROOT) -> dict[str, dict[str, str]]:
     }
 
 
+def gpu_facts(root: Path = ROOT) -> dict[str, str]:
+    """The versions of the kernel's GPU drivers, and NVIDIA's models. Nothing names one card."""
+    texts = map(_read, sorted(root.glob("proc/driver/nvidia/gpus/*/information")))
+    facts = {
+        "NVIDIA GPUs": ", ".join(re.findall(r"^Model:\s*(.+)$", "\n".join(texts), re.M)),
+        "NVIDIA driver": _read(root / "sys/module/nvidia/version"),
+        "AMD driver": _read(root / "sys/module/amdgpu/version"),
+    }
+    return {name: value for name, value in facts.items() if value}
+
+
 def _read(path: Path) -> str:
     try:
         return path.read_text(errors="replace").strip()

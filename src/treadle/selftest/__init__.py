@@ -1,0 +1,1 @@
+"""`treadle selftest`: whether this machine computes what it should, and how quickly."""

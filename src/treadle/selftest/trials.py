@@ -1,0 +1,53 @@
+"""Compiles a case, and compares its results with the NumPy evaluator's."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from treadle.codegen.workers import Compiler
+from treadle.debug.check import check, tolerance_for
+from treadle.driver.compiler import build_program
+from treadle.driver.options import Options
+from treadle.graph.nodes import Model
+from treadle.graph.passes import optimize
+from treadle.module import Module
+from treadle.plan.program import plan
+from treadle.selftest.cases import Case
+from treadle.targets import parse_target
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A row of the report."""
+
+    #: What was measured, as text.
+    figures: tuple[str, ...] = ()
+    #: What went wrong, if anything did.
+    fault: str = ""
+
+
+@dataclass(frozen=True)
+class Bench:
+    """What the cases are compiled for and run on."""
+
+    target: str
+    device: str | None
+    compiler: Compiler
+
+    def load(self, model: Model, precision: str = "f32") -> tuple[Module, list[str]]:
+        """The module, and its kernels' templates. The compile cache is left alone."""
+        program = plan(optimize(model, "default"), parse_target(self.target), "default", precision)
+        artifact = build_program(program, Options(self.target), self.compiler).artifact
+        templates = {site.kernel.rpartition("_")[0] for site in artifact.manifest.sites}
+        return Module(artifact, device=self.device), sorted(templates)
+
+
+def try_case(bench: Bench, case: Case) -> Outcome:
+    precision = parse_target(bench.target).family.lower_precision if case.is_rounded else "f32"
+    model, inputs = case.make()
+    module, templates = bench.load(model, precision)
+    outputs = check(module, model, inputs, tolerance_for(precision, None))
+    worst = max(outputs, key=lambda output: (not output.passed, output.error))
+    wrong = ", ".join(output.name for output in outputs if not output.passed)
+    figures = f"{worst.error:.1e}", f"{worst.tolerance:.0e}", " ".join(templates)
+    return Outcome(figures, wrong and f"These outputs are wrong: {wrong}.")
