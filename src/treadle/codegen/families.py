@@ -20,8 +20,8 @@ from treadle.targets.processors import architecture_of
 
 __all__ = ["RULES", "Machine", "Rules", "host_of", "rules_of"]
 
-#: The oldest PTX that has every chip of the table. It needs the driver of CUDA 11.8.
-_PTX = "+ptx78"
+#: The oldest PTX that has a chip: 7.8 needs the driver of CUDA 11.8, and 8.0 that of CUDA 12.
+_PTX, _LATER_PTX = "+ptx78", {"sm_90a": "+ptx80"}
 #: LLVM would join two multiply-adds of f16 into v_dot2_f32_f16, which flushes subnormal numbers.
 _NO_HALF_DOT = "-dot10-insts"
 
@@ -84,7 +84,7 @@ RULES = {
         limits.refusals_on_gpu,
         legalize,
         partial(emit_device_module, vendors.NVIDIA),
-        lambda target: Machine(target.cpu, (_PTX,)),
+        lambda target: Machine(target.cpu, (_LATER_PTX.get(target.cpu, _PTX),)),
         optimizes=True,
         code_is_assembly=True,
         kernel_suffix="ptx",

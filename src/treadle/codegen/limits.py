@@ -6,12 +6,14 @@ import re
 from collections.abc import Iterator
 from typing import TypeAlias
 
+from treadle.codegen.llvm.device import shared_bytes
 from treadle.errors import ScheduleError
-from treadle.ir import abi, traverse
 from treadle.ir import nodes as ir
+from treadle.ir import traverse
 from treadle.ir.nodes import Expr, Function, Stmt
 from treadle.ir.text import show_line
 from treadle.ir.uniformity import divergent_barrier
+from treadle.targets import ptx
 from treadle.targets.matrix import INSTRUCTIONS
 from treadle.targets.processors import PACKED_MULTIPLY_ADD
 from treadle.targets.target import Gpu, Target
@@ -36,15 +38,6 @@ def refuse(function: Function, target: Target, refusals: Iterator[Refusal]) -> N
         )
 
 
-def _shared_bytes(kernel: Function) -> int:
-    sizes = [
-        each.count * each.variable.type.dtype.size
-        for each in traverse.statements(kernel.body)
-        if isinstance(each, ir.Allocate) and each.variable.type.scope == "shared"
-    ]
-    return sum(size + -size % abi.ALIGNMENT for size in sizes)
-
-
 def refusals_on_cpu(function: Function, _: Target) -> Iterator[Refusal]:
     if function.workgroup is not None:
         yield None, "It has a workgroup, which only a GPU has. Choose a GPU's target."
@@ -61,7 +54,7 @@ def refusals_on_gpu(kernel: Function, target: Target) -> Iterator[Refusal]:
     if kernel.workgroup > gpu.max_threads:
         cause = f"A workgroup has {kernel.workgroup} threads, but the most is {gpu.max_threads}."
         yield None, f"{cause} Use more workgroups, each with fewer threads."
-    if (size := _shared_bytes(kernel)) > gpu.shared_bytes:
+    if (size := shared_bytes(kernel)) > gpu.shared_bytes:
         cause = f"It needs {size} bytes of shared memory, but the most is {gpu.shared_bytes}."
         yield None, f"{cause} Use smaller tiles."
     for parameter in kernel.parameters:
@@ -109,6 +102,9 @@ def _fault(node: Stmt | Expr, threads: int, target: Target, gpu: Gpu) -> str | N
                 return (
                     f"{name} is an instruction of another kind of machine. Use the loop IR's own."
                 )
+        case ir.Call(callee=str(name)) if name.startswith(ptx.PREFIX):
+            if not ptx.has(target, ptx.parse(name)[0]):
+                return f"The chip lacks the instruction {name}. Use the loop IR's own statements."
         case ir.Call() | ir.Launch() | ir.FunctionAddress():
             return "A GPU's kernel cannot call a function. Put the function's body in the kernel."
         case ir.MatrixMultiply(_, name, a, b, c):

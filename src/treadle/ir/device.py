@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -10,6 +11,8 @@ from typing import Protocol
 MAX_ARGUMENTS = 512
 #: That one parameter's name in LLVM IR.
 TABLE = "%arguments"
+#: The name of shared memory that a launch must ask for. Its bytes follow.
+DYNAMIC_SHARED = "dynamic_shared_"
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,17 @@ class DeviceKernel:
     def takes_table(self) -> bool:
         """Whether its arguments go to it in device memory, one word after another."""
         return len(self.parameters) > MAX_ARGUMENTS and f" {TABLE})" in self.llvm_ir
+
+    @property
+    def dynamic_shared(self) -> int:
+        """The bytes of shared memory that its launch must ask for."""
+        found = re.search(rf"\.extern \.shared .* {DYNAMIC_SHARED}(\d+)\[".encode(), self.code)
+        return int(found[1]) if found else 0
+
+    @property
+    def starts_early(self) -> bool:
+        """Whether it waits by itself for the kernel before it, so that its launch need not."""
+        return b"griddepcontrol.wait;" in self.code
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ from treadle.kernels.choices import Choices, Option
 from treadle.kernels.elements import Elements, view_indices
 from treadle.kernels.group import Chain, Group, Kernel, Operand
 from treadle.kernels.layouts import BlockLayout, Planes, Stored
+from treadle.targets import ptx
 from treadle.targets.target import MathMode, Target
 
 ChooseLayout: TypeAlias = Callable[["Machine", BlockFormat, tuple[int, int]], BlockLayout | None]
@@ -107,6 +108,14 @@ class Frame:
         self._workgroup = threads
         thread = self.b.symbol(self._parameters[1], "thread", 0, threads - 1) if threads > 1 else 0
         return self.split_into(workgroups), thread
+
+    def await_inputs(self) -> None:
+        """Up to here, a GPU's kernel may run beside the one before it, so touches only weights.
+
+        Every thread must pass it. A kernel that has none waits at its start.
+        """
+        if ptx.has(self.target, "await_inputs"):
+            self.b.call(ptx.name_of("await_inputs"))
 
     def elements(self) -> Elements:
         return Elements(self.b, self._input)

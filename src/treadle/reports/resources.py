@@ -68,7 +68,7 @@ def _of_ptx(kernel: DeviceKernel, target: Target) -> tuple[int | None, int | Non
     ptx = kernel.code.decode()
     private, shared = (total(rf"\.{s} \.align.*\[(\d+)\];", ptx) for s in ("local", "shared"))
     if not (ptxas := find_ptxas()):
-        return None, None, private, shared
+        return None, None, private, shared + kernel.dynamic_shared
     with tempfile.TemporaryDirectory(prefix="treadle-ptx-") as folder:
         Path(folder, "in.ptx").write_text(ptx)
         command = [ptxas, "-v", f"-arch={target.cpu}", "in.ptx", "-o", "out"]
@@ -83,7 +83,7 @@ def _of_ptx(kernel: DeviceKernel, target: Target) -> tuple[int | None, int | Non
         total(r"Used (\d+) registers", report),
         total(r"(\d+) bytes spill stores", report) // 4,
         total(r"(\d+) bytes stack frame", report),
-        total(r"(\d+) bytes smem", report),
+        total(r"(\d+) bytes smem", report) + kernel.dynamic_shared,
     )
 
 

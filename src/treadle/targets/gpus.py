@@ -40,9 +40,8 @@ def _amd(wave_size: int, compute_units: int, registers: int = 256) -> Gpu:
     return Gpu("amd", wave_size, 64 << 10, 1024, registers, compute_units)
 
 
-def _nvidia(compute_units: int) -> Gpu:
-    # Statically declared shared memory ends at 48 KiB on every chip.
-    return Gpu("nvidia", 32, 48 << 10, 1024, 255, compute_units)
+def _nvidia(compute_units: int, shared_kib: int) -> Gpu:
+    return Gpu("nvidia", 32, shared_kib << 10, 1024, 255, compute_units)
 
 
 _GCN = Processor(4, 10, 256, 4, 64)
@@ -62,12 +61,14 @@ CHIPS = {
     "gfx1100": Chip(_amd(32, 96), _LARGE_RDNA, 32, 6144, 128, _WAVE64),
     "gfx1102": Chip(_amd(32, 32), Processor(4, 16, 1024, 16, 128), 32, 2048, 128, _WAVE64),
     "gfx1201": Chip(_amd(32, 64), _LARGE_RDNA, 32, 8192, 128, _WAVE64),
-    "sm_75": Chip(_nvidia(40), Processor(4, 8, 512, 8, 64), 64, 4096, 128),
-    "sm_80": Chip(_nvidia(108), Processor(4, 16, 512, 8, 164), 192, 40960, 128),
-    "sm_86": Chip(_nvidia(84), Processor(4, 12, 512, 8, 100), 128, 6144, 128),
-    "sm_87": Chip(_nvidia(16), Processor(4, 12, 512, 8, 164), 192, 4096, 128),
-    "sm_89": Chip(_nvidia(128), Processor(4, 12, 512, 8, 100), 128, 73728, 128),
-    "sm_90": Chip(_nvidia(132), Processor(4, 16, 512, 8, 228), 256, 51200, 128),
+    "sm_75": Chip(_nvidia(40, 64), Processor(4, 8, 512, 8, 64), 64, 4096, 128),
+    "sm_80": Chip(_nvidia(108, 163), Processor(4, 16, 512, 8, 164), 192, 40960, 128),
+    "sm_86": Chip(_nvidia(84, 99), Processor(4, 12, 512, 8, 100), 128, 6144, 128),
+    "sm_87": Chip(_nvidia(16, 163), Processor(4, 12, 512, 8, 164), 192, 4096, 128),
+    "sm_89": Chip(_nvidia(128, 99), Processor(4, 12, 512, 8, 100), 128, 73728, 128),
+    "sm_90": Chip(_nvidia(132, 227), Processor(4, 16, 512, 8, 228), 256, 51200, 128),
+    # With the instructions that only Hopper has, so that later chips cannot run its code.
+    "sm_90a": Chip(_nvidia(132, 227), Processor(4, 16, 512, 8, 228), 256, 51200, 128),
 }
 
 

@@ -101,7 +101,12 @@ def _as_known(name: str) -> str:
     """PTX also runs on later chips, which count as the last one known."""
     if not name.startswith("sm_"):
         return name
-    own, known = int(name[3:]), [int(each[3:]) for each in CHIPS if each.startswith("sm_")]
+    if f"{name}a" in CHIPS:
+        return f"{name}a"
+    own, known = (
+        int(name[3:]),
+        [int(each[3:]) for each in CHIPS if each[3:].isdigit() and "sm_" in each],
+    )
     return f"sm_{max((each for each in known if each <= own), default=own)}"
 
 

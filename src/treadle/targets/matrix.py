@@ -144,7 +144,7 @@ def _mma(
 
 _CDNA2 = "gfx90a", "gfx942"
 _CDNA = "gfx908", *_CDNA2
-_AMPERE = "sm_80", "sm_86", "sm_87", "sm_89", "sm_90"
+_AMPERE = "sm_80", "sm_86", "sm_87", "sm_89", "sm_90", "sm_90a"
 _TURING = "sm_75", *_AMPERE
 _M16, _N16 = "m0 m1 m2 m3", "n0 n1 n2 n3"
 _C16, _C32 = f"{_N16} m2 m3 | m0 m1", f"{_N16} n4 m2 | m0 m1 m3 m4"

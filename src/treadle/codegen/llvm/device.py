@@ -4,31 +4,42 @@ from __future__ import annotations
 
 import re
 
+from treadle.codegen.llvm import ptx as inline_ptx
 from treadle.codegen.llvm.arithmetic import emit_reinterpret
 from treadle.codegen.llvm.code import Code
 from treadle.codegen.llvm.device_expressions import DeviceExpressions
+from treadle.codegen.llvm.indices import step
 from treadle.codegen.llvm.matrix import emit_matrix_multiply
 from treadle.codegen.llvm.statements import Statements
-from treadle.codegen.llvm.syntax import Value, global_name, type_of
-from treadle.codegen.llvm.vendors import Vendor
-from treadle.ir import abi
+from treadle.codegen.llvm.syntax import Value, global_name, integer, type_of
+from treadle.codegen.llvm.vendors import Vendor, call
+from treadle.ir import abi, traverse
 from treadle.ir import nodes as ir
-from treadle.ir.device import MAX_ARGUMENTS, TABLE
+from treadle.ir.device import DYNAMIC_SHARED, MAX_ARGUMENTS, TABLE
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Symbol
 from treadle.ir.intervals import INT64
 from treadle.ir.nodes import Function, Stmt, Type, Var
+from treadle.targets import ptx
 from treadle.targets.target import MathMode, Target
 
 _BITS = {1: DType.u8, 2: DType.u16, 4: DType.u32, 8: DType.u64}
+#: Of the tiles of `targets.ptx`.
+_TILE_ALIGNMENT = 1024
 
 
 def emit_device_module(vendor: Vendor, function: Function, target: Target, math: MathMode) -> str:
     """The LLVM text of a kernel that has been legalized."""
     assert function.workgroup
     code = Code(target, math)
+    called = {traverse.callee(each) or "" for each in traverse.statements(function.body)}
     statements = _DeviceStatements(code, vendor)
+    size, has_tiles = shared_bytes(function), any(ptx.name_of("multiply") in x for x in called)
+    if has_tiles or size > vendor.static_shared:
+        statements.pool_shared_arrays(size)
     parameters = statements.bind_parameters(function, function.workgroup)
+    if ptx.has(target, "await_inputs") and (wait := ptx.name_of("await_inputs")) not in called:
+        statements.emit_block((ir.Call(None, wait, ()),))
     statements.emit_block(function.body)
     code.do("ret void")
     lines = [
@@ -48,6 +59,15 @@ def emit_device_module(vendor: Vendor, function: Function, target: Target, math:
     return "\n".join(lines) + "\n"
 
 
+def shared_bytes(kernel: Function) -> int:
+    sizes = [
+        each.count * each.variable.type.dtype.size
+        for each in traverse.statements(kernel.body)
+        if isinstance(each, ir.Allocate) and each.variable.type.scope == "shared"
+    ]
+    return sum(size + -size % abi.ALIGNMENT for size in sizes)
+
+
 class _DeviceStatements(Statements):
     expressions: DeviceExpressions
 
@@ -56,6 +76,13 @@ class _DeviceStatements(Statements):
         self._vendor, self._indices = vendor, self.expressions.indices
         #: The definitions of the arrays in shared memory.
         self.shared: list[str] = []
+        #: Where the next one starts, if all lie in one that the launch asks for.
+        self._pool: Value | None = None
+
+    def pool_shared_arrays(self, size: int) -> None:
+        self._pool = Value(self._vendor.pointers["shared"], f"@{DYNAMIC_SHARED}{size}")
+        declaration = f"external addrspace(3) global [0 x i8], align {_TILE_ALIGNMENT}"
+        self.shared.append(f"{self._pool.text} = {declaration}")
 
     def bind_parameters(self, function: Function, threads: int) -> str:
         code, vendor, texts = self.code, self._vendor, []
@@ -108,6 +135,14 @@ class _DeviceStatements(Statements):
             case ir.MatrixMultiply(result, instruction, a, b, c):
                 operands = map(expressions.emit, (a, b, c))
                 self.define(result, emit_matrix_multiply(code, instruction, *operands))
+            case ir.Call(returned, str(name), arguments) if name.startswith(ptx.PREFIX):
+                values = [expressions.emit(each) for each in arguments]
+                returns = type_of(returned.type) if returned else "void"
+                if name not in code.declarations:
+                    code.declarations[name] = inline_ptx.define(name, returns, values)
+                value = call(code, name, returns, *values)
+                if returned:
+                    self.define(returned, value)
             case _:
                 super()._emit(statement)
 
@@ -122,6 +157,9 @@ class _DeviceStatements(Statements):
         assert pointer.type.scope
         type_, array = self._vendor.pointers[pointer.type.scope], f"[{max(size, 1)} x i8]"
         space = type_.removeprefix("ptr").strip()
+        if pointer.type.scope == "shared" and (start := self._pool):
+            self._pool = step(self.code, start, 1, integer(size + -size % abi.ALIGNMENT))
+            return start
         if pointer.type.scope == "shared":
             name = global_name(re.sub(r"[^0-9A-Za-z]", "_", pointer.name) + f".{len(self.shared)}")
             self.shared.append(

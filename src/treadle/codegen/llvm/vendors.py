@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -22,6 +23,8 @@ class Vendor:
     attributes: str
     #: What follows the function in its module.
     trailer: tuple[str, ...]
+    #: The most bytes of shared memory that a kernel may have without its launch asking for them.
+    static_shared: float
     barrier: Callable[[Code], None]
     #: The i32 that another lane has.
     exchange: Callable[[Code, Value, Value], Value]
@@ -70,6 +73,7 @@ AMD = Vendor(
         "!llvm.module.flags = !{!0}",
         '!0 = !{i32 1, !"amdhsa_code_object_version", i32 500}',
     ),
+    static_shared=math.inf,
     barrier=_amd_barrier,
     exchange=_amd_exchange,
 )
@@ -81,6 +85,7 @@ NVIDIA = Vendor(
     # Room for one workgroup is enough. Otherwise ptxas may spill to make room for more.
     attributes='"nvvm.reqntid"="{0}" "nvvm.minctasm"="1"',
     trailer=(),
+    static_shared=48 << 10,
     barrier=_nvidia_barrier,
     exchange=_nvidia_exchange,
 )

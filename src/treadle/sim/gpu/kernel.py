@@ -211,6 +211,8 @@ class _KernelRewriter(Rewriter):
                 self._exchange(instruction, value, lane.text)
             case "llvm.nvvm.shfl.sync.idx.i32", [Value(text="-1"), value, lane, Value(text="31")]:
                 self._exchange(instruction, value, lane.text)
+            case "ptx.await_inputs", _:
+                pass  # A launch has ended before the next one starts.
             case _ if result in self._batches:
                 self._multiply(instruction, call.returns)
             case name, arguments:

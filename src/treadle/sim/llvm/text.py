@@ -12,6 +12,7 @@ from functools import cache
 from typing import NamedTuple
 
 from treadle.codegen.llvm.syntax import Value
+from treadle.ir.device import DYNAMIC_SHARED
 
 #: A local or global name.
 NAME = r'[%@](?:"[^"]*"|[\w.$-]+)'
@@ -24,6 +25,7 @@ _TYPE = r"<\d+ x \w+>|\{[^}]*\}|\[.*\]|\w+"
 _OPERAND = re.compile(rf"({_TYPE})(?:{_ATTRIBUTE})* (.*)")
 _CALL = re.compile(rf".*?({_TYPE}) ({NAME})\((.*)\)")
 _ARRAY = re.compile(rf"({NAME}) = .*\bglobal (\[.*\]) \w+, align (\d+)")
+_POOL = re.compile(rf"(@{DYNAMIC_SHARED}(\d+)) = external global .*, align (\d+)")
 _INSTRUCTION = re.compile(rf"(?:({NAME}) = )?(\w+) ?(.*)")
 _PUNCTUATION = re.compile(r'"[^"]*"|[,<>()\[\]{}]')
 _SIZES = {"half": 2, "bfloat": 2, "float": 4, "double": 8, "ptr": 8}
@@ -80,6 +82,8 @@ def read_module(text: str) -> Module:
         if line.startswith("define "):
             _, name, parameters = read_call(line[: _end_of_parameters(line)])
             module.functions.append(Function(name, parameters))
+        elif pool := _POOL.fullmatch(line):
+            module.arrays.append(Array(pool[1], int(pool[2]), int(pool[3])))
         elif array := _ARRAY.fullmatch(line):
             module.arrays.append(Array(array[1], size_of(array[2]), int(array[3])))
         elif line.endswith(":"):

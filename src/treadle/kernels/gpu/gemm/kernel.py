@@ -20,7 +20,7 @@ from treadle.targets.matrix import accumulator_of
 
 
 def count_workgroups(product: Product, tiling: Tiling) -> Index:
-    return product.batch * ix.product(_count_tiles(product, tiling))
+    return product.batch * ix.product(count_tiles(product, tiling.tile))
 
 
 def build(b: Builder, product: Product, tiling: Tiling, workgroup: Index, thread: Index) -> None:
@@ -30,7 +30,7 @@ def build(b: Builder, product: Product, tiling: Tiling, workgroup: Index, thread
     For a result whose rows are neighbours in memory, build `product.transposed()`.
     """
     dtype, along_depth = product.dtype, product.along_depth
-    batch, down, across = _find_tile(b, product, tiling, workgroup)
+    batch, down, across = find_tile(b, product, tiling.tile, tiling.mapping, workgroup)
     top, left = down * tiling.tile[0], across * tiling.tile[1]
     capacity = shared_bytes(tiling, dtype, along_depth) // accumulator_of(dtype).size
     shared = b.allocate(accumulator_of(dtype), [capacity], "tiles", "shared").pointer
@@ -106,16 +106,16 @@ def drain(
                 write_vector(row, slab * height, column)
 
 
-def _count_tiles(product: Product, tiling: Tiling) -> tuple[Index, Index]:
-    return ix.ceildiv(product.rows, tiling.tile[0]), ix.ceildiv(product.columns, tiling.tile[1])
+def count_tiles(product: Product, tile: tuple[int, int]) -> tuple[Index, Index]:
+    return ix.ceildiv(product.rows, tile[0]), ix.ceildiv(product.columns, tile[1])
 
 
-def _find_tile(
-    b: Builder, product: Product, tiling: Tiling, workgroup: Index
+def find_tile(
+    b: Builder, product: Product, shape: tuple[int, int], mapping: int, workgroup: Index
 ) -> tuple[Index, Index, Index]:
     """Workgroups that run together take a box of tiles, and so share operands in the cache."""
-    order, height = (1 if tiling.mapping > 0 else -1), abs(tiling.mapping)
-    high, wide = _count_tiles(product, tiling)[::order]
+    order, height = (1 if mapping > 0 else -1), abs(mapping)
+    high, wide = count_tiles(product, shape)[::order]
     batch, tile = ix.unravel(workgroup, (product.batch, high * wide))
     tile = bounded(b, tile, "tile", high * wide)
     top, inside = tile // (height * wide) * height, tile % (height * wide)

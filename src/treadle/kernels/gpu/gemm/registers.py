@@ -55,7 +55,7 @@ class Sums(ABC):
         rows = sorted({row for places in self._places.values() for row, _ in places})
         factors = {row: self.b.let(factor(self.row + row)) for row in rows}
         for vector, places in self._places.items():
-            totals.scale(vector, _join([(factors[row], 0) for row, _ in places]))
+            totals.scale(vector, join([(factors[row], 0) for row, _ in places]))
 
     def store(self, pointer: Expr, start: Index, stride: int, rows: range) -> None:
         """Stores some whole bands of rows, the first of them at `start`."""
@@ -67,7 +67,7 @@ class Sums(ABC):
             if places[0][0] in rows:
                 offsets = [(row - rows.start) * stride + column for row, column in places]
                 for lanes in _runs(offsets, width):
-                    value = _join([(vector, lane) for lane in lanes])
+                    value = join([(vector, lane) for lane in lanes])
                     self.b.store(pointer, origin + offsets[lanes[0]], value)
 
     def _new_vector(self, places: list[Place]) -> Var:
@@ -135,7 +135,7 @@ class ThreadSums(Sums):
                         b.assign(sums, ex.add(ex.mul(factor, factors), sums))
 
     def _widen(self, elements: Sequence[Element]) -> Expr:
-        return ex.convert(_join(elements), self.accumulator)
+        return ex.convert(join(elements), self.accumulator)
 
 
 class WaveSums(Sums):
@@ -193,7 +193,7 @@ class WaveSums(Sums):
             depth,
         )
         return {
-            (start, n): self.b.let(_join([block[start + i, n * len(own_k) + k] for i, k in own]))
+            (start, n): self.b.let(join([block[start + i, n * len(own_k) + k] for i, k in own]))
             for start in starts
             for n in range(count)
         }
@@ -221,7 +221,7 @@ def _runs(offsets: Sequence[int], width: int) -> Iterator[range]:
             start = end
 
 
-def _join(elements: Sequence[Element]) -> Expr:
+def join(elements: Sequence[Element]) -> Expr:
     """The vector of these elements. On a GPU this mostly just renames registers."""
     source, lanes = elements[0][0], tuple(lane for _, lane in elements)
     if all(vector is source for vector, _ in elements):
@@ -229,4 +229,4 @@ def _join(elements: Sequence[Element]) -> Expr:
         return source if is_whole else ex.shuffle(source, source, lanes)
     half = -(-len(elements) // 2)
     second = [*elements[half:], elements[-1]][:half]
-    return ex.shuffle(_join(elements[:half]), _join(second), tuple(range(len(elements))))
+    return ex.shuffle(join(elements[:half]), join(second), tuple(range(len(elements))))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
@@ -74,8 +75,9 @@ class Stager:
         self, batch: Index, first: tuple[Index, Index], limits: Sequence[Index]
     ) -> list[Expr]:
         """Loads the tile that starts at (line, k) of a matrix with `limits` lines and depth."""
+        load = partial(load_vector, self._b, self._operand, self._width)
         return [
-            self._load(batch, (first[0] + line, first[1] + k), limits, exists)
+            load((batch, first[0] + line, first[1] + k), limits, exists)
             for line, k, exists in self._vectors
         ]
 
@@ -104,21 +106,26 @@ class Stager:
             narrowed = ex.convert(vector, tile.pointer.type.dtype)
             self._b.store(tile.pointer, tile.position(line, k), narrowed, exists)
 
-    def _load(
-        self, batch: Index, start: tuple[Index, Index], limits: Sequence[Index], exists: Expr | None
-    ) -> Expr:
-        operand, axis = self._operand, int(self._operand.along_depth)
 
-        def element(position: Index) -> Expr:
-            at = (start[0], position) if axis else (position, start[1])
-            # Where no vector can straddle the edge, one test serves all of its lanes.
-            tested = start if is_multiple(limits[axis], self._width) else at
-            inside = [] if operand.is_padded else map(ex.less, tested, limits)
-            return operand.read(batch, *at, ex.both(exists, *inside))
+def load_vector(
+    b: Builder,
+    operand: Operand,
+    width: int,
+    at: tuple[Index, Index, Index],
+    limits: Sequence[Index],
+    exists: Expr | None = None,
+) -> Expr:
+    """Neighbours in memory from (batch, line, k) on. Past `limits` lines or depth they are 0."""
+    (batch, *start), axis = at, int(operand.along_depth)
 
-        if self._width == 1:
-            return self._b.let(element(start[axis]))
-        return Lanes(self._b, self._width, start[axis]).map(element)
+    def element(position: Index) -> Expr:
+        place = [start[0], position] if axis else [position, start[1]]
+        # Where no vector can straddle the edge, one test serves all of its lanes.
+        tested = start if is_multiple(limits[axis], width) else place
+        inside = [] if operand.is_padded else map(ex.less, tested, limits)
+        return operand.read(batch, place[0], place[1], ex.both(exists, *inside))
+
+    return b.let(element(start[axis])) if width == 1 else Lanes(b, width, start[axis]).map(element)
 
 
 def is_multiple(size: Index, width: int) -> bool:
