@@ -2,18 +2,6 @@
 
 from os import PathLike
 
-__all__ = [
-    "ArtifactError",
-    "CompileFailure",
-    "Error",
-    "InputError",
-    "InternalError",
-    "ModelError",
-    "ScheduleError",
-    "SimulationError",
-    "TargetError",
-]
-
 
 class Error(Exception):
     """The base of every error that Treadle raises.

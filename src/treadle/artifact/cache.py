@@ -27,18 +27,6 @@ from treadle.artifact.reader import Artifact
 from treadle.errors import ArtifactError, InputError
 from treadle.targets import Target
 
-__all__ = [
-    "CacheInfo",
-    "build_uncached",
-    "clear",
-    "compiler_fingerprint",
-    "folder",
-    "get_or_build",
-    "info",
-    "key",
-    "limit_bytes",
-]
-
 _DEFAULT_LIMIT_BYTES = 8 << 30
 _ENTRY_PATTERN = r"[0-9a-f]{64}\.trd"
 #: A draft that has not grown for this long belongs to a process that was killed.

@@ -11,16 +11,6 @@ from typing import BinaryIO, TypeAlias
 from treadle.errors import ArtifactError
 from treadle.system.calls import sync
 
-__all__ = [
-    "DRAFT_PATTERN",
-    "StrPath",
-    "atomic_file",
-    "make_folder",
-    "publish",
-    "saving",
-    "writable",
-]
-
 StrPath: TypeAlias = "str | os.PathLike[str]"
 
 #: Matches the name of a file that is being written.

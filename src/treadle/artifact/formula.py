@@ -9,8 +9,6 @@ from typing import TypeAlias
 
 from treadle.ir.index import Derived, Index, Symbol
 
-__all__ = ["Formula", "encode", "evaluate"]
-
 Formula: TypeAlias = int | str | list["Formula"]
 
 _OPERATIONS: dict[str, Callable[[int, int], int]] = {

@@ -12,8 +12,6 @@ from treadle.ir.dtypes import DType
 from treadle.ir.program import ArenaMap, FunctionInfo, TensorInfo
 from treadle.targets import MathMode, Target
 
-__all__ = ["FORMAT", "FORMAT_VERSION", "MANIFEST", "WEIGHTS", "Kernel", "Manifest", "Site"]
-
 FORMAT = "treadle"
 FORMAT_VERSION = 1
 

@@ -22,8 +22,6 @@ from treadle.ir.device import DeviceKernel
 from treadle.ir.dtypes import Array
 from treadle.system.snapshots import Snapshot
 
-__all__ = ["Artifact"]
-
 #: A member's local header: its signature, and the lengths of its name and its extra field.
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _SIGNATURE = b"PK\x03\x04"

@@ -11,8 +11,6 @@ from treadle.artifact.files import StrPath, saving
 from treadle.artifact.from_json import reader
 from treadle.errors import InputError
 
-__all__ = ["FORMAT", "FORMAT_VERSION", "Conditions", "History", "Records", "Trial"]
-
 FORMAT = "treadle-tuning"
 FORMAT_VERSION = 1
 

@@ -18,8 +18,6 @@ from treadle.ir.program import Program
 from treadle.ir.sizes import names_in
 from treadle.targets import MathMode, Target
 
-__all__ = ["Code", "Writer"]
-
 _PAGE = 4096
 _LOCAL_HEADER_BYTES = 30
 _ZIP64_FIELD_BYTES = 20

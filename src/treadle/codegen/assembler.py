@@ -7,8 +7,6 @@ import re
 from treadle.errors import ModelError, TargetError
 from treadle.objects.lld import ToolFailure, find_llvm_tool, output_of
 
-__all__ = ["assemble"]
-
 _LINES_SHOWN = 9
 
 

@@ -11,8 +11,6 @@ from treadle.ir.device import DeviceKernel
 from treadle.ir.nodes import Function, Var
 from treadle.objects.lld import link_shared
 
-__all__ = ["device_kernels"]
-
 
 def device_kernels(
     kernels: Sequence[Function], objects: Sequence[CompiledObject], linker: Sequence[str] | None

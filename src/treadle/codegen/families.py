@@ -18,8 +18,6 @@ from treadle.objects import lld
 from treadle.targets import MathMode, Target, families, host_target
 from treadle.targets.processors import architecture_of
 
-__all__ = ["RULES", "Machine", "Rules", "host_of", "rules_of"]
-
 #: The oldest PTX that has every chip of the table. It needs the driver of CUDA 11.8.
 _PTX = "+ptx78"
 #: LLVM would join two multiply-adds of f16 into v_dot2_f32_f16, which flushes subnormal numbers.

@@ -16,8 +16,6 @@ from treadle.targets.matrix import INSTRUCTIONS
 from treadle.targets.processors import PACKED_MULTIPLY_ADD
 from treadle.targets.target import Gpu, Target
 
-__all__ = ["Refusal", "refusals_on_cpu", "refusals_on_gpu", "refusals_on_ve", "refuse"]
-
 #: The statement at fault, or None for the whole function, and the cause with its remedy.
 Refusal: TypeAlias = tuple[Stmt | None, str]
 

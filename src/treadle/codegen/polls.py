@@ -19,8 +19,6 @@ from treadle.ir.expr import Operand
 from treadle.ir.nodes import Block, Expr, Function, Stmt, Var
 from treadle.ir.program import Program
 
-__all__ = ["with_polls"]
-
 #: The statements between two polls. They take from about 20 µs to 20 ms, and a poll 10 ns.
 _BUDGET = 1 << 16
 #: For a launch, a register tile or a function of the C library.

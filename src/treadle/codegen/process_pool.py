@@ -21,8 +21,6 @@ from typing import Any
 from treadle.codegen import protocol
 from treadle.codegen.protocol import Failure
 
-__all__ = ["STOPPED", "ProcessPool", "in_background"]
-
 STOPPED = Failure("the compile workers were stopped before this function's turn")
 
 _PROGRAM = "import sys; sys.path += sys.argv[1:]; from treadle.codegen.worker import serve; serve()"

@@ -25,8 +25,6 @@ from treadle.ir.text import show
 from treadle.targets import MathMode, Target, list_targets, parse_target
 from treadle.targets.gpus import CHIPS
 
-__all__ = ["failure", "verify_program"]
-
 _SOURCES_SHOWN = 6
 
 

@@ -16,8 +16,6 @@ from treadle.ir import traverse
 from treadle.ir.index import Index
 from treadle.ir.nodes import Block, Expr, Function, Stmt, Type, Var
 
-__all__ = ["split_vectors"]
-
 
 def split_vectors(function: Function, most_lanes: int) -> Function:
     nodes = traverse.nodes(function.body)

@@ -21,8 +21,6 @@ from treadle.plan import text as plan_text
 from treadle.plan.steps import Plan
 from treadle.targets import MathMode, Target
 
-__all__ = ["Listing", "with_callees"]
-
 
 class Listing:
     """Watches a build. Each text is written as soon as it exists, for a later pass may fail."""

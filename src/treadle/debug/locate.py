@@ -24,8 +24,6 @@ from treadle.module import Module
 from treadle.plan.probes import Probe
 from treadle.plan.steps import Plan
 
-__all__ = ["Diagnosis", "FirstNan", "Step", "diagnose"]
-
 #: Where a kernel rounds or compares, this share of its elements may fall on the other side.
 _CLOSE_CALLS = 1e-3
 

@@ -32,8 +32,6 @@ from treadle.module import Module
 from treadle.system.text import read_text
 from treadle.targets import Target
 
-__all__ = ["Trial", "loose_program", "read_functions"]
-
 Result = TypeVar("Result")
 
 #: Nothing says how long a pointer's buffer is, so these are tried in turn.

@@ -17,8 +17,6 @@ from treadle.ir.nodes import Function
 from treadle.ir.program import Program
 from treadle.targets import MathMode, Target
 
-__all__ = ["emit", "host_and_device_functions"]
-
 
 def emit(
     file: BinaryIO,

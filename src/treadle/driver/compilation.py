@@ -16,8 +16,6 @@ from treadle.ir.pass_runner import Passes, Watch
 from treadle.ir.program import Program
 from treadle.targets import MathMode
 
-__all__ = ["Build", "Compilation", "FrontHalf", "Progress"]
-
 #: Is told the stage that is starting, and the fraction of the whole compile that is done.
 Progress: TypeAlias = Callable[[str, float], None]
 #: A source's one duty.

@@ -17,8 +17,6 @@ from treadle.schedule.refusals import refusal
 from treadle.system.calls import c_function
 from treadle.targets import Target, host_target
 
-__all__ = ["blame_intrinsics", "modules", "with_imports"]
-
 _IMPORT = "import LLVM IR"
 
 

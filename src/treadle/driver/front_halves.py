@@ -10,8 +10,6 @@ from treadle.frontends.mlir.text import MlirFile
 from treadle.frontends.source import Source
 from treadle.ir.program import Program
 
-__all__ = ["program_of"]
-
 
 @singledispatch
 def program_of(source: Source, run: Compilation) -> Program:

@@ -22,8 +22,6 @@ from treadle.schedule.program.declared import DeclaredIntrinsic
 from treadle.schedule.refusals import refusal
 from treadle.schedule.terms import Term, rewrite, substitute
 
-__all__ = ["check_intrin"]
-
 #: Every tensor gets two more axes: several tiles, and for each, several parts of its reduction.
 _TILES, _PARTS = 3, 2
 _TOLERANCES = {DType.f16: 1e-2, DType.bf16: 5e-2, DType.f32: 1e-4, DType.f64: 1e-10}

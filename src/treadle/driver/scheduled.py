@@ -17,8 +17,6 @@ from treadle.schedule.language.schedule import Schedule
 from treadle.schedule.program.function import Lowered, lower_schedule
 from treadle.targets import Target, parse_target
 
-__all__ = ["BuiltFunction", "build", "lower"]
-
 
 class BuiltFunction(Module):
     """A module of one function, which still knows its loop IR."""

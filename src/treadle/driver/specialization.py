@@ -21,8 +21,6 @@ from treadle.runtime import Signature
 from treadle.runtime.families import Loaded
 from treadle.targets import Target
 
-__all__ = ["needed_values", "specialize"]
-
 Compile: TypeAlias = Callable[[Binding], Module]
 
 #: A variant that is dropped comes back from the compile cache.

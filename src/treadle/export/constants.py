@@ -11,15 +11,6 @@ from treadle.ir import nodes as ir
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index
 
-__all__ = [
-    "READ_ONLY_CLOSE_ON_EXEC",
-    "SYMBOL",
-    "Constants",
-    "address_of",
-    "format_message",
-    "set_byte",
-]
-
 SYMBOL = "constants"
 #: A mode of `fopen`.
 READ_ONLY_CLOSE_ON_EXEC = "re"

@@ -11,8 +11,6 @@ from treadle.export.records import DTYPE_CODES, OPEN, Status
 from treadle.ir import abi
 from treadle.ir.program import TensorInfo
 
-__all__ = ["example", "header"]
-
 _HEADER = Template("""\
 /* A model that Treadle compiled for $triple.
  * The processor must have: $features.

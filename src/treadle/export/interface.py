@@ -23,8 +23,6 @@ from treadle.ir.index import Index
 from treadle.ir.nodes import Expr, Function
 from treadle.ir.program import TensorInfo
 
-__all__ = ["WEIGHTS", "Interface"]
-
 WEIGHTS = "weights"
 
 

@@ -18,8 +18,6 @@ from treadle.export.interface import WEIGHTS, Interface
 from treadle.objects.writer import Member, data_object, renamed, write_archive
 from treadle.targets.processors import architecture_of
 
-__all__ = ["Export", "export_library", "is_library"]
-
 #: The C library has a `create`, `destroy` or `error` with each of these prefixes.
 _TAKEN = ("aio", "cnd", "epoll", "mtx", "pthread", "sem", "thrd", "timer", "tss")
 

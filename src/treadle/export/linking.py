@@ -16,8 +16,6 @@ from treadle.objects.writer import Member, data_object, write_archive
 from treadle.targets import Target, host
 from treadle.targets.processors import architecture_of
 
-__all__ = ["Linker", "choose_linker", "driver_command", "program_flags", "usual_driver"]
-
 #: The library stays mapped, so that closing it cannot pull the code from under a live model.
 _STAY_MAPPED = ("-z", "nodelete")
 _NEEDED = ("libc.so.6", "libpthread.so.0")

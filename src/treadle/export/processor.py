@@ -10,8 +10,6 @@ from treadle.ir.index import Index
 from treadle.targets import Target
 from treadle.targets.processors import architecture_of
 
-__all__ = ["objection"]
-
 #: The first processor's description ends well within this.
 _BYTES = 8192
 

@@ -13,8 +13,6 @@ from treadle.ir import index as ix
 from treadle.ir.index import Index
 from treadle.ir.nodes import Expr
 
-__all__ = ["within_quota"]
-
 #: Linux's longest path, and room for a file's name after two of them.
 _PATH_BYTES, _NAME_BYTES = 4096, 64
 _LIMIT_BYTES = 64

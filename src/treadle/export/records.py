@@ -6,8 +6,6 @@ import enum
 
 from treadle.ir.dtypes import DType
 
-__all__ = ["DTYPE_CODES", "OPEN", "Info", "Status", "Tensor"]
-
 #: The numbers are those of ONNX's `TensorProto.DataType`.
 DTYPE_CODES = {
     DType.f32: 1,

@@ -22,15 +22,6 @@ from treadle.targets import installed
 if TYPE_CHECKING:
     from onnx import ModelProto, ValueInfoProto
 
-__all__ = [
-    "ExecutionMode",
-    "GraphOptimizationLevel",
-    "InferenceSession",
-    "ModelMetadata",
-    "NodeArg",
-    "SessionOptions",
-    "get_available_providers",
-]
 
 _CPU = "CPUExecutionProvider"
 #: Each provider's target and vendor.

@@ -33,8 +33,6 @@ from treadle.integrations.torch_results import split
 from treadle.integrations.torch_weights import WeightWatch
 from treadle.module import Module
 
-__all__ = ["backend"]
-
 _log = logging.getLogger(__name__)
 
 _OPTIONS = "device", "freeze", "freezing", "math", "precision", "target", "threads"

@@ -20,8 +20,6 @@ from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Symbol
 from treadle.ir.nodes import I64, Block, Expr, Function, Stmt, Type, Var
 
-__all__ = ["REPORTER", "Fault", "checked", "reporter"]
-
 REPORTER = "treadle_report_fault"
 
 

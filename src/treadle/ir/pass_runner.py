@@ -10,8 +10,6 @@ from typing import ParamSpec, TypeAlias, TypeVar
 
 from treadle.errors import Error, InputError, InternalError
 
-__all__ = ["OPTIONAL", "PASSES", "Passes", "Watch", "check_names"]
-
 #: In order. Each has a result that can be printed.
 PASSES = (
     *("import", "recognize", "regroup", "widen", "decompose", "divide", "quantize", "relayout"),

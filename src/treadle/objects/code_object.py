@@ -9,8 +9,6 @@ import msgpack
 
 from treadle.objects.elf import ObjectFile
 
-__all__ = ["kernel_metadata"]
-
 #: The sizes of a note's owner and of its contents, its kind, and the owner with its padding.
 _NOTE = struct.Struct("<III8s")
 _NT_AMDGPU_METADATA = 32

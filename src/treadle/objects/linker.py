@@ -15,8 +15,6 @@ from typing import NamedTuple, TypeAlias
 from treadle.errors import InternalError
 from treadle.objects.elf import ObjectFile
 
-__all__ = ["Image", "link"]
-
 _WORD = struct.Struct("<q")
 _INSTRUCTION = struct.Struct("<I")
 _DISPLACEMENT = struct.Struct("<i")

@@ -12,8 +12,6 @@ from pathlib import Path
 from treadle.errors import TargetError
 from treadle.targets.installed import rocm_folders
 
-__all__ = ["ToolFailure", "find_linker", "find_llvm_tool", "link_shared", "output_of", "run_tool"]
-
 
 class ToolFailure(Exception):
     """Holds what the tool said. Its caller knows the remedy."""

@@ -13,8 +13,6 @@ from treadle.objects import elf
 from treadle.objects.elf import HEADER, SECTION, SYMBOL, ObjectFile
 from treadle.targets.processors import X86_64, Toolchain
 
-__all__ = ["Member", "data_object", "renamed", "write_archive"]
-
 _IDENTITY = b"\x7fELF\2\1\1"  # 64 bits, little-endian, version 1
 _ET_REL = 1
 _SHF_X86_64_LARGE = 0x10000000

@@ -15,8 +15,6 @@ from treadle.ir.bounds import Fault
 from treadle.ir.builder import Builder
 from treadle.ir.program import Program, Weight
 
-__all__ = ["instrument"]
-
 _STANDARD_ERROR = 2
 
 

@@ -20,8 +20,6 @@ from treadle.kernels.group import Group, Kernel
 from treadle.plan.families import planning_for
 from treadle.targets.target import Target
 
-__all__ = ["add_product", "has_matmul"]
-
 
 class _ViewFrame(Frame):
     def __init__(self, group: Group, machine: Machine, views: Mapping[Value, Buffer]) -> None:

@@ -14,8 +14,6 @@ from treadle.ir.program import ArenaMap, Tenant, TensorInfo
 from treadle.reports.resources import resources_of
 from treadle.targets import host
 
-__all__ = ["arena_for", "describe"]
-
 
 def describe(artifact: Artifact, sizes: Mapping[str, int]) -> dict[str, Any]:
     """`sizes` has the inputs' named dimensions, on which the memory depends."""

@@ -16,8 +16,6 @@ from treadle.objects.code_object import kernel_metadata
 from treadle.targets import Target, families
 from treadle.targets.gpus import CHIPS
 
-__all__ = ["Resources", "find_ptxas", "resources_of"]
-
 
 @dataclass(frozen=True)
 class Resources:

@@ -7,8 +7,6 @@ from typing import Any
 
 from treadle.module import KernelProfile
 
-__all__ = ["trace_events"]
-
 
 def trace_events(kernels: Sequence[KernelProfile], title: str) -> dict[str, Any]:
     """Launches in the program's order. A profile has mean times, so they are laid end to end."""

@@ -16,8 +16,6 @@ from treadle.ir.dtypes import Array
 from treadle.runtime import Signature, check_device, open_device
 from treadle.runtime.device_executable import DeviceExecutable
 
-__all__ = ["trace_launches"]
-
 VERSION = 1
 
 

@@ -17,8 +17,6 @@ from treadle.ir.dtypes import Array
 from treadle.ir.program import FunctionInfo, Parameter
 from treadle.runtime.dlpack import in_place
 
-__all__ = ["Arguments", "overlap", "overlaps_itself"]
-
 #: How hard NumPy may try to show that two interleaved arrays share no element.
 _OVERLAP_WORK = 100_000
 

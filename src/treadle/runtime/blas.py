@@ -8,8 +8,6 @@ import os
 from treadle.errors import TargetError
 from treadle.system.calls import open_library
 
-__all__ = ["functions"]
-
 _FUNCTIONS = ("cblas_sgemm", "cblas_dgemm")
 _LIBRARIES = ("libopenblas.so.0", "libmkl_rt.so.2", "libblis.so.4", "libcblas.so.3", "libblas.so.3")
 

@@ -13,8 +13,6 @@ from typing import Any, TypeAlias
 from treadle.ir.abi import Context
 from treadle.system.calls import STOPPING_SIGNALS
 
-__all__ = ["Services", "function_of", "serving"]
-
 #: For some fields of a context: how many words the function takes, and the function.
 Services: TypeAlias = Mapping[Context, tuple[int, Callable[..., int | None]]]
 

@@ -28,8 +28,6 @@ from treadle.runtime.library import Library
 from treadle.runtime.mirrors import Mirrors
 from treadle.targets import host
 
-__all__ = ["DeviceExecutable"]
-
 _WORD = ctypes.c_int64
 
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from treadle.ir.device import Device
 
-__all__ = ["DeviceMemory"]
-
 #: The most freed blocks that a run keeps. A loop may free one of a new size in every pass.
 _SPARES = 16
 

@@ -10,8 +10,6 @@ import numpy as np
 from treadle.errors import InputError
 from treadle.ir.dtypes import Array
 
-__all__ = ["from_dlpack", "in_place", "is_dlpack"]
-
 _UNVERSIONED, _VERSIONED = b"dltensor", b"dltensor_versioned"
 _is_capsule = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_IsValid", ctypes.pythonapi)

@@ -13,8 +13,6 @@ from treadle.ir.device import DeviceKernel, Span
 from treadle.system import probe
 from treadle.targets import installed
 
-__all__ = ["MAX_GRID_SIDE", "Cuda", "Hip"]
-
 #: hipErrorOutOfMemory and CUDA_ERROR_OUT_OF_MEMORY.
 _OUT_OF_MEMORY = 2
 #: The keys of a launch's `extra` list, which gives all its arguments as one buffer.

@@ -25,8 +25,6 @@ from treadle.targets import host
 if TYPE_CHECKING:
     from treadle.sim import VectorEngine
 
-__all__ = ["Code", "Executable", "NativeContext", "check_machine", "failure"]
-
 
 class Code(Protocol):
     """Functions that are loaded in this process."""

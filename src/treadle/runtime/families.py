@@ -15,7 +15,6 @@ from treadle.targets import Target, families, host
 if TYPE_CHECKING:
     from treadle.runtime.device_executable import DeviceExecutable
 
-__all__ = ["LAUNCHERS", "Loaded", "check_device", "is_simulator", "open_device", "runs_here"]
 
 Loaded: TypeAlias = "Executable | DeviceExecutable"
 

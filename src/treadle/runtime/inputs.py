@@ -12,8 +12,6 @@ from treadle.ir.dtypes import Array
 from treadle.ir.program import TensorInfo
 from treadle.runtime.dlpack import from_dlpack, is_dlpack
 
-__all__ = ["Signature"]
-
 
 class Signature:
     def __init__(self, inputs: Sequence[TensorInfo]) -> None:

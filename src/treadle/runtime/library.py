@@ -8,8 +8,6 @@ from treadle.errors import ArtifactError
 from treadle.objects.linker import link
 from treadle.system import calls
 
-__all__ = ["Library"]
-
 
 class Library:
     """Object files that are ready to call, for as long as this object lives."""

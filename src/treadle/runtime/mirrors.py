@@ -13,8 +13,6 @@ from treadle.ir.device import Device, Span
 from treadle.ir.dtypes import Array
 from treadle.runtime.device_memory import DeviceMemory
 
-__all__ = ["Mirrors"]
-
 
 class Mirrors:
     """Host and device share one range of addresses, so one that is in no block is the host's."""

@@ -12,8 +12,6 @@ from treadle.ir.program import TensorInfo
 from treadle.runtime.arguments import overlap, overlaps_itself
 from treadle.runtime.dlpack import in_place
 
-__all__ = ["Destinations"]
-
 
 class Destinations:
     """All but the shapes are checked before the run. Nothing is written unless all is well."""

@@ -14,8 +14,6 @@ from treadle.runtime.executable import Code, Executable, NativeContext
 from treadle.runtime.support import Support, shared_support
 from treadle.sim import VectorEngine
 
-__all__ = ["SimulatedExecutable"]
-
 
 class SimulatedExecutable(Executable):
     device: VectorEngine

@@ -19,8 +19,6 @@ from treadle.runtime.visible import VisibleLibrary
 from treadle.system.calls import after_fork
 from treadle.targets import host
 
-__all__ = ["Support", "address_of", "shared_support"]
-
 #: To copy this much takes less time than to make an array that owns a block.
 _SMALL_BYTES = 16 << 10
 _small_block_at: Callable[[int], Any] = (ctypes.c_char * _SMALL_BYTES).from_address

@@ -10,8 +10,6 @@ from typing import TypeVar
 
 import numpy as np
 
-__all__ = ["Timing", "sample", "seconds_of"]
-
 Sample = TypeVar("Sample")
 
 

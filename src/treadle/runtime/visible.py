@@ -8,8 +8,6 @@ from collections.abc import Mapping, Sequence
 from treadle.objects.elf import ObjectFile
 from treadle.system.calls import tell_perf
 
-__all__ = ["VisibleLibrary"]
-
 
 class VisibleLibrary:
     """A `Library` that is loaded by LLVM, which announces each object to a debugger."""

@@ -8,8 +8,6 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
-__all__ = ["cuda_chips", "hip_chips", "open_library"]
-
 #: CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR.
 _CAPABILITY = (75, 76)
 #: Each form of hipGetDeviceProperties, with the size of its record and the offset of gcnArchName.

@@ -16,8 +16,6 @@ from zlib_ng import zlib_ng
 
 from treadle.system import calls, machine
 
-__all__ = ["Snapshot"]
-
 #: A thread takes one at a time, so that no two wait for the same page fault.
 _HUGE_PAGE = calls.HUGE_PAGE
 #: Small enough to be still in the second-level cache when its checksum is taken.

@@ -7,8 +7,6 @@ from dataclasses import dataclass, replace
 from treadle.errors import TargetError
 from treadle.targets.target import Gpu, Target
 
-__all__ = ["CHIPS", "TRIPLES", "Chip", "Processor", "chips_of", "target"]
-
 TRIPLES = {"amd": "amdgcn-amd-amdhsa", "nvidia": "nvptx64-nvidia-cuda"}
 
 

@@ -11,8 +11,6 @@ from treadle.system import machine
 from treadle.targets.processors import ARCHITECTURES, Architecture
 from treadle.targets.target import Target
 
-__all__ = ["architecture", "can_run", "default_threads", "features", "target"]
-
 #: The architectures whose code `objects.linker` can load.
 _HOSTS = ("x86_64", "aarch64")
 

@@ -19,8 +19,6 @@ from typing import NamedTuple
 from treadle.system import machine
 from treadle.targets.gpus import CHIPS
 
-__all__ = ["amd_chips", "chip", "driver_libraries", "nvidia_chips", "rocm_folders", "usable_chips"]
-
 #: The second is WSL2's, which a container's loader may not know.
 CUDA_LIBRARIES = "libcuda.so.1", "/usr/lib/wsl/lib/libcuda.so.1"
 _HIP_LIBRARIES = tuple(f"libamdhip64.so{version}" for version in ("", ".7", ".6", ".5"))

@@ -13,8 +13,6 @@ from treadle.ir.dtypes import DType
 from treadle.ir.index import Index
 from treadle.ir.nodes import Type
 
-__all__ = ["INSTRUCTIONS", "Layout", "MatrixInstruction", "accumulator_of", "instructions_of"]
-
 
 @dataclass(frozen=True)
 class Layout:

@@ -10,8 +10,6 @@ from treadle.targets import gpus, host, installed
 from treadle.targets.processors import AARCH64, ARCHITECTURES, RISCV64, VE, X86_64, Architecture
 from treadle.targets.target import Target
 
-__all__ = ["host_target", "list_targets", "parse_target"]
-
 #: The architecture, the processor, and any further features.
 _SHORT_NAMES: dict[str, tuple[Architecture, str, *tuple[str, ...]]] = {
     "x86-64-v2": (X86_64, "x86-64-v2"),

@@ -12,20 +12,6 @@ from typing import NamedTuple
 
 from treadle.targets.target import Target
 
-__all__ = [
-    "AARCH64",
-    "ARCHITECTURES",
-    "PACKED_MULTIPLY_ADD",
-    "RISCV64",
-    "VE",
-    "X86_64",
-    "Architecture",
-    "Feature",
-    "Processor",
-    "Toolchain",
-    "architecture_of",
-]
-
 
 @dataclass(frozen=True)
 class Feature:

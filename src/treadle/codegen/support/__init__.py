@@ -10,8 +10,6 @@ from treadle.codegen.support import context, memory, pool, signals, teams
 from treadle.ir.nodes import Function
 from treadle.targets import Target
 
-__all__ = ["support_functions"]
-
 
 @cache
 def support_functions(target: Target) -> tuple[Function, ...]:

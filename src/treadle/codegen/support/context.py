@@ -10,8 +10,6 @@ from treadle.ir import expr as ex
 from treadle.ir.abi import Context
 from treadle.ir.index import Index
 
-__all__ = ["ROUTINES"]
-
 _TABLE = {
     Context.PARALLEL_FOR: pool.parallel_for,
     Context.RESERVE: memory.reserve,

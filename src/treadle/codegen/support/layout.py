@@ -4,20 +4,6 @@ import enum
 
 from treadle.ir import abi
 
-__all__ = [
-    "LINE",
-    "MOST_TEAMS",
-    "SPARES",
-    "Block",
-    "Call",
-    "Pool",
-    "Runtime",
-    "Share",
-    "Shelf",
-    "Team",
-    "Worker",
-]
-
 #: Words that keep two fields out of one cache line, and out of a pair that is fetched together.
 LINE = 16
 

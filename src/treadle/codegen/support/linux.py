@@ -9,22 +9,6 @@ from treadle.ir.index import Index
 from treadle.ir.nodes import Expr
 from treadle.targets.processors import architecture_of
 
-__all__ = [
-    "advise_huge_pages",
-    "join_thread",
-    "map_zeros",
-    "nanoseconds",
-    "pause",
-    "process_id",
-    "processors",
-    "sleep_while",
-    "start_thread",
-    "this_thread",
-    "unmap",
-    "wake",
-    "yield_processor",
-]
-
 _FUTEX_WAIT_PRIVATE = 128
 _FUTEX_WAKE_PRIVATE = 129
 _CLOCK_MONOTONIC = 1

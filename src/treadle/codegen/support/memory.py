@@ -15,19 +15,6 @@ from treadle.ir import index as ix
 from treadle.ir.index import Index
 from treadle.targets.processors import architecture_of
 
-__all__ = [
-    "HEADER",
-    "ROUTINES",
-    "allocate",
-    "copy",
-    "free",
-    "free_spares",
-    "release",
-    "reserve",
-    "ring_of",
-    "unlink",
-]
-
 HEADER = abi.ALIGNMENT
 _HUGE_PAGE = 2 << 20
 #: A multiple of every page size.

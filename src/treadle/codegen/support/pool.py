@@ -27,8 +27,6 @@ from treadle.ir import index as ix
 from treadle.ir.index import Index
 from treadle.ir.nodes import Expr
 
-__all__ = ["ROUTINES", "parallel_for"]
-
 #: A share's word has these digits, each as its place and its base: the start and the end of the
 #: unclaimed tasks, the number before that of the launch's first worker, and its count of workers.
 _START, _END = (1, 1 << 20), (1 << 20, 1 << 20)

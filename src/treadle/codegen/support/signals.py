@@ -16,8 +16,6 @@ from treadle.ir import expr as ex
 from treadle.ir.abi import Context, Interpreter
 from treadle.ir.index import Index
 
-__all__ = ["poll", "without_lock"]
-
 #: Python's lock takes 5 ms to get from a busy thread, which is then a small part of the time.
 _INTERVAL_NANOSECONDS = 200_000_000
 

@@ -14,8 +14,6 @@ from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir.index import Index
 
-__all__ = ["ROUTINES", "current_pool", "disband", "gather", "stop", "team_at", "wake", "worker_at"]
-
 
 def team_at(pool: Index, number: Index) -> Index:
     return pool + (number * Team.WORDS.value + Pool.FIRST_TEAM) * WORD

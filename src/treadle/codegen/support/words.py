@@ -17,8 +17,6 @@ from treadle.ir.index import Index, Symbol
 from treadle.ir.nodes import I64, Expr
 from treadle.targets import Target
 
-__all__ = ["WORD", "Routine", "WordBuilder", "eq", "lt", "ne", "routine"]
-
 WORD = 8
 
 

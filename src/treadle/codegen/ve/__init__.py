@@ -20,8 +20,6 @@ from treadle.ir import traverse
 from treadle.ir.nodes import Function
 from treadle.targets.target import MathMode, Target
 
-__all__ = ["legalize_for_ve"]
-
 
 def legalize_for_ve(function: Function, target: Target, math: MathMode) -> Function:
     # Flattened first too, since splitting leaves whole a vector whose bits are regrouped.

@@ -15,8 +15,6 @@ from treadle.ir import traverse
 from treadle.ir.builder import Builder
 from treadle.ir.nodes import Block, Expr, Function, Stmt, Var
 
-__all__ = ["flatten"]
-
 _PATTERNS = ir.Const | ir.Splat | ir.FromIndex | ir.ActiveLanes
 
 

@@ -15,8 +15,6 @@ from treadle.ir import traverse
 from treadle.ir.index import Index, Symbol
 from treadle.ir.nodes import Block, Expr, Function, Stmt, Var
 
-__all__ = ["Guard", "Lengths"]
-
 
 class Guard(NamedTuple):
     """A mask, taken apart. A lane is on if it is below `length`, and all the rest are true."""

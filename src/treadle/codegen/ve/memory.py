@@ -13,8 +13,6 @@ from treadle.ir.dtypes import DType
 from treadle.ir.index import Index
 from treadle.ir.nodes import Expr, Var
 
-__all__ = ["Memory", "Place"]
-
 _WORD = 8
 #: The endings of the instructions that load and store a dtype. None moves fewer than 4 bytes.
 _ENDINGS = {

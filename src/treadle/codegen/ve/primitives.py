@@ -13,8 +13,6 @@ from treadle.ir import nodes as ir
 from treadle.ir.dtypes import DType
 from treadle.ir.nodes import Expr
 
-__all__ = ["in_primitives"]
-
 
 def in_primitives(node: Expr, may_fuse: bool) -> Expr:
     """A rule for `traverse.rewrite`."""

@@ -16,8 +16,6 @@ from treadle.ir import traverse
 from treadle.ir.dtypes import DType
 from treadle.ir.nodes import Block, Expr, Function, Stmt, Var
 
-__all__ = ["fit_registers"]
-
 #: Registers that are left for LLVM's own copies, and for one instruction's reloaded operands.
 _RESERVED = 8
 #: And these for what a basic block defines, so that blocks need not be very short.

@@ -17,8 +17,6 @@ from treadle.ir.index import Index
 from treadle.ir.nodes import Block, Expr, Function, Stmt, Var
 from treadle.ir.operations import identity
 
-__all__ = ["select_instructions"]
-
 #: In place of an extent that a launch does not know.
 _NO_EXTENT = -1
 _SIGN = 1 << 63

@@ -18,8 +18,6 @@ from treadle.ir.dtypes import DType
 from treadle.ir.expr import Operand
 from treadle.ir.nodes import I64, Expr, Type, Var
 
-__all__ = ["LANES", "MASK", "PREFIX", "REGISTER", "Unit", "lane_bits", "lane_value"]
-
 LANES = 256
 REGISTER, MASK = Type(DType.f64, LANES), Type(DType.bool_, LANES)
 PREFIX = "llvm.ve.vl."

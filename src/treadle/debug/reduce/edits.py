@@ -12,8 +12,6 @@ from treadle.ir import traverse
 from treadle.ir.index import Index, IndexExpr, Symbol
 from treadle.ir.nodes import Block, Expr, Function, Stmt, Var
 
-__all__ = ["EDITS", "Edit"]
-
 
 class Edit(NamedTuple):
     parts: Callable[[Function], list[Any]]

@@ -12,8 +12,6 @@ from pathlib import Path
 
 from treadle.errors import CompileFailure, Error, InputError
 
-__all__ = ["Command", "fault_of", "gist"]
-
 #: A candidate may take this many times as long as the original, and some seconds more.
 _PATIENCE, _GRACE_SECONDS = 10, 10.0
 

@@ -22,8 +22,6 @@ from treadle.ir.verifier import verify, verify_calls
 from treadle.runtime.families import runs_here
 from treadle.targets import MathMode
 
-__all__ = ["ReducedLoops", "reduce_loops"]
-
 Functions = Sequence[Function]
 
 

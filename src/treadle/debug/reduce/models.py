@@ -25,8 +25,6 @@ from treadle.module import Module
 from treadle.plan.program import describe
 from treadle.runtime.families import runs_here
 
-__all__ = ["ModelReducer", "ReducedModel"]
-
 
 @dataclass(frozen=True)
 class ReducedModel:

@@ -14,8 +14,6 @@ from treadle.graph import nodes as g
 from treadle.graph.evaluator import evaluate
 from treadle.ir.dtypes import Array
 
-__all__ = ["Pieces"]
-
 
 class Pieces:
     """Of a model whose tensors hold their own data."""

@@ -9,8 +9,6 @@ from treadle.gemm.formats import config, document
 from treadle.gemm.formats.logic import read_logic
 from treadle.gemm.formats.source import Source
 
-__all__ = ["read_source"]
-
 
 def read_source(path: Path) -> Source:
     try:

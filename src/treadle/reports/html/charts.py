@@ -10,8 +10,6 @@ from treadle.ir.program import ArenaMap
 from treadle.reports.html.facts import Launch, Roofs
 from treadle.reports.html.markup import Markup, element, quantity
 
-__all__ = ["arena", "edges", "roofline"]
-
 #: Makes a drawing the link to a launch's kernel, in that kernel's colour and with a tooltip.
 Link = Callable[[int, Markup, str], Markup]
 

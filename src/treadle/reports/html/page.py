@@ -12,8 +12,6 @@ from treadle.reports.html import charts
 from treadle.reports.html.facts import Facts, Launch
 from treadle.reports.html.markup import Markup, element, quantity
 
-__all__ = ["render"]
-
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
     '<meta http-equiv="Content-Security-Policy" '

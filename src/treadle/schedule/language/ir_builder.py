@@ -29,8 +29,6 @@ from treadle.schedule.terms import (
     type_name,
 )
 
-__all__ = ["IRBuilder", "create"]
-
 LOOP_KINDS = ("serial", "parallel", "vectorize", "unroll")
 
 

@@ -11,8 +11,6 @@ from typing import TypeAlias
 
 from treadle.system.calls import after_fork
 
-__all__ = ["run_all"]
-
 #: A job, and what to call when it has ended.
 _Inbox: TypeAlias = "SimpleQueue[tuple[Callable[[], object], Callable[[], None]]]"
 

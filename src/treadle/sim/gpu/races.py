@@ -15,8 +15,6 @@ from treadle.sim.gpu import scheduler, traffic
 from treadle.sim.gpu.records import Cause, Core, Fault, Region, Scope, Site, Thread
 from treadle.sim.llvm.accesses import Kind
 
-__all__ = ["CELL_BYTES", "ROUTINES", "observe"]
-
 CELL_BYTES = WORD * len(Kind)
 
 #: A stamp is three digits in this base: the epoch, one more than the second thread, the first.

@@ -15,8 +15,6 @@ from treadle.sim.gpu.records import EXIT, MAILBOX_BYTES, Cause, Core, Fault, Thr
 from treadle.sim.llvm import stacks
 from treadle.sim.llvm.rewriter import POISON
 
-__all__ = ["ROUTINES", "barrier", "exchange", "fail", "fail_at", "meet", "run"]
-
 _THREAD_BYTES = WORD * Thread.WORDS.value
 
 

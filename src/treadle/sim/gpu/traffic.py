@@ -16,8 +16,6 @@ from treadle.sim.gpu.records import Core, Scope, Site, Tally, Thread
 from treadle.sim.llvm.accesses import Kind
 from treadle.targets import families
 
-__all__ = ["BUCKETS", "CAPACITY", "ROUTINES", "WIDE_LOAD_ORDERS", "Request", "note", "settle"]
-
 #: With more requests than this between two barriers, a wave's lanes are judged apart.
 CAPACITY = 1 << 18
 BUCKETS = 1 << 16

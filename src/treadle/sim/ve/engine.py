@@ -24,8 +24,6 @@ from treadle.sim.ve.state import State, Tally
 from treadle.system.calls import c_function
 from treadle.targets import host
 
-__all__ = ["VectorEngine"]
-
 _VERBS = {Kind.LOAD: "loads", Kind.STORE: "stores", Kind.ATOMIC: "changes"}
 
 

@@ -28,8 +28,6 @@ from treadle.sim.ve.instructions import LANES
 from treadle.sim.ve.registers import assign_places, edges_of, is_register
 from treadle.sim.ve.state import Tally
 
-__all__ = ["HostFunction", "Site", "rewrite_function"]
-
 _PREFIX = "llvm.ve.vl."
 _REGISTER_BYTES = 8 * LANES
 _COUNTERS = Tally.INSTRUCTIONS, Tally.LANES, Tally.VECTOR_FLOPS, Tally.SCALAR_FLOPS

@@ -25,8 +25,6 @@ from treadle.ir.nodes import Expr, Function, Type
 from treadle.ir.operations import identity
 from treadle.targets import host
 
-__all__ = ["COPY", "LANES", "NO_FAULT", "access_width", "flops_per_lane", "host_function"]
-
 LANES = 256
 #: Not an instruction: it moves a register where control flow joins.
 COPY = "copy.vv"

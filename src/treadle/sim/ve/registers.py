@@ -8,8 +8,6 @@ from collections import defaultdict
 
 from treadle.sim.llvm.text import Function, Instruction, split
 
-__all__ = ["assign_places", "edges_of", "is_register"]
-
 _LOCAL = re.compile(r"%[\w.]+")
 
 

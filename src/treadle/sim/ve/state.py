@@ -12,8 +12,6 @@ from treadle.ir.abi import Context
 from treadle.ir.index import Index
 from treadle.targets import host
 
-__all__ = ["ROUTINES", "STATE", "UNBOUNDED", "State", "Tally", "state_module"]
-
 STATE = "treadle_sim_ve_state"
 #: The size of the buffer that starts at address 0, and stands for one that is not known.
 UNBOUNDED = 1 << 62
