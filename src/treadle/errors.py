@@ -53,3 +53,12 @@ class CompileFailure(InternalError):
 def whence(source: str) -> str:
     """What follows a kernel's name in a message: the node or the line that it came from, if any."""
     return f" (from {source})" if source else ""
+
+
+def visible(text: str) -> str:
+    """With escapes for what is not printable, so that a name cannot command a terminal."""
+    return (
+        text
+        if text.isprintable()
+        else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    )

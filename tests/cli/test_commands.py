@@ -165,13 +165,6 @@ def test_targets_and_version(treadle):
     assert re.fullmatch(r"treadle \d\S*\n", treadle("--version").out)
 
 
-def test_help_imports_nothing_heavy():
-    command = [sys.executable, "-X", "importtime", "-m", "treadle", "run", "--help"]
-    result = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "--print-time" in result.stdout
-    assert not re.search(r"\| +(numpy|onnx|llvmlite)$", result.stderr, re.MULTILINE)
-
-
 def test_a_terminal_shows_progress(tmp_path):
     ours, theirs = pty.openpty()
     environment = os.environ | {"TERM": "xterm", "TREADLE_CACHE_DIR": str(tmp_path / "cache")}

@@ -3,7 +3,6 @@
 import os
 import pty
 import re
-import resource
 import subprocess
 import sys
 from contextlib import suppress
@@ -66,13 +65,11 @@ def test_bash_completes_commands_and_flags(tmp_path):
     assert result.stdout.split() == ["compile", "--print-time"], result.stderr
 
 
-def test_help_is_quick():
-    """By the processor's time, which other work on the machine changes least."""
-
-    def seconds():
-        before = resource.getrusage(resource.RUSAGE_CHILDREN)
-        subprocess.run([*TREADLE, "--help"], capture_output=True, check=True)
-        after = resource.getrusage(resource.RUSAGE_CHILDREN)
-        return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
-
-    assert any(seconds() < 0.3 for _ in range(5))
+@pytest.mark.parametrize("command", [[], ["run"], ["gemm", "build"]])
+def test_help_imports_no_compiler_and_no_heavy_library(command):
+    arguments = [sys.executable, "-X", "importtime", *TREADLE[1:], *command, "--help"]
+    done = subprocess.run(arguments, capture_output=True, text=True, check=True)
+    imported = set(re.findall(r"^import time:.*\| +([\w.]+)$", done.stderr, re.M))
+    parts = {name.split(".")[1] for name in imported if name.startswith("treadle.")}
+    assert parts == {"cli", "data", "errors"}
+    assert imported.isdisjoint(["numpy", "llvmlite", "onnx", "torch", "yaml", "rich"])

@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from treadle.cli.run import _print_top
 from treadle.data.arrays import read_arrays, write_arrays
 from treadle.data.inputs import example_inputs
 from treadle.data.shapes import parse_input_shapes
@@ -13,7 +14,6 @@ from treadle.debug.check import relative_error
 from treadle.errors import Error, InputError
 from treadle.ir.dtypes import DType
 from treadle.ir.program import TensorInfo
-from treadle.reports.top import top_values
 
 TEXT = [
     TensorInfo(name, DType.i64, ("batch", "tokens"))
@@ -123,5 +123,6 @@ def test_relative_error(actual, expected, error):
     assert relative_error(np.array(actual), np.array(expected)) == error
 
 
-def test_top_values_are_of_the_first_item():
-    assert top_values(np.array([[1, 5, math.nan, 3], [9, 9, 9, 9]]), 2) == [(1, 5), (3, 3)]
+def test_top_values_are_of_the_first_item(capsys):
+    _print_top(np.array([[1, 5, math.nan, 3], [9, 9, 9, 9]]), 2)
+    assert capsys.readouterr().out.split() == ["Index", "Value", "1", "5", "3", "3"]

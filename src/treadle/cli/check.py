@@ -19,40 +19,32 @@ if TYPE_CHECKING:
     from treadle.driver.options import Options
 
 
+@options.spread
 def command(
     model: options.ModelOrLoops,
-    target: options.Target = None,
-    input_shapes: options.InputShapes = None,
-    precision: options.Precision = None,
-    math: options.Math = None,
-    no_vectorize: options.NoVectorize = False,
-    debug: options.Debug = False,
-    disabled_pass: options.DisabledPass = None,
-    device: options.Device = None,
-    threads: options.Threads = None,
-    inputs: options.Inputs = None,
-    fill_mode: options.FillMode = "random",
+    flags: options.Flags,
+    running: options.Running,
     tolerance: options.Tolerance = None,
 ) -> None:
     """Compare a compiled model with the NumPy evaluator, and name the first kernel that differs."""
     from treadle.cli import steps
+    from treadle.data.given import read_given
     from treadle.debug.check import check, tolerance_for
     from treadle.debug.locate import diagnose
     from treadle.frontends.source import is_loop_ir, open_source
     from treadle.module import Module
 
-    shapes, given = steps.read_shapes(input_shapes), steps.read_inputs(inputs)
-    flags = steps.Flags(target, precision, math, no_vectorize, debug, disabled_pass)
-    chosen = flags.options(shapes, device)
-    tolerance, device = tolerance_for(precision, tolerance), _device_for(chosen, device)
+    chosen, given = steps.options_of(flags, running.device), read_given(running.inputs)
+    tolerance = tolerance_for(flags.precision, tolerance)
+    device, threads = _device_for(chosen, running.device), running.threads
     if is_loop_ir(model):
         _check_loops(model, chosen, device, tolerance)
         return
     source = open_source(model)
     build, chosen = steps.compile_for_inputs(source, chosen, given)
     module = Module(build.artifact, threads, device)
-    arrays = steps.complete_inputs(module, given, shapes, fill_mode)
-    outputs = check(module, source.load(shapes, chosen.binding), arrays, tolerance)
+    arrays = steps.complete_inputs(module, given, flags, running.fill_mode)
+    outputs = check(module, source.load(flags.shapes, chosen.binding), arrays, tolerance)
 
     matches = _print_table("Output", outputs)
     if not matches or any(output.has_nan for output in outputs):

@@ -24,10 +24,10 @@ if TYPE_CHECKING:
 _DUMPS = ("graph", "ir", "ll", "asm")
 
 
+@options.spread
 def command(
     model: options.ModelOrLoops,
-    target: options.Target = None,
-    input_shapes: options.InputShapes = None,
+    flags: options.Flags,
     output: Annotated[
         Path,
         Option("--output", "-o", metavar="OUT", help="An artifact, or a C library: .so or .a."),
@@ -36,11 +36,6 @@ def command(
         str,
         Option(metavar="FORMS", help=f"Also write OUT.FORM for each of: {','.join(_DUMPS)}."),
     ] = "",
-    precision: options.Precision = None,
-    math: options.Math = None,
-    no_vectorize: options.NoVectorize = False,
-    debug: options.Debug = False,
-    no_bounds_checks: options.NoBoundsChecks = False,
     tuning_records: Annotated[
         Path | None, Option(metavar="FILE", help="Use the choices that `treadle tune` found.")
     ] = None,
@@ -48,7 +43,6 @@ def command(
         str | None,
         Option(metavar="CC", help="The C compiler that links a library.", show_default="ld.lld"),
     ] = None,
-    disabled_pass: options.DisabledPass = None,
     print_ir_after: Annotated[
         list[str] | None,
         Option(metavar="PASSES", help="Print the program after these passes, or after `all`."),
@@ -70,7 +64,12 @@ def command(
     from treadle.frontends.source import is_loop_ir
     from treadle.module import OTHER_FORMAT, Module
 
-    forms, shapes = _read_forms(dump_code), steps.read_shapes(input_shapes)
+    forms = steps.read_names([dump_code])
+    if unknown := [form for form in forms if form not in _DUMPS]:
+        raise InputError(
+            f"--dump-code has no form named {', '.join(map(repr, unknown))}",
+            f"Choose from: {', '.join(_DUMPS)}",
+        )
     steps.refuse_to_overwrite(output, model)
     for form in forms:
         steps.refuse_to_overwrite(Path(f"{output}.{form}"), model, "--dump-code")
@@ -88,10 +87,7 @@ def command(
             f"{model} is loop IR, which has no graph and no entry for a library",
             "Give -o a name such as kernel.trd, and --dump-code any of ir, ll and asm.",
         )
-    flags = steps.Flags(
-        target, precision, math, no_vectorize, debug, disabled_pass, no_bounds_checks
-    )
-    chosen = with_records(flags.options(shapes), tuning_records)
+    chosen = with_records(steps.options_of(flags), tuning_records)
     after = steps.read_names(print_ir_after) or ["kernels"] * (kernel is not None)
     listing = _listing(after, kernel, chosen) if after or print_pass_times else None
     build = _build(model, chosen, forms, listing)
@@ -165,13 +161,3 @@ def _print_times(listing: Listing) -> None:
     rows.append(("total", f"{ours:.1f}", f"{theirs:.1f}"))
     say("")
     say_table(("Pass", "ms", "ms in workers"), rows, "<>>")
-
-
-def _read_forms(text: str) -> list[str]:
-    forms = list(dict.fromkeys(text.replace(",", " ").split()))
-    if unknown := [form for form in forms if form not in _DUMPS]:
-        raise InputError(
-            f"--dump-code has no form named {', '.join(map(repr, unknown))}",
-            f"Choose from: {', '.join(_DUMPS)}",
-        )
-    return forms

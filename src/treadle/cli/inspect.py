@@ -23,13 +23,11 @@ _RESOURCES = {
 }
 
 
+@options.spread
 def command(
     model: options.ModelOrArtifact,
-    target: options.Target = None,
-    input_shapes: options.InputShapes = None,
-    precision: options.Precision = None,
-    math: options.Math = None,
-    disabled_pass: options.DisabledPass = None,
+    flags: options.Flags,
+    running: options.Running,
     as_json: Annotated[bool, Option("--json", help="Print JSON in place of tables.")] = False,
     launches: Annotated[
         bool, Option("--launches", help="Trace one run on a GPU, as JSON.")
@@ -38,15 +36,11 @@ def command(
         Path | None,
         Option(metavar="FILE", help="Run the model, and write a report as one web page."),
     ] = None,
-    device: options.Device = None,
-    threads: options.Threads = None,
-    inputs: options.Inputs = None,
-    fill_mode: options.FillMode = "random",
 ) -> None:
     """Show a model's inputs, outputs, operators, kernels and memory, or trace its launches."""
     from treadle.artifact.files import saving
     from treadle.cli import steps
-    from treadle.data.given import fit
+    from treadle.data.given import fit, read_given
     from treadle.data.inputs import example_inputs
     from treadle.frontends.source import open_source
     from treadle.reports.describe import describe
@@ -55,20 +49,19 @@ def command(
 
     if html and (as_json or launches):
         raise InputError("--html writes a page, and prints no JSON", "Ask for one or the other.")
-    shapes, given = steps.read_shapes(input_shapes), steps.read_inputs(inputs)
-    flags = steps.Flags(target, precision, math, disabled_pass=disabled_pass)
+    given, device, threads = read_given(running.inputs), running.device, running.threads
     if html:
         from treadle.reports import html as page
 
         steps.refuse_to_overwrite(html, model, "--html")
         listings = page.Listings()
     if html and not steps.is_artifact(model):
-        source, chosen = open_source(model), flags.options(shapes)
+        source, chosen = open_source(model), steps.options_of(flags)
         artifact = steps.compile_source(source, chosen, ["asm"], listings.watch).artifact
     else:
-        artifact = steps.open_or_compile(model, flags, shapes, device, given)
+        artifact = steps.open_or_compile(model, flags, device, given)
     infos = artifact.manifest.inputs
-    arrays = example_inputs(infos, fit(given, infos)[0], shapes, fill_mode).arrays
+    arrays = example_inputs(infos, fit(given, infos)[0], flags.shapes, running.fill_mode).arrays
 
     if html:
         facts = page.gather(steps.label(model), artifact, arrays, listings.code, threads, device)

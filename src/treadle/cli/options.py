@@ -1,10 +1,14 @@
 """The arguments that several commands share."""
 
-from __future__ import annotations
-
-from typing import Annotated, Literal
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass
+from functools import wraps
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
+
+from treadle.data.shapes import parse_input_shapes
 
 ModelOrLoops = Annotated[
     str,
@@ -47,18 +51,6 @@ Math = Annotated[
         show_default="default",
     ),
 ]
-NoVectorize = Annotated[bool, Option("--no-vectorize", help="Generate scalar code.")]
-Debug = Annotated[
-    bool,
-    Option("--debug", help="Check bounds, trace the kernels, and give gdb and perf their names."),
-]
-NoBoundsChecks = Annotated[
-    bool, Option("--no-bounds-checks", help="Take MLIR's loads and stores to be in bounds.")
-]
-DisabledPass = Annotated[
-    list[str] | None,
-    Option(metavar="PASSES", help="Leave out these optimizations, as in winograd,fold-affine."),
-]
 Tolerance = Annotated[
     float | None,
     Option(
@@ -77,11 +69,69 @@ Inputs = Annotated[
         help="Input arrays, in an .npz, .npy or .pb file. May be repeated.",
     ),
 ]
-FillMode = Annotated[
-    Literal["zeros", "ones", "random"],
-    Option(help="How to fill the inputs that -i does not give."),
-]
 Threads = Annotated[
     int | None,
     Option(min=1, metavar="N", help="The most threads to run on.", show_default="every core"),
 ]
+
+
+@dataclass(frozen=True)
+class Flags:
+    """Those that say how to compile. Each is None or False unless it was given."""
+
+    target: Target = None
+    input_shapes: InputShapes = None
+    precision: Precision = None
+    math: Math = None
+    no_vectorize: Annotated[bool, Option("--no-vectorize", help="Generate scalar code.")] = False
+    debug: Annotated[
+        bool,
+        Option(
+            "--debug", help="Check bounds, trace the kernels, and give gdb and perf their names."
+        ),
+    ] = False
+    no_bounds_checks: Annotated[
+        bool, Option("--no-bounds-checks", help="Take MLIR's loads and stores to be in bounds.")
+    ] = False
+    disabled_pass: Annotated[
+        list[str] | None,
+        Option(metavar="PASSES", help="Leave out these optimizations, as in winograd,fold-affine."),
+    ] = None
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return parse_input_shapes(" ".join(self.input_shapes or ()))
+
+
+@dataclass(frozen=True)
+class Running:
+    """Those that say where to run, and on what."""
+
+    device: Device = None
+    threads: Threads = None
+    inputs: Inputs = None
+    fill_mode: Annotated[
+        Literal["zeros", "ones", "random"],
+        Option(help="How to fill the inputs that -i does not give."),
+    ] = "random"
+
+
+def spread(command: Callable[..., None]) -> Callable[..., None]:
+    """Typer wants a parameter for each option, so each group of them is spread into its fields."""
+    groups: dict[str, Any] = {}
+    parameters: list[inspect.Parameter] = []
+    for name, each in inspect.signature(command, eval_str=True).parameters.items():
+        if is_dataclass(each.annotation):
+            groups[name] = each.annotation
+        parameters += (
+            inspect.signature(groups[name]).parameters.values() if name in groups else [each]
+        )
+
+    @wraps(command)
+    def gathered(**given: Any) -> None:
+        for name, group in groups.items():
+            given[name] = group(**{each.name: given.pop(each.name) for each in fields(group)})
+        command(**given)
+
+    gathered.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return gathered

@@ -14,8 +14,11 @@ from treadle.cli.terminal import count, say
 from treadle.errors import InputError
 
 
+@options.spread
 def command(
     model: options.ModelOrLoops,
+    flags: options.Flags,
+    running: options.Running,
     output: Annotated[
         Path | None,
         Option(
@@ -30,23 +33,13 @@ def command(
             show_default="a compile error or a mismatch",
         ),
     ] = None,
-    target: options.Target = None,
-    input_shapes: options.InputShapes = None,
-    precision: options.Precision = None,
-    math: options.Math = None,
-    no_vectorize: options.NoVectorize = False,
-    debug: options.Debug = False,
-    disabled_pass: options.DisabledPass = None,
-    device: options.Device = None,
-    threads: options.Threads = None,
-    inputs: options.Inputs = None,
-    fill_mode: options.FillMode = "random",
     tolerance: options.Tolerance = None,
 ) -> None:
     """Shrink a failing model or loop-IR file to a small one that fails in the same way."""
     from treadle.artifact.files import saving, writable
     from treadle.cli import steps
     from treadle.data.arrays import write_arrays
+    from treadle.data.given import read_given
     from treadle.debug.check import tolerance_for
     from treadle.debug.loop_files import read_functions
     from treadle.debug.reduce.faults import Command
@@ -54,17 +47,16 @@ def command(
     from treadle.debug.reduce.models import ModelReducer
     from treadle.frontends.source import is_loop_ir, open_source
 
-    is_loops, shapes = is_loop_ir(model), steps.read_shapes(input_shapes)
+    is_loops, device = is_loop_ir(model), running.device
     output = output or Path("reduced.tir" if is_loops else "reduced.onnx")
     steps.refuse_to_overwrite(output, model)
     endings = (".tir", ".ir") if is_loops else (".onnx", ".pb")
     steps.refuse_other_ending(output, endings, f"End the name in {endings[0]}.")
     if not writable(output).parent.is_dir():
         raise InputError(f"cannot write {output}: its folder does not exist", "Make it first.")
-    flags = steps.Flags(target, precision, math, no_vectorize, debug, disabled_pass)
-    chosen = flags.options(shapes, device)
+    chosen = steps.options_of(flags, device)
     judge = None if test is None else Command(test)
-    tolerance = tolerance_for(precision, tolerance)
+    tolerance = tolerance_for(flags.precision, tolerance)
 
     if is_loops:
         loops = reduce_loops(read_functions(model), chosen, judge, device, tolerance, _note("line"))
@@ -76,8 +68,8 @@ def command(
         say(f"The fault: {loops.fault}", f"Reduced {model} to {lines}: {output}")
         return
 
-    reducer = ModelReducer(chosen, judge, device, threads, tolerance, fill_mode)
-    reduced = reducer.reduce(open_source(model), steps.read_inputs(inputs), _note("node"))
+    reducer = ModelReducer(chosen, judge, device, running.threads, tolerance, running.fill_mode)
+    reduced = reducer.reduce(open_source(model), read_given(running.inputs), _note("node"))
     if reduced is None:
         raise _no_fault(model, test)
     with saving(output) as file:

@@ -23,26 +23,17 @@ if TYPE_CHECKING:
     from treadle.runtime.timing import Timing
 
 
+@options.spread
 def command(
     model: options.ModelOrArtifact,
+    flags: options.Flags,
+    running: options.Running,
     entry: Annotated[
         str | None,
         Option(
             metavar="NAME", help="The MLIR function to run.", show_default="the only one, or main"
         ),
     ] = None,
-    target: options.Target = None,
-    input_shapes: options.InputShapes = None,
-    precision: options.Precision = None,
-    math: options.Math = None,
-    no_vectorize: options.NoVectorize = False,
-    debug: options.Debug = False,
-    no_bounds_checks: options.NoBoundsChecks = False,
-    disabled_pass: options.DisabledPass = None,
-    device: options.Device = None,
-    threads: options.Threads = None,
-    inputs: options.Inputs = None,
-    fill_mode: options.FillMode = "random",
     outputs: Annotated[
         Path | None,
         Option(
@@ -70,25 +61,20 @@ def command(
     from treadle.cli import steps
     from treadle.data.arrays import write_arrays
     from treadle.data.calls import choose_function, example_arguments
-    from treadle.frontends.mlir.text import is_mlir
+    from treadle.data.given import read_given
     from treadle.measure.timing import place_of, time_runs
     from treadle.module import Module
     from treadle.runtime.families import LAUNCHERS, is_simulator
 
-    shapes, given = steps.read_shapes(input_shapes), steps.read_inputs(inputs)
+    given, device, fill_mode = read_given(running.inputs), running.device, running.fill_mode
     if outputs:
         steps.refuse_to_overwrite(outputs, model)
         steps.refuse_other_ending(outputs, [".npz"], "End the name in .npz.")
     if trace:
         steps.refuse_to_overwrite(trace, model, "--trace")
     profile = profile or trace is not None
-    # An MLIR file's types fix its shapes, so there the flag only sizes made-up arrays.
-    fixed = {} if is_mlir(model) else shapes
-    flags = steps.Flags(
-        target, precision, math, no_vectorize, debug, disabled_pass, no_bounds_checks
-    )
-    artifact = steps.open_or_compile(model, flags, fixed, device, given)
-    module = Module(artifact, threads, device)
+    artifact = steps.open_or_compile(model, flags, device, given)
+    module = Module(artifact, running.threads, device)
     launcher = LAUNCHERS[module.target.family]
     is_counted = (device or launcher.devices[0]) == launcher.counting_device
 
@@ -98,13 +84,13 @@ def command(
             raise InputError(
                 "--profile times a model's kernels", "For a function, use --print-time."
             )
-        arguments, made, notices = example_arguments(function, given, shapes, fill_mode)
+        arguments, made, notices = example_arguments(function, given, flags.shapes, fill_mode)
         say(*notices)
         steps.report_inputs(made, fill_mode)
         run: Callable[[], object] = partial(module.call, function.name, *arguments)
         arrays, results = made.arrays, _call_results(function, arguments, run())
     else:
-        arrays = steps.complete_inputs(module, given, shapes, fill_mode)
+        arrays = steps.complete_inputs(module, given, flags, fill_mode)
         run, results = partial(module.run, arrays), module.run(arrays)
         _print_outputs(results)
     if outputs:
@@ -154,9 +140,9 @@ def _print_outputs(results: dict[str, Array]) -> None:
 
 
 def _print_top(scores: Array, number: int) -> None:
-    from treadle.reports.top import top_values
-
-    rows = [(str(index), f"{value:.6g}") for index, value in top_values(scores, number)]
+    """The largest values of the first item of a batch, with their indices in row-major order."""
+    values = (scores[:1] if scores.ndim > 1 else scores).astype("float64").ravel()
+    rows = [(str(i), f"{values[i]:.6g}") for i in (-values).argsort(kind="stable")[:number]]
     say("")
     say_table(("Index", "Value"), rows, ">>")
 

@@ -5,15 +5,16 @@ from __future__ import annotations
 import os
 import zipfile
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from treadle.artifact import Artifact
+from treadle.cli.options import Flags
 from treadle.cli.terminal import progress_bar, say
-from treadle.data.given import Given, fit, read_given
+from treadle.data.given import Given, fit
 from treadle.data.inputs import example_inputs
-from treadle.data.shapes import format_shape, parse_input_shapes
+from treadle.data.shapes import format_shape
 from treadle.errors import InputError
 from treadle.frontends.binding import Binding, UnboundInputError
 from treadle.frontends.mlir.text import is_mlir
@@ -29,20 +30,10 @@ if TYPE_CHECKING:
     from treadle.ir.dtypes import Array
     from treadle.ir.pass_runner import Watch
     from treadle.module import Module
-    from treadle.targets import MathMode
 
-Shapes = dict[str, tuple[int, ...]]
 
 #: Of the formats that the commands read and write.
 _ENDINGS = frozenset((".onnx", ".mlir", ".tir", ".ir", ".trd", ".npz", ".npy", ".pb", ".json"))
-
-
-def read_shapes(flags: list[str] | None) -> Shapes:
-    return parse_input_shapes(" ".join(flags or ()))
-
-
-def read_inputs(flags: list[str] | None) -> Given:
-    return read_given(flags or ())
 
 
 def read_names(flags: list[str] | None) -> list[str]:
@@ -50,36 +41,24 @@ def read_names(flags: list[str] | None) -> list[str]:
     return list(dict.fromkeys(" ".join(flags or ()).replace(",", " ").split()))
 
 
-@dataclass(frozen=True)
-class Flags:
-    """Those that say how to compile. Each is None or False unless it was given."""
+def options_of(flags: Flags, device: str | None = None) -> Options:
+    """`device` is to run what is compiled."""
+    # Running an artifact needs no compiler.
+    from treadle.driver.options import Options
 
-    target: str | None
-    precision: str | None
-    math: MathMode | None
-    no_vectorize: bool = False
-    debug: bool = False
-    disabled_pass: list[str] | None = None
-    no_bounds_checks: bool = False
-
-    def options(self, shapes: Shapes, device: str | None = None) -> Options:
-        """`device` is to run what is compiled."""
-        # Running an artifact needs no compiler.
-        from treadle.driver.options import Options
-
-        target = "cpu" if self.target is None else self.target
-        if device is not None:
-            check_device(device, parse_target(target))
-        return Options(
-            target=target,
-            input_shapes=shapes,
-            precision=self.precision or "f32",
-            math=self.math or "default",
-            vectorize=not self.no_vectorize,
-            debug=self.debug,
-            bounds_checks=not self.no_bounds_checks,
-            disabled_passes=read_names(self.disabled_pass),
-        )
+    target = "cpu" if flags.target is None else flags.target
+    if device is not None:
+        check_device(device, parse_target(target))
+    return Options(
+        target=target,
+        input_shapes=flags.shapes,
+        precision=flags.precision or "f32",
+        math=flags.math or "default",
+        vectorize=not flags.no_vectorize,
+        debug=flags.debug,
+        bounds_checks=not flags.no_bounds_checks,
+        disabled_passes=read_names(flags.disabled_pass),
+    )
 
 
 def compile_source(
@@ -112,14 +91,13 @@ def compile_for_inputs(source: Source, options: Options, given: Given) -> tuple[
             binding = replace(binding, values={**binding.values, **values})
 
 
-def open_or_compile(
-    model: str, flags: Flags, shapes: Shapes, device: str | None, given: Given
-) -> Artifact:
+def open_or_compile(model: str, flags: Flags, device: str | None, given: Given) -> Artifact:
     if not is_artifact(model):
-        options = flags.options(shapes, device)
+        # An MLIR file's types fix its shapes, so there the flag only sizes made-up arrays.
+        options = options_of(replace(flags, input_shapes=None) if is_mlir(model) else flags, device)
         return compile_for_inputs(open_source(model), options, given)[0].artifact
     for name, value in vars(flags).items():
-        if value not in (None, False, []):
+        if value not in (None, False, []) and name != "input_shapes":
             flag = name.replace("_", "-")
             raise InputError(
                 f"{model} is compiled already, so --{flag} cannot change it",
@@ -129,12 +107,12 @@ def open_or_compile(
 
 
 def complete_inputs(
-    module: Module, given: Given, shapes: Shapes, fill_mode: FillMode
+    module: Module, given: Given, flags: Flags, fill_mode: FillMode
 ) -> dict[str, Array]:
     """Converts the given inputs and makes up the others, and says so."""
     arrays, notices = fit(given, module.inputs)
     say(*notices)
-    inputs = example_inputs(module.inputs, arrays, shapes, fill_mode)
+    inputs = example_inputs(module.inputs, arrays, flags.shapes, fill_mode)
     report_inputs(inputs, fill_mode)
     return inputs.arrays
 

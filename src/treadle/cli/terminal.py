@@ -7,19 +7,21 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TextIO
 
+from treadle.errors import visible
+
 
 def say(*lines: str, file: TextIO | None = None) -> None:
     stream = file or sys.stdout
     encoding = stream.encoding or "utf-8"
     for line in lines:
-        print(_visible(line).encode(encoding, "backslashreplace").decode(encoding), file=stream)
+        print(visible(line).encode(encoding, "backslashreplace").decode(encoding), file=stream)
 
 
 def say_table(header: Sequence[str], rows: Iterable[Sequence[str]], align: str) -> None:
     """`align` has a `<` or `>` for each column. Nothing wraps, so a pipe gets a line for a row."""
     from rich.cells import cell_len
 
-    table = [list(map(_visible, row)) for row in (header, *rows)]
+    table = [list(map(visible, row)) for row in (header, *rows)]
     widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
 
     def pad(cell: str, width: int, side: str) -> str:
@@ -43,7 +45,7 @@ def progress_bar() -> Iterator[Callable[[str, float], None] | None]:
     columns = BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
     with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task("reading", total=1.0)
-        yield lambda stage, done: bar.update(task, description=_visible(stage), completed=done)
+        yield lambda stage, done: bar.update(task, description=visible(stage), completed=done)
 
 
 def count(number: int, noun: str) -> str:
@@ -52,7 +54,3 @@ def count(number: int, noun: str) -> str:
 
 def megabytes(size: int) -> str:
     return f"{size / 1e6:,.1f} MB"
-
-
-def _visible(text: str) -> str:
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

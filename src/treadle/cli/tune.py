@@ -9,6 +9,7 @@ from typer import Option
 
 from treadle.cli import options
 from treadle.cli.terminal import count, progress_bar, say, say_table
+from treadle.data.shapes import parse_input_shapes
 
 
 def command(
@@ -35,10 +36,10 @@ def command(
     ] = None,
 ) -> None:
     """Search for a model's fastest kernels by measuring, for `compile --tuning-records`."""
-    from treadle.cli import steps
+    from treadle.data.given import read_given
     from treadle.tuning import tune
 
-    shapes, given = steps.read_shapes(input_shapes), steps.read_inputs(inputs)
+    shapes, given = parse_input_shapes(" ".join(input_shapes or ())), read_given(inputs)
     with progress_bar() as progress:
         outcome = tune(
             model,

@@ -18,10 +18,10 @@ from treadle.ir.program import TensorInfo
 Given: TypeAlias = Mapping[str | int, Array]
 
 
-def read_given(arguments: Iterable[str]) -> Given:
+def read_given(arguments: Iterable[str] | None) -> Given:
     """Each argument is `FILE` or `NAME=FILE`."""
     given: dict[str | int, Array] = {}
-    for position, argument in enumerate(arguments):
+    for position, argument in enumerate(arguments or ()):
         name, path = _split(argument)
         arrays = read_arrays(path)
         if name and len(arrays) != 1:

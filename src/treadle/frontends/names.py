@@ -1,5 +1,7 @@
 """Names that come from a model, as messages show them."""
 
+from treadle.errors import visible
+
 _MAX_NAME_LENGTH = 200
 
 
@@ -8,6 +10,4 @@ def printable(name: str | bytes) -> str:
     text = name.decode(errors="backslashreplace") if isinstance(name, bytes) else name
     if len(text) > _MAX_NAME_LENGTH:
         text = f"{text[: _MAX_NAME_LENGTH // 2]}...{text[-_MAX_NAME_LENGTH // 2 :]}"
-    if text.isprintable():
-        return text
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+    return visible(text)

@@ -24,9 +24,6 @@ from treadle.kernels.gpu import gemm
 from treadle.kernels.gpu.gemm.staging import bounded
 from treadle.targets.matrix import accumulator_of
 
-#: No device has the memory for a longer stride.
-_MAX_STRIDE = 1 << 48
-
 
 @dataclass(frozen=True)
 class PartSums:
@@ -69,7 +66,7 @@ class _Arguments:
         return self._numbers[name]
 
     def _assume(self, symbol: Symbol) -> Index:
-        most = _MAX_STRIDE if symbol.name.startswith("stride") else MAX_SIZE
+        most = ix.MOST_ELEMENTS if symbol.name.startswith("stride") else MAX_SIZE
         low, high, step = allowed_values(symbol.name, self._predicates, most)
         if low == high:
             return low

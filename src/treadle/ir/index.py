@@ -31,8 +31,10 @@ Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "tuple[tuple[Monomial, int], ...]"
 Kind: TypeAlias = Literal["floordiv", "min", "max"]
 
+#: Of a tensor, a memref or a matrix. No machine has the memory for more.
+MOST_ELEMENTS = 1 << 48
 #: A symbol with a lower bound alone counts something in memory, and is taken to be at most this.
-MOST_SIZE = 1 << 49
+MOST_SIZE = 2 * MOST_ELEMENTS
 #: A proof gives up once it has looked at this many terms, or replaced this many atoms in a row.
 PROOF_STEPS, _PROOF_DEPTH = 400, 12
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from treadle.errors import visible
 from treadle.ir import abi, bounds, traverse
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
@@ -55,7 +56,7 @@ class _Host:
     def _launch(self, b: Builder, launch: ir.Launch) -> None:
         # Equal kernels are built once, so only the launch knows which nodes this one is for.
         nodes = ", ".join(self._program.sites[launch.site].sources)
-        name = f"kernel {launch.kernel} ({_printable(nodes)})"
+        name = f"kernel {launch.kernel} ({visible(nodes)})"
         line = f"treadle: {name}\n".encode()
         text = ex.address(self._weights, self._program.weight_bytes + len(self.lines))
         self.lines += line
@@ -80,8 +81,3 @@ class _Host:
                 " bytes.",
             )
         )
-
-
-def _printable(text: str) -> str:
-    """A model's names cannot command the terminal that shows the trace."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

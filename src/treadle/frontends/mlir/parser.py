@@ -12,7 +12,6 @@ from iree.compiler import ir as mlir
 
 from treadle.frontends.mlir.location import Location, Text
 from treadle.frontends.mlir.nesting import check_nesting
-from treadle.frontends.mlir.ranges import MOST_ELEMENTS
 from treadle.frontends.mlir.syntax import (
     FUNCTIONS,
     AffineExpr,
@@ -24,6 +23,7 @@ from treadle.frontends.mlir.syntax import (
     Value,
 )
 from treadle.ir.dtypes import Array, DType
+from treadle.ir.index import MOST_ELEMENTS
 from treadle.ir.nodes import Scope
 
 _DTYPES = {

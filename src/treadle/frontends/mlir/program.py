@@ -17,7 +17,6 @@ from treadle.frontends.mlir.location import Location, Text
 from treadle.frontends.mlir.memrefs import Memref, Root, layout_of, reach
 from treadle.frontends.mlir.parallel import distribute
 from treadle.frontends.mlir.parser import parse
-from treadle.frontends.mlir.ranges import MOST_ELEMENTS
 from treadle.frontends.mlir.syntax import CALLS, FUNCTIONS, MemrefType, Operation, Value
 from treadle.frontends.mlir.translator import Item, Translator
 from treadle.frontends.mlir.unit import Unit
@@ -26,7 +25,7 @@ from treadle.ir import nodes as ir
 from treadle.ir import traverse
 from treadle.ir.dtypes import DType
 from treadle.ir.entry import export
-from treadle.ir.index import Index, Symbol
+from treadle.ir.index import MOST_ELEMENTS, Index, Symbol
 from treadle.ir.nodes import Function, Var
 from treadle.ir.program import FunctionInfo, Parameter, Program
 from treadle.targets.target import MathMode, Target

@@ -19,8 +19,6 @@ from treadle.ir.intervals import INT64, Range
 from treadle.ir.nodes import Expr
 
 LOWEST, HIGHEST = INT64
-#: Of a memref. No machine has the memory for more.
-MOST_ELEMENTS = 1 << 48
 #: A sum of magnitudes below this, though rounded, is that of an index that fits.
 SAFE = 1 << 62
 

@@ -11,7 +11,7 @@ from treadle.graph.builder import current
 from treadle.graph.nodes import Require, Value
 from treadle.graph.sizes import entries_of
 from treadle.ir.dtypes import DType
-from treadle.ir.index import Index, Shape, is_nonnegative, maximum
+from treadle.ir.index import MOST_ELEMENTS, Index, Shape, is_nonnegative, maximum
 from treadle.ir.intervals import INT32
 from treadle.ir.sizes import bounded_shape, roots_of, spelled
 
@@ -19,7 +19,7 @@ from treadle.ir.sizes import bounded_shape, roots_of, spelled
 MessagePart: TypeAlias = "str | Index | Shape"
 
 #: No tensor has more elements, so that sizes and byte offsets cannot overflow.
-MAX_TENSOR_ELEMENTS = 1 << 48
+MAX_TENSOR_ELEMENTS = MOST_ELEMENTS
 #: A larger window, stride or block could overflow the arithmetic of positions.
 _MAX_EXTENT = 1 << 24
 

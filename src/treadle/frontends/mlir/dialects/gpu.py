@@ -9,13 +9,12 @@ from treadle.frontends.mlir.dialects import memref
 from treadle.frontends.mlir.dialects.cf import run_region
 from treadle.frontends.mlir.families import LOWERINGS
 from treadle.frontends.mlir.memrefs import Memref
-from treadle.frontends.mlir.ranges import MOST_ELEMENTS
 from treadle.frontends.mlir.scalars import BINARY, TRUE
 from treadle.frontends.mlir.syntax import Operation
 from treadle.frontends.mlir.translator import Item, Kernel, Translator, translates
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
-from treadle.ir.index import Index, Shape
+from treadle.ir.index import MOST_ELEMENTS, Index, Shape
 from treadle.ir.nodes import Expr
 
 _AXES = "xyz"

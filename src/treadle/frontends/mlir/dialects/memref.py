@@ -13,7 +13,7 @@ from treadle.frontends.mlir import views
 from treadle.frontends.mlir.dialects.cf import run_region
 from treadle.frontends.mlir.lifetimes import DEALLOC
 from treadle.frontends.mlir.memrefs import Memref, Root, clock, layout_of, reach
-from treadle.frontends.mlir.ranges import MOST_ELEMENTS, SAFE
+from treadle.frontends.mlir.ranges import SAFE
 from treadle.frontends.mlir.syntax import MemrefType, Operation, Value
 from treadle.frontends.mlir.translator import Item, Translator, translates
 from treadle.ir import abi
@@ -21,7 +21,7 @@ from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir import nodes as ir
 from treadle.ir.buffer import dense_strides
-from treadle.ir.index import Index, Shape
+from treadle.ir.index import MOST_ELEMENTS, Index, Shape
 from treadle.ir.nodes import Expr, Scope
 from treadle.ir.program import Weight
 
