@@ -24,7 +24,7 @@ MFMA = "c: f32x4 = matrix_multiply('mfma_f32_16x16x4f32', {0}(1), {0}(1), f32x4(
     ("body", "options", "message"),
     [
         ("a: shared_f32 = allocate(16385)", {}, "65600 bytes of shared memory.* is 65536"),
-        ("a: shared_f32 = allocate(16384)", {"target": "sm_80"}, "the most is 49152"),
+        ("a: shared_f32 = allocate(32768)", {"target": "sm_86"}, "the most is 101376"),
         ("barrier()", {"threads": 2048}, "2048 threads, but the most is 1024"),
         ("barrier()", {"target": "cpu"}, "only a GPU has"),
         ("barrier()", {"scope": "shared"}, "parameter x points to shared memory"),

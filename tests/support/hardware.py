@@ -38,7 +38,7 @@ def can_run(target):
     """PTX also runs on later chips."""
     if target.gpu.vendor == gpu.gpu.vendor == "nvidia":
         own, wanted = (int(re.search(r"\d+", each.cpu)[0]) for each in (gpu, target))
-        return wanted <= own
+        return target.cpu == gpu.cpu if target.cpu.endswith("a") else wanted <= own
     return target.cpu == gpu.cpu
 
 

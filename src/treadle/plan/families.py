@@ -76,24 +76,27 @@ def planning_for(target: Target) -> Planning:
     return planning.scalar if planning.scalar and target.most_lanes == 1 else planning
 
 
-def _has_template(node: Node) -> bool:
-    """Templates are for f32 tensors that are not known to be empty."""
+def _has_template(node: Node, dtypes: Collection[DType] = (DType.f32,)) -> bool:
+    """Templates are for tensors that are not known to be empty."""
     tensors = (*node.inputs, *node.outputs)
-    return node.outputs[0].dtype is DType.f32 and all(0 not in x.shape for x in tensors)
+    return node.outputs[0].dtype in dtypes and all(0 not in x.shape for x in tensors)
 
 
 def _choose_for_gpu(group: Group, machine: Machine) -> Choice | None:
-    if product := products.choose(group, machine):
-        return product
-    if _has_template(group.root):
-        match group.root.op:
+    return products.choose(group, machine) or _gpu_rows_or_window(group.root)
+
+
+def _gpu_rows_or_window(node: Node) -> Choice | None:
+    """These take halves too."""
+    if _has_template(node, (DType.f32, DType.f16, DType.bf16)):
+        match node.op:
             case g.Softmax():
                 return "softmax", gpu_rowwise.softmax
             case g.Normalize():
                 return "normalize", gpu_rowwise.normalize
-            case g.Pool() if gpu_window.suits(group.root):
+            case g.Pool() if gpu_window.suits(node):
                 return "pool", gpu_window.build
-            case g.Conv() if gpu_window.suits(group.root):
+            case g.Conv() if gpu_window.suits(node):
                 return "depthwise", gpu_window.build
     return None
 
@@ -182,7 +185,7 @@ _GPU = Planning(
     gpu_generic.build,
     gpu_matmul.build,
     matmul_dtypes=[dtype for dtype in DType if dtype.is_float],
-    widens_itself=products.suits,
+    widens_itself=lambda node: products.suits(node) or bool(_gpu_rows_or_window(node)),
     passes={"divide": _divide},
     # Threads that read side by side then write side by side.
     rows_keep_layout=True,

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
+from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir import nodes as ir
 from treadle.ir import traverse
@@ -15,7 +16,7 @@ from treadle.ir.nodes import Expr, Stmt
 from treadle.kernels.frame import Frame
 from treadle.loops.vectorize import Lanes
 
-#: Elements in the widest access of a thread.
+#: Elements in the widest access of a thread, or twice as many if it stores only halves.
 VECTOR = 4
 
 
@@ -37,7 +38,8 @@ def contiguity(frame: Frame, shape: Shape, body: Callable[[Shape], object]) -> l
 
 def vector_width(frame: Frame, shape: Shape, axis: int, body: Callable[[Shape], object]) -> int:
     """The most neighbours along an axis that one thread can take with whole vector accesses."""
-    for lanes in (VECTOR, VECTOR // 2):
+    is_halves = all(x.dtype.size == 2 for x in frame.group.outputs)
+    for lanes in (2 * VECTOR,) * is_halves + (VECTOR, VECTOR // 2):
         if shape and shape[axis] % lanes == 0 and _is_whole(frame, shape, axis, body, lanes):
             return lanes
     return 1
@@ -61,7 +63,8 @@ def map_lanes(frame: Frame, lanes: int, first: Index, body: Callable[[Index], Ex
 
 
 def write_lanes(frame: Frame, indices: Shape, axis: int, vector: Expr) -> None:
-    """Writes results that are neighbours along an axis."""
+    """Writes results that are neighbours along an axis, rounded to the result's dtype."""
+    vector = ex.convert(vector, frame.result.dtype)
     if vector.type.lanes == 1:
         frame.write(indices, vector)
     else:

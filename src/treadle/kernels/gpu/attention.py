@@ -25,6 +25,7 @@ from treadle.kernels.gpu.gemm.kernel import drain
 from treadle.kernels.gpu.gemm.registers import new_sums
 from treadle.kernels.gpu.gemm.staging import SharedTile, Stager, bounded
 from treadle.kernels.gpu.operands import may_flush, multiplied_as, vector_width, width_of
+from treadle.kernels.gpu.pipelined import attention as pipelined
 from treadle.kernels.product import View, strided
 from treadle.kernels.sums import LONGEST_CHAIN, Totals
 from treadle.loops.vectorize import Lanes
@@ -38,6 +39,9 @@ F32 = DType.f32
 
 
 def build(frame: Frame) -> None:
+    if pipelined.suits(frame):
+        pipelined.build(frame)
+        return
     b, (q, _, v, *_) = frame.b, frame.node.inputs
     *head_shape, queries, depth = q.shape
     keys, features = v.shape[-2:]

@@ -9,6 +9,7 @@ from treadle.kernels.gpu import gemm
 from treadle.kernels.gpu.gemm.choice import instruction_for
 from treadle.kernels.gpu.gemm.tiling import VECTOR_BYTES
 from treadle.kernels.gpu.operands import may_flush, multiplied_as, packed, vector_width, width_of
+from treadle.kernels.gpu.pipelined import product as pipelined
 from treadle.kernels.product import FusedProduct, Product, of_matmul
 
 
@@ -21,6 +22,9 @@ def build_product(frame: Frame, fused: FusedProduct) -> None:
     assert gpu
     row_axis, column_axis = fused.axes
     is_turned = frame.group.minor[result] == row_axis % len(result.shape)
+    if pipelined.suits(frame, fused):
+        pipelined.build(frame, fused, is_turned)
+        return
     of_left, of_right = width_of(fused.left), width_of(fused.right)
     if fused.weights:
         # Packed, a left operand is read along k. So is a right one, for a matrix instruction.

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
 from treadle.ir import index as ix
+from treadle.ir.buffer import Buffer
 from treadle.ir.dtypes import Array, DType
 from treadle.ir.index import Index
 from treadle.ir.nodes import Expr
@@ -27,7 +29,7 @@ def width_of(view: View) -> int:
 
 
 def multiplied_as(frame: Frame) -> DType:
-    dtype = frame.result.dtype
+    dtype = frame.node.inputs[0].dtype
     return DType.f16 if (dtype, frame.machine.precision) == (DType.f32, "f16") else dtype
 
 
@@ -36,15 +38,30 @@ def may_flush(frame: Frame) -> bool:
     return frame.machine.math == "fast" or frame.machine.precision == multiplied_as(frame).name
 
 
+def in_tiles(
+    frame: Frame,
+    product: FusedProduct,
+    lines: int,
+    depth: int,
+    finish: Callable[[Array], Array] = np.asarray,
+) -> Buffer:
+    """The weights as [batch, panels, steps] tiles of this size, which `finish` may rearrange."""
+    weights, along_depth = product.weights, product.right.along_depth
+    assert weights
+    grid = product.batch, ix.ceildiv(product.columns, lines), ix.ceildiv(product.depth, depth)
+    tile = (lines, depth) if along_depth else (depth, lines)
+    shape = [ix.evaluate(size, {}) for size in (*grid, *tile)]
+    pack = partial(_pack, weights, shape, along_depth)
+    return frame.packed(
+        product.right.value, shape, lambda w: finish(pack(w)), weights.format.stored
+    )
+
+
 def packed(frame: Frame, product: FusedProduct, lines: int, depth: int) -> Operand:
     """The weights, in tiles of this size, in the order in which a workgroup reads them."""
     weights, along_depth = product.weights, product.right.along_depth
     assert weights
-    order = 1 if along_depth else -1
-    grid = product.batch, ix.ceildiv(product.columns, lines), ix.ceildiv(product.depth, depth)
-    shape = [ix.evaluate(size, {}) for size in (*grid, *(lines, depth)[::order])]
-    pack = partial(_pack, weights, shape, along_depth)
-    tiles = frame.packed(product.right.value, shape, pack, weights.format.stored)
+    tiles, order = in_tiles(frame, product, lines, depth), 1 if along_depth else -1
 
     def read(batch: Index, line: Index, k: Index, guard: Expr | None) -> Expr:
         at = batch, line // lines, k // depth, *(line % lines, k % depth)[::order]

@@ -1,4 +1,4 @@
-"""Softmax and normalization on a GPU: a team of threads for each row."""
+"""Softmax and normalization on a GPU: a team of threads for each row. Halves are widened."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from functools import partial, reduce
 from treadle.graph import nodes as g
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
+from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Shape
 from treadle.ir.nodes import Expr
 from treadle.ir.operations import identity
@@ -18,7 +19,7 @@ from treadle.kernels.gpu.reduction import reduce_by_team
 from treadle.schedule.workgroup import Team
 
 #: The elements of a row that one thread may hold in registers.
-MOST_HELD = 16
+MOST_HELD = 32
 
 
 def softmax(frame: Frame) -> None:
@@ -37,7 +38,7 @@ def normalize(frame: Frame) -> None:
     """Two sums, because the mean of squares less the square of the mean can lose every digit."""
     b, op = frame.b, frame.node.op
     assert isinstance(op, g.Normalize)
-    length = ex.convert(ex.as_expr(frame.result.shape[-1]), frame.result.dtype)
+    length = ex.convert(ex.as_expr(frame.result.shape[-1]), DType.f32)
 
     def transform(row: _Row) -> None:
         if op.centered:
@@ -94,7 +95,7 @@ class _Row:
         self._held = [(at, exists, self._frame.b.let(change(x))) for at, exists, x in self._held]
 
     def reduce(self, operation: str, term: Callable[[Expr], Expr] = lambda x: x) -> Expr:
-        dtype = self._frame.result.dtype
+        dtype = DType.f32
         start = ex.as_expr(identity(operation, dtype), dtype)
 
         def combined(vector: Expr) -> Expr:
@@ -120,6 +121,7 @@ class _Row:
     def _read(self, position: Index) -> Expr:
         frame, (x,), first = self._frame, self._frame.node.inputs, position * self._lanes
         vector = map_lanes(frame, self._lanes, first, lambda i: frame.read(x, (*self._at, i)))
+        vector = frame.b.let(ex.convert(vector, DType.f32))
         for change in self._steps:
             vector = frame.b.let(change(vector))
         return vector

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cache, partial
 
 from treadle.graph import nodes as g
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
+from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Shape
 from treadle.ir.nodes import Expr
 from treadle.ir.operations import identity
@@ -38,7 +40,7 @@ def build(frame: Frame) -> None:
     window, operation = op.window, op.reducer if isinstance(op, g.Pool) else "add"
     images, channels, height, width = shape = frame.result.shape
     weight = depthwise_weights(frame) if isinstance(op, g.Conv) else None
-    minor, fill = frame.group.minor[frame.result], identity(operation, x.dtype)
+    minor, fill = frame.group.minor[frame.result], identity(operation, DType.f32)
 
     def copy(at: Shape) -> None:
         element = frame.read(x, at)
@@ -50,7 +52,11 @@ def build(frame: Frame) -> None:
     def compute_strip(at: Shape) -> None:
         image, first, y, left = at[0], at[1] * lanes, at[2], at[3] * strip
         start = left * window.strides[1] - window.before[1]
-        totals = [accumulator(b, operation, x.dtype, lanes) for _ in range(strip)]
+        totals = [accumulator(b, operation, DType.f32, lanes) for _ in range(strip)]
+
+        def widened(element: Callable[[Index], Expr]) -> Expr:
+            return b.let(ex.convert(map_lanes(frame, lanes, first, element), DType.f32))
+
         with reducing(b, operation, totals, window.taps[:1], window.taps[1]) as (tap,):
             row = y * window.strides[0] - window.before[0] + tap * window.dilations[0]
 
@@ -59,10 +65,10 @@ def build(frame: Frame) -> None:
 
             @cache
             def load(step: int) -> Expr:
-                return map_lanes(frame, lanes, first, partial(read, start + step))
+                return widened(partial(read, start + step))
 
             for column in range(window.taps[1]):
-                factor = weight and map_lanes(frame, lanes, first, partial(weight, tap, column))
+                factor = weight and widened(partial(weight, tap, column))
                 for n, total in enumerate(totals):
                     term = load(n * window.strides[1] + column * window.dilations[1])
                     if factor:

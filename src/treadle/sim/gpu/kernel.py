@@ -10,7 +10,7 @@ from treadle.codegen.llvm.syntax import Value
 from treadle.codegen.objects import LlvmText
 from treadle.errors import SimulationError, whence
 from treadle.ir.device import TABLE, DeviceKernel
-from treadle.sim.gpu import races, scheduler
+from treadle.sim.gpu import ptx, races, scheduler
 from treadle.sim.gpu.batches import Batch, gather_batches
 from treadle.sim.gpu.matrix import MatrixWriter
 from treadle.sim.gpu.records import Cause, Core, Region, Scope, Tally, Thread
@@ -103,6 +103,7 @@ class _KernelRewriter(Rewriter):
         super().__init__(module.functions[0])
         if device.takes_table:
             _unpack_table(self.function)
+        ptx.spell_out(self.function)
         self._target, self._checks = target, checks
         self._kernel = kernel = HostKernel(device)
         self._iterations = number_iterations(self.function) if checks else {}
@@ -211,8 +212,16 @@ class _KernelRewriter(Rewriter):
                 self._exchange(instruction, value, lane.text)
             case "llvm.nvvm.shfl.sync.idx.i32", [Value(text="-1"), value, lane, Value(text="31")]:
                 self._exchange(instruction, value, lane.text)
-            case "ptx.await_inputs", _:
-                pass  # A launch has ended before the next one starts.
+            case "ptx.load_rows" | "ptx.load_columns", _:
+                ptx.load_matrices(
+                    out, _THREAD, self._site("a load of matrices", source), call, result
+                )
+            case "ptx.copy_bulk", [destination, origin, size, _]:
+                self._copy_bulk(destination, origin, int(size.text), source)
+            case name, [sums, *_] if name.startswith("ptx.multiply."):
+                out.call_words(scheduler.meet.name, _THREAD, self._site("a product", source))
+                ptx.multiply(out, _THREAD, call, result)
+                self._count_flops(2 * 64 * lanes_of(sums.type))
             case _ if result in self._batches:
                 self._multiply(instruction, call.returns)
             case name, arguments:
@@ -221,6 +230,18 @@ class _KernelRewriter(Rewriter):
                     raise self._unknown(instruction, call)
                 return False
         return True
+
+    def _copy_bulk(self, destination: Value, origin: Value, size: int, source: str) -> None:
+        out = self.out
+        for kind, pointer in ((Kind.LOAD, origin), (Kind.STORE, destination)):
+            access = Access(kind, pointer, size, COARSEST, source)
+            number = self.check(access).number
+            if self._checks:
+                site = self._site("a bulk copy", source, Checked(access, 0))
+                address = out.value(f"ptrtoint {pointer} to i64")
+                out.call_words(races.observe_bulk.name, _THREAD, site, number, address)
+        count, is_volatile = Value("i64", str(size)), Value("i1", "false")
+        out.call("void", "llvm.memcpy.p0.p0.i64", destination, origin, count, is_volatile)
 
     def _multiply(self, instruction: Instruction, returns: str) -> None:
         batch = self._batches[instruction.result]

@@ -55,7 +55,8 @@ class Rewriter(ABC):
         """Comes before each access, once it is known to be inside its buffer."""
 
     def rewrite(self, origins: dict[str, Origin]) -> None:
-        pointers, earlier = Pointers(self.function, origins), set[str]()
+        self._pointers = pointers = Pointers(self.function, origins)
+        earlier = set[str]()
         for position, (label, block) in enumerate(self.function.blocks.items()):
             self.out.start_block(label)
             earlier.add(label)
@@ -76,6 +77,12 @@ class Rewriter(ABC):
                     if not earlier.isdisjoint(successors(block)):
                         self.poll()
                 self._copy(instruction)
+
+    def check(self, access: Access) -> Origin:
+        """For an access that a call makes."""
+        origin = self._pointers[access.pointer.text].origin
+        self._check_group([Checked(access, 0)], origin, access.pointer.text)
+        return origin
 
     def _copy(self, instruction: Instruction) -> None:
         out, (result, opcode, rest, _) = self.out, instruction

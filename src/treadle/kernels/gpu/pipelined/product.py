@@ -1,0 +1,201 @@
+"""The kernel of a product. While a step is multiplied, later ones are being copied."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from treadle.ir import expr as ex
+from treadle.ir import index as ix
+from treadle.ir.buffer import Buffer
+from treadle.ir.dtypes import DType
+from treadle.ir.index import Index
+from treadle.ir.nodes import pointer_to
+from treadle.kernels.frame import Frame
+from treadle.kernels.gpu.gemm.choice import SKINNY, typical
+from treadle.kernels.gpu.gemm.kernel import count_tiles, find_tile
+from treadle.kernels.gpu.gemm.staging import bounded
+from treadle.kernels.gpu.gemm.tiling import CROWDED_CHAIN, widest
+from treadle.kernels.gpu.operands import in_tiles, vector_width, width_of
+from treadle.kernels.gpu.pipelined.choice import Pipeline, pipelines
+from treadle.kernels.gpu.pipelined.sums import (
+    THREADS_PER_ROW,
+    GroupSums,
+    WaveSums,
+    drained_elements,
+)
+from treadle.kernels.gpu.pipelined.tiles import PIECE, ROW, Copier, Tile, shuffle_pieces
+from treadle.kernels.product import FusedProduct, Product, View
+from treadle.targets import ptx
+
+HALVES = DType.f16, DType.bf16
+
+
+def suits(frame: Frame, fused: FusedProduct) -> bool:
+    """A deeper sum must be added in blocks, for which the registers have no room."""
+    is_plain = fused.weights is None or fused.weights.format.stored is fused.dtype
+    is_wide = min(typical(fused.rows), typical(fused.columns)) > SKINNY
+    is_shallow = isinstance(fused.depth, int) and fused.depth <= CROWDED_CHAIN
+    has_copies = ptx.has(frame.target, "copy")
+    return has_copies and fused.dtype in HALVES and is_plain and is_wide and is_shallow
+
+
+def build(frame: Frame, fused: FusedProduct, is_turned: bool) -> None:
+    """If the result's rows are neighbours in memory, the product `is_turned`."""
+    b, result, dtype = frame.b, frame.result, fused.dtype
+    product: Product = fused.transposed() if is_turned else fused
+    sizes = map(typical, (product.batch, product.rows, product.columns, product.depth))
+    best, *others = pipelines(frame.target, *sizes)
+    pipeline = frame.pick("pipeline", best, others)
+    high, wide = count_tiles(product, pipeline.shape)
+    threads = pipeline.rows * THREADS_PER_ROW
+    task, thread = frame.split_into_workgroups(product.batch * high * wide, threads)
+    mapping = widest(high, 8) if isinstance(high, int) and typical(wide) > 8 else 1
+    batch, *place = find_tile(b, product, pipeline.shape, mapping, task)
+
+    drained = drained_elements(*pipeline.shape) * result.dtype.size
+    capacity = max(pipeline.stages * pipeline.stage_bytes, drained) // dtype.size
+    shared = b.allocate(dtype, [capacity], "tiles", "shared").pointer
+    feeds = []
+    for side, view in enumerate(
+        (fused.right, fused.left) if is_turned else (fused.left, fused.right)
+    ):
+        ring = Buffer(
+            ex.address(shared, side * pipeline.rows * ROW),
+            (pipeline.stages, pipeline.shape[side] * ROW),
+            (pipeline.stage_bytes // dtype.size, 1),
+        )
+        kind = _Weights if view is fused.right and fused.weights else _Feed
+        feeds.append(kind(frame, fused, view, ring, (batch, place[side]), thread, threads))
+    if ptx.has(frame.target, "multiply"):
+        sums: GroupSums | WaveSums = GroupSums(b, pipeline.shape, thread)
+    else:
+        sums = WaveSums(b, pipeline.shape, thread, across=2)
+    _walk_depth(frame, pipeline, feeds, sums, ix.ceildiv(product.depth, ROW))
+
+    top, left = place[0] * pipeline.rows, place[1] * pipeline.columns
+    run = result.shape[fused.axes[not is_turned]]
+    sums.drain(
+        ex.reinterpret(shared, pointer_to(result.dtype, "shared")),
+        min(vector_width(size, result.dtype) for size in (run, product.columns)),
+        (product.rows - top, product.columns - left),
+        lambda row, column, total: product.write(batch, top + row, left + column, total),
+    )
+
+
+def _walk_depth(
+    frame: Frame, pipeline: Pipeline, feeds: list[_Feed], sums: GroupSums | WaveSums, steps: Index
+) -> None:
+    b, stages = frame.b, pipeline.stages
+    # A stage is filled again once every wave has passed a barrier after it was multiplied.
+    ahead = stages if ix.at_most(steps, stages) else max(stages - 1 - pipeline.overlap, 1)
+    early = [feed for feed in feeds if feed.is_bulk]
+
+    def start(step: Index, chosen: list[_Feed]) -> None:
+        if not ix.at_most(steps, step):
+            with b.if_(ex.less(step, steps)):
+                step = bounded(b, step, "next", steps)
+                for feed in chosen:
+                    feed.start(step)
+
+    with b.loop("early", ahead) as step:
+        start(step, early)
+    frame.await_inputs()
+    with b.loop("first", ahead) as step:
+        start(step, [feed for feed in feeds if feed not in early])
+        b.call(ptx.name_of("commit_copies"))
+    with b.loop("step", steps) as step:
+        b.call(ptx.name_of("await_copies", ahead - 1))
+        if ptx.has(frame.target, "publish"):
+            b.call(ptx.name_of("publish"))
+        b.barrier()
+        tiles = [feed.tile(step) for feed in feeds]
+        if isinstance(sums, GroupSums):
+            sums.accumulate(*tiles)
+        start(step + ahead, feeds)
+        b.call(ptx.name_of("commit_copies"))
+        if isinstance(sums, WaveSums):
+            sums.accumulate(*tiles)
+        sums.wait(pipeline.overlap)
+    sums.wait(0)
+
+
+class _Feed:
+    """Brings an operand's tiles, one for each step, into a ring of stages."""
+
+    is_bulk = False
+
+    def __init__(
+        self,
+        frame: Frame,
+        fused: FusedProduct,
+        view: View,
+        ring: Buffer,
+        place: tuple[Index, Index],
+        thread: Index,
+        threads: int,
+    ) -> None:
+        """`place` is the batch, and which tile of the operand's lines this workgroup takes."""
+        self._b, self._ring, self._place, self._thread = frame.b, ring, place, thread
+        self._stages, self._lines = (
+            ix.evaluate(ring.shape[0], {}),
+            ix.evaluate(ring.shape[1], {}) // ROW,
+        )
+        self._limits = fused.rows if view is fused.left else fused.columns, fused.depth
+        self._copier = Copier(frame.b, view, width_of(view), self._lines, thread, threads)
+
+    def start(self, step: Index) -> None:
+        batch, panel = self._place
+        first = panel * self._lines, step * ROW
+        self._copier.copy(self._ring.address(self._stage(step), 0), batch, first, self._limits)
+
+    def tile(self, step: Index) -> Tile:
+        """After the barrier that follows the wait for this step's copies."""
+        return Tile(self._ring.address(self._stage(step), 0), self._copier.along_depth)
+
+    def _stage(self, step: Index) -> Index:
+        return bounded(self._b, step % self._stages, "stage", self._stages)
+
+
+class _Weights(_Feed):
+    """They are packed as whole tiles, which the copy engine can move if there is one."""
+
+    def __init__(
+        self,
+        frame: Frame,
+        fused: FusedProduct,
+        view: View,
+        ring: Buffer,
+        place: tuple[Index, Index],
+        thread: Index,
+        threads: int,
+    ) -> None:
+        super().__init__(frame, fused, view, ring, place, thread, threads)
+        b, self._threads = frame.b, threads
+        along_depth = replace(fused, right=replace(view, along_depth=True))
+        self._tiles = in_tiles(frame, along_depth, self._lines, ROW, shuffle_pieces)
+        self.is_bulk = ptx.has(frame.target, "copy_bulk") and frame.pick("bulk", True, [False])
+        if self.is_bulk:
+            self._flags = b.allocate(DType.u64, [self._stages], "flags", "shared")
+            with b.if_(ex.less(thread, 1)):
+                for stage in range(self._stages):
+                    b.call(ptx.name_of("new_flag"), self._flags.address(stage))
+                b.call(ptx.name_of("publish"))
+
+    def start(self, step: Index) -> None:
+        b, stage, count = self._b, self._stage(step), self._lines * ROW
+        ends = self._ring.address(stage, 0), self._tiles.address(*self._place, step, 0, 0)
+        if self.is_bulk:
+            with b.if_(ex.less(self._thread, 1)):
+                size = ex.as_expr(2 * count, DType.i32)
+                b.call(ptx.name_of("copy_bulk"), *ends, size, self._flags.address(stage))
+            return
+        for first in range(0, count, self._threads * PIECE):
+            pieces = (ex.address(end, first + self._thread * PIECE) for end in ends)
+            b.call(ptx.name_of("copy"), *pieces, ex.as_expr(2 * PIECE, DType.i32))
+
+    def tile(self, step: Index) -> Tile:
+        stage = self._stage(step)
+        if self.is_bulk:
+            parity = ex.convert(ex.as_expr(step // self._stages % 2), DType.i32)
+            self._b.call(ptx.name_of("await_flag"), self._flags.address(stage), parity)
+        return Tile(self._ring.address(stage, 0), along_depth=True)

@@ -1,0 +1,132 @@
+"""Tiles in shared memory as `targets.ptx` defines them, and the copies that fill them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from treadle.ir import expr as ex
+from treadle.ir import nodes as ir
+from treadle.ir.builder import Builder
+from treadle.ir.dtypes import Array, DType
+from treadle.ir.index import Index
+from treadle.ir.nodes import Expr, Type
+from treadle.kernels.gpu.gemm.registers import join
+from treadle.kernels.gpu.gemm.staging import bounded, is_multiple, load_vector
+from treadle.kernels.product import Operand
+from treadle.targets import ptx
+
+#: The elements of a piece, which one copy moves, and of a row.
+PIECE, ROW = 8, 64
+PIECES = ROW // PIECE
+
+
+@dataclass(frozen=True)
+class Tile:
+    """Some lines, `ROW` deep. Unless it runs `along_depth`, each `ROW` of its lines are a panel."""
+
+    pointer: Expr
+    along_depth: bool
+
+    def from_line(self, line: Index) -> Tile:
+        """`line` is a multiple of `ROW`."""
+        return replace(self, pointer=ex.address(self.pointer, line * ROW))
+
+    def fragment(self, b: Builder, line: Index, k: int, lane: Index) -> Expr:
+        """A lane's part of 16 lines by 16 of the depth, as the left operand of an `mma`."""
+        within, lower, deeper = lane % 8, lane // 8 % 2, lane // 16
+        if self.along_depth:
+            row, piece = line + 8 * lower, k // PIECE + deeper
+        else:
+            row, piece = line // ROW * ROW + k + 8 * deeper, line // PIECE % PIECES + lower
+        place = ex.address(self.pointer, (row + within) * ROW + _shuffled(b, piece, within))
+        name = ptx.name_of("load_rows" if self.along_depth else "load_columns")
+        words = b.call_for(Type(DType.i32, 4), name, place)
+        return b.let(ex.reinterpret(words, Type(self.pointer.type.dtype, 8)))
+
+
+def _shuffled(b: Builder, piece: Index, row: Index) -> Index:
+    return b.symbol(ex.apply("xor", piece, row % PIECES), "piece", 0, PIECES - 1) * PIECE
+
+
+def shuffle_pieces(rows: Array) -> Array:
+    """Makes tiles of an array [..., rows, `ROW`], in place."""
+    pieces = rows.reshape(-1, PIECES, PIECES, PIECE)
+    for row in range(1, PIECES):
+        pieces[:, row] = pieces[:, row, np.arange(PIECES) ^ row]
+    return rows
+
+
+class Copier:
+    """One thread's share of filling a tile from an operand, whose vectors are `width` long.
+
+    A piece that lies in memory as it is goes asynchronously. Any other goes through registers.
+    """
+
+    def __init__(
+        self, b: Builder, operand: Operand, width: int, lines: int, thread: Index, threads: int
+    ) -> None:
+        self._b, self._operand, self._width = b, operand, width
+        self.along_depth = operand.along_depth or width < PIECE or lines % ROW != 0
+        self._is_turned = self.along_depth != operand.along_depth
+        #: The line and the k at which each piece starts, where it goes, and whether it exists.
+        self._pieces: list[tuple[Index, Index, Index, Expr | None]] = []
+        for first in range(0, lines * PIECES, threads):
+            # Neighbouring threads read neighbours in memory.
+            number = first + thread
+            row, piece = number // PIECES, number % PIECES
+            if self._is_turned:
+                row, piece = number % lines, number // lines
+            line, k = row, piece * PIECE
+            if not self.along_depth:
+                line, k = row // ROW * ROW + piece * PIECE, row % ROW
+            place = row * ROW + _shuffled(b, piece, row)
+            self._pieces.append((line, k, place, ex.less(number, lines * PIECES)))
+
+    def copy(
+        self, pointer: Expr, batch: Index, first: tuple[Index, Index], limits: Sequence[Index]
+    ) -> None:
+        """The tile that starts at (line, k) of a matrix with `limits` lines and depth."""
+        b, dtype, stores = self._b, pointer.type.dtype, []
+        for line, k, place, exists in self._pieces:
+            with b.capture() as statements:
+                vector = self._load(batch, first[0] + line, first[1] + k, limits, exists)
+            if load := _plain_load(statements, vector, dtype):
+                b.add(*statements[:-1])
+                assert not isinstance(load.offset, Expr)
+                size = ex.select(load.mask, ex.as_expr(PIECE * dtype.size, DType.i32), 0)
+                ends = ex.address(pointer, place), ex.address(load.pointer, load.offset)
+                with b.if_(exists):
+                    b.call(ptx.name_of("copy"), *ends, size)
+            else:
+                b.add(*statements)
+                stores.append((place, ex.convert(vector, dtype), exists))
+        # After all the loads, so that they are under way together.
+        for store in stores:
+            b.store(pointer, *store)
+
+    def _load(
+        self, batch: Index, line: Index, k: Index, limits: Sequence[Index], exists: Expr | None
+    ) -> Expr:
+        width = 1 if self._is_turned else self._width
+        parts = [
+            load_vector(self._b, self._operand, width, (batch, line, k + skip), limits, exists)
+            for skip in range(0, PIECE, width)
+        ]
+        return join([(part, lane) for part in parts for lane in range(width)])
+
+
+def _plain_load(statements: Sequence[ir.Stmt], vector: Expr, dtype: DType) -> ir.Load | None:
+    """The last statement's load, if it alone makes the vector, from one aligned piece."""
+    match statements:
+        case [*_, ir.Let(variable, ir.Load(type_, _, offset, mask) as load)] if variable is vector:
+            is_whole = type_ == Type(dtype, PIECE) and (mask is None or mask.type.lanes == 1)
+            if is_whole and not isinstance(offset, Expr) and is_multiple(offset, PIECE):
+                return load
+    return None
+
+
+def lane_and_wave(b: Builder, thread: Index, threads: int) -> tuple[Index, Index]:
+    return bounded(b, thread % 32, "lane", 32), bounded(b, thread // 32, "wave", threads // 32)
