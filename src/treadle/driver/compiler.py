@@ -100,13 +100,16 @@ def build_program(
     return Compilation("loop IR", options, None, dump, watch).build_uncached(program, compiler)
 
 
-def peak_module(target: str, threads: int, steps: int | None = None) -> Module:
-    """A module whose one kernel runs at the peak rate of multiply-adds."""
+def peak_module(
+    target: str, threads: int, steps: int | None = None, *, of_bytes: bool = False
+) -> Module:
+    """A module whose one kernel runs at the peak rate of multiply-adds, in f32 or `of_bytes`."""
     run = Compilation("peak", Options(target))
-    return Module(run.build(f"peak {steps}", partial(_peak_program, steps)).artifact, threads)
+    built = run.build(f"peak {steps} {of_bytes}", partial(_peak_program, steps, of_bytes))
+    return Module(built.artifact, threads)
 
 
-def _peak_program(steps: int | None, run: Compilation) -> Program:
+def _peak_program(steps: int | None, of_bytes: bool, run: Compilation) -> Program:
     from treadle.kernels.cpu.peak import peak_program  # A cache hit has no use for it.
 
-    return peak_program(run.target, steps)
+    return peak_program(run.target, steps, of_bytes=of_bytes)

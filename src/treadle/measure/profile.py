@@ -33,6 +33,17 @@ class PeakMeter:
         return _best_rate(self._module, _PEAK_SAMPLES)
 
 
+class BytePeakMeter:
+    """Times a kernel of nothing but the host's fastest dot products of bytes."""
+
+    def __init__(self, threads: int) -> None:
+        self._module = peak_module("cpu", threads, of_bytes=True)
+
+    def measure(self) -> float:
+        """Operations a second."""
+        return _best_rate(self._module, _PEAK_SAMPLES)
+
+
 def measure_brief_peak(threads: int) -> float:
     """The peak to set beside the best times of single launches, which are short too."""
     return _best_rate(peak_module("cpu", threads, _BRIEF_STEPS), _BRIEF_SAMPLES)

@@ -25,6 +25,7 @@ from treadle.kernels.cpu import (
     window,
     winograd,
 )
+from treadle.kernels.cpu.blocks import matmul as block_matmul
 from treadle.kernels.cpu.dots import integer_dot, paired_byte_dot
 from treadle.kernels.frame import ChooseLayout, Frame, Machine
 from treadle.kernels.gpu import generic as gpu_generic
@@ -130,6 +131,8 @@ def _choose_for_cpu(group: Group, machine: Machine) -> Choice | None:
         if isinstance(node.op, g.MatMul):
             return "matmul_i8", matmul.build
         return _winograd(group, machine, "_i8") or ("conv_i8", conv.build)
+    if _has_template(node) and block_matmul.suits(group, machine):
+        return "matmul_blocks", block_matmul.build
     if machine.target.blas and blas.can_build(node):
         return "cblas", blas.build
     if _has_template(node):
@@ -177,6 +180,7 @@ _CPU = Planning(
     generic.build,
     matmul.build,
     passes={"quantize": _quantize, "relayout": lambda _, graph: add_relayouts(graph)},
+    block_layout=block_matmul.choose_layout,
     joins_chains=True,
     removes_concats=True,
 )

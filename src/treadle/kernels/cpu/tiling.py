@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -14,7 +14,7 @@ from treadle.ir.buffer import Buffer
 from treadle.ir.builder import Builder
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Shape, Symbol
-from treadle.ir.nodes import Expr, Var
+from treadle.ir.nodes import Expr, Function, Var
 from treadle.kernels.cpu.dots import F32, Dot
 from treadle.kernels.cpu.tile import Factors, Tile, add_products, tile_function, zero_sums
 from treadle.kernels.frame import Frame
@@ -228,6 +228,28 @@ def in_calls(b: Builder, depth: Index) -> Iterator[tuple[Index, Index, Index]]:
         yield (0, 0, depth) if calls == 1 else (call, *block_span(b, call, LONGEST_CHAIN, depth))
 
 
+def columns_of(frame: Frame, columns: Index, width: int, panel: Index) -> Index:
+    """How many columns a panel has, in a form that shows when they are whole vectors."""
+    if columns % width == 0:
+        return width
+    left = ix.minimum(columns - panel * width, width)
+    if columns % frame.lanes == 0:
+        return named(frame.b, left // frame.lanes, "vectors") * frame.lanes
+    return named(frame.b, left, "columns")
+
+
+def by_height(
+    frame: Frame, height: Index, heights: Iterable[int], function: Callable[[int], Function]
+) -> Expr:
+    """The address of the function for a tile's height, which is one of `heights`."""
+    chosen = None
+    for rows in [height] if isinstance(height, int) else heights:
+        address: Expr = ir.FunctionAddress(ir.I64, frame.callee(function(rows)))
+        chosen = ex.select(ex.apply("eq", height, rows), address, chosen) if chosen else address
+    assert chosen
+    return chosen
+
+
 class Multiplier:
     """Calls the right tile for each height and for each panel of a product's columns."""
 
@@ -264,14 +286,7 @@ class Multiplier:
             self._last_vectors = (columns - 1) % self.width // frame.lanes + 1
 
     def columns_of(self, panel: Index) -> Index:
-        """How many columns a panel has, in a form that shows when they are whole vectors."""
-        b, lanes = self._frame.b, self._frame.lanes
-        if self._columns % self.width == 0:
-            return self.width
-        left = ix.minimum(self._columns - panel * self.width, self.width)
-        if self._columns % lanes == 0:
-            return named(b, left // lanes, "vectors") * lanes
-        return named(b, left, "columns")
+        return columns_of(self._frame, self._columns, self.width, panel)
 
     def multiply(
         self,
@@ -324,10 +339,7 @@ class Multiplier:
         return replace(self._tile, streams=tuple(counts))
 
     def _by_height(self, height: Index, tile: Tile) -> Expr:
-        frame, chosen = self._frame, None
-        for rows in [height] if isinstance(height, int) else self._heights:
-            function = tile_function(replace(tile, rows=rows))
-            address: Expr = ir.FunctionAddress(ir.I64, frame.callee(function))
-            chosen = ex.select(ex.apply("eq", height, rows), address, chosen) if chosen else address
-        assert chosen
-        return chosen
+        def function(rows: int) -> Function:
+            return tile_function(replace(tile, rows=rows))
+
+        return by_height(self._frame, height, self._heights, function)

@@ -1,0 +1,1 @@
+"""Products by block-quantized weights, which are unpacked in registers and nowhere else."""
