@@ -31,7 +31,7 @@ if TYPE_CHECKING:
         SessionOptions,
         get_available_providers,
     )
-    from treadle.module import Module, load
+    from treadle.module import Module, State, load
     from treadle.tuning import tune, tune_schedule
 
 __all__ = [
@@ -47,6 +47,7 @@ __all__ = [
     "ScheduleError",
     "SessionOptions",
     "SimulationError",
+    "State",
     "TargetError",
     "build",
     "compile",
@@ -65,6 +66,7 @@ __all__ = [
 #: Where each name lives. It is imported on first use, so that loading an artifact stays quick.
 _HOMES = {
     "Module": "module",
+    "State": "module",
     "build": "driver.scheduled",
     "compile": "driver.compiler",
     "get_available_providers": "integrations.session",

@@ -7,11 +7,11 @@ import pickle
 import re
 import threading
 import warnings
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, SupportsIndex
+from typing import TYPE_CHECKING, Any, SupportsIndex, cast
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from treadle.ir.dtypes import Array
 from treadle.ir.program import FunctionInfo, TensorInfo
 from treadle.runtime import Arguments, Destinations, Signature
 from treadle.runtime.families import LAUNCHERS, Loaded, check_device
+from treadle.runtime.state import State
 from treadle.runtime.timing import Timing, sample, seconds_of
 from treadle.targets import Target, host
 
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
     from treadle.export import Export
     from treadle.sim import VectorEngine
 
-__all__ = ["OTHER_FORMAT", "KernelProfile", "Module", "Timing", "load", "resolve_threads"]
+__all__ = ["OTHER_FORMAT", "KernelProfile", "Module", "State", "Timing", "load", "resolve_threads"]
 
 #: The endings of objects, libraries and code, which other tools would take at their word.
 OTHER_FORMAT = re.compile(
@@ -69,6 +70,7 @@ class Module:
         self._signature = Signature(artifact.manifest.inputs)
         self._executable: Loaded | None = None
         self._is_model = bool(artifact.manifest.entry)
+        self._has_state = bool(artifact.manifest.state)
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
@@ -79,6 +81,11 @@ class Module:
     def outputs(self) -> tuple[TensorInfo, ...]:
         """The name, dtype and shape of each output, in the model's order."""
         return self._artifact.manifest.outputs
+
+    @property
+    def state_tensors(self) -> tuple[TensorInfo, ...]:
+        """The name, dtype and shape of each tensor that the model keeps between calls."""
+        return self._artifact.manifest.state
 
     @property
     def target(self) -> Target:
@@ -95,30 +102,48 @@ class Module:
         """The GPU or the simulator that runs the model, which is loaded onto it. None on a CPU."""
         return self._loaded().device
 
+    def state(self, **sizes: int) -> State:
+        """A new state of zeros, for `run`. Each of its open dimensions is given by name."""
+        if not self.state_tensors:
+            raise InputError("this module keeps no state between calls. Use run() without one.")
+        return State(self.state_tensors, sizes, self._gpu())
+
     def run(
-        self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None = None
+        self,
+        inputs: Mapping[str, Any],
+        out: Mapping[str, Any] | None = None,
+        state: State | None = None,
     ) -> dict[str, Array]:
         """Gives the outputs, by name and in the model's order. The inputs are only read.
 
         Both dicts take NumPy arrays and DLPack tensors. An output that `out` names is copied into
-        that array, once the run has succeeded. The others are new arrays.
+        that array, once the run has succeeded. The others are new arrays. A model that has state
+        takes one from `Module.state`, and updates it.
         """
         executable = (self._is_model and self._executable) or self._model()
+        if state is not None or self._has_state:
+            return self._run_on(state, inputs, out)
         if out is None:
             return executable.run(self._signature.bind(inputs)[0])
         destinations = Destinations(self.outputs, out)
         return destinations.fill(executable.run(self._signature.bind(inputs)[0]))
 
-    def profile(self, inputs: Mapping[str, Any], repeat: int = 10) -> list[KernelProfile]:
-        """Each launch that ran, in the program's order, averaged over `repeat` warm runs."""
+    def profile(
+        self, inputs: Mapping[str, Any], repeat: int = 10, state: State | None = None
+    ) -> list[KernelProfile]:
+        """Each launch that ran, in the program's order, averaged over `repeat` warm runs.
+
+        Each of those runs updates the `state`.
+        """
         repeat = _count("repeat", repeat)
         executable, sites = self._model(), self._artifact.manifest.sites
         arrays, dimensions = self._signature.bind(inputs)
-        sizes = self._artifact.manifest.all_sizes(dimensions)
         totals = np.zeros((len(sites), 2), np.int64)
-        executable.run(arrays)
-        for _ in range(repeat):
-            executable.run(arrays, totals)
+        with self._holding(state, dimensions) as words:
+            sizes = self._artifact.manifest.all_sizes(dimensions | (state.sizes if state else {}))
+            executable.run(arrays, None, words)
+            for _ in range(repeat):
+                executable.run(arrays, totals, words)
         return [
             KernelProfile(
                 site.kernel,
@@ -216,6 +241,33 @@ class Module:
             return f"<treadle.Module with {', '.join(self.functions)} for {self.target.name!r}>"
         inputs, outputs = ([info.name for info in side] for side in (self.inputs, self.outputs))
         return f"<treadle.Module {inputs} -> {outputs} for {self.target.name!r}>"
+
+    def _run_on(
+        self, state: State | None, inputs: Mapping[str, Any], out: Mapping[str, Any] | None
+    ) -> dict[str, Array]:
+        if out is not None:  # Its shapes are checked after the run, too late to leave the state.
+            raise InputError("a run with a state cannot take out. Copy the outputs afterwards.")
+        arrays, dimensions = self._signature.bind(inputs)
+        with self._holding(state, dimensions) as words:
+            return self._model().run(arrays, None, words)
+
+    def _holding(
+        self, state: State | None, dimensions: Mapping[str, int]
+    ) -> AbstractContextManager[Sequence[int]]:
+        if isinstance(state, State):
+            return state.held(self.state_tensors, self._gpu(), dimensions)
+        if state is not None:
+            raise InputError(f"state must come from Module.state, not be a {type(state).__name__}.")
+        if self._has_state:
+            raise InputError(
+                "this model keeps state between calls, and was given none. "
+                "Make one with Module.state, and pass it as state."
+            )
+        return nullcontext(())
+
+    def _gpu(self) -> Device | None:
+        """The device that has the model's tensors, if the host's memory does not."""
+        return cast(Device, self.device) if self.target.family.has_own_memory else None
 
     def _function(self, name: str) -> FunctionInfo[formula.Formula]:
         for function in self._artifact.manifest.functions:

@@ -13,7 +13,9 @@ from treadle.ir.program import ArenaMap, FunctionInfo, TensorInfo
 from treadle.targets import MathMode, Target
 
 FORMAT = "treadle"
-FORMAT_VERSION = 1
+#: The newest that can be read. A file has the oldest version whose readers can run it.
+FORMAT_VERSION = 2
+OLDEST_FORMAT_VERSION = 1
 
 #: The members of the zip that the manifest does not name.
 MANIFEST = "manifest.json"
@@ -70,6 +72,11 @@ class Manifest:
     arena: ArenaMap[Formula] | None = None
     #: Sizes that the formulas of `sites` and `arena` know by name, each after those that it needs.
     derived_sizes: tuple[tuple[str, Formula], ...] = ()
+    state: tuple[TensorInfo, ...] = ()
+
+    @property
+    def format_version(self) -> int:
+        return 2 if self.state else OLDEST_FORMAT_VERSION
 
     def all_sizes(self, dimensions: Mapping[str, int]) -> dict[str, int]:
         """The inputs' named dimensions, and the sizes that follow from them."""
@@ -79,7 +86,7 @@ class Manifest:
         return sizes
 
     def to_json(self) -> str:
-        fields = {"format": FORMAT, "format_version": FORMAT_VERSION, **vars(self)}
+        fields = {"format": FORMAT, "format_version": self.format_version, **vars(self)}
         return json.dumps(fields, default=_plain, indent=1) + "\n"
 
 

@@ -15,7 +15,15 @@ import numpy as np
 
 from treadle.artifact.files import StrPath, saving
 from treadle.artifact.from_json import reader
-from treadle.artifact.manifest import FORMAT, FORMAT_VERSION, MANIFEST, WEIGHTS, Kernel, Manifest
+from treadle.artifact.manifest import (
+    FORMAT,
+    FORMAT_VERSION,
+    MANIFEST,
+    OLDEST_FORMAT_VERSION,
+    WEIGHTS,
+    Kernel,
+    Manifest,
+)
 from treadle.errors import ArtifactError
 from treadle.ir import abi
 from treadle.ir.device import DeviceKernel
@@ -106,7 +114,7 @@ class Artifact:
         if not isinstance(data, dict) or data.get("format") != FORMAT:
             raise self._foreign()
         for what, oldest, newest in (
-            ("format", FORMAT_VERSION, FORMAT_VERSION),
+            ("format", OLDEST_FORMAT_VERSION, FORMAT_VERSION),
             ("ABI", abi.OLDEST_VERSION, abi.VERSION),
         ):
             version = data[f"{what.lower()}_version"]

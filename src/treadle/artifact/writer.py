@@ -64,6 +64,7 @@ class Writer:
             math=math,
             inputs=program.inputs,
             outputs=program.outputs,
+            state=program.state,
             checks=program.checks,
             sites=tuple(Site(**vars(each)) for each in _stored(program.sites)),
             weight_bytes=program.weight_bytes,

@@ -16,7 +16,7 @@ from treadle.errors import InputError, ModelError
 from treadle.frontends.binding import MAX_BOUND_ELEMENTS, UNBOUND, Binding, UnboundInputError
 from treadle.ir.dtypes import Array
 from treadle.ir.program import TensorInfo
-from treadle.module import KernelProfile, Module, resolve_threads
+from treadle.module import KernelProfile, Module, State, resolve_threads
 from treadle.runtime import Signature
 from treadle.runtime.families import Loaded
 from treadle.targets import Target
@@ -75,12 +75,17 @@ class _SpecializingModule(Module):
         return self._target
 
     def run(
-        self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None = None
+        self,
+        inputs: Mapping[str, Any],
+        out: Mapping[str, Any] | None = None,
+        state: State | None = None,
     ) -> dict[str, Array]:
-        return self._variant_for(inputs).run(inputs, out)
+        return self._variant_for(inputs).run(inputs, out, state)
 
-    def profile(self, inputs: Mapping[str, Any], repeat: int = 10) -> list[KernelProfile]:
-        return self._variant_for(inputs).profile(inputs, repeat)
+    def profile(
+        self, inputs: Mapping[str, Any], repeat: int = 10, state: State | None = None
+    ) -> list[KernelProfile]:
+        return self._variant_for(inputs).profile(inputs, repeat, state)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         return self._unbound().__reduce_ex__(protocol)

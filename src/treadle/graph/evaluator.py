@@ -10,7 +10,7 @@ from typing import TypeAlias
 import numpy as np
 
 from treadle.errors import InputError, InternalError
-from treadle.graph import nodes
+from treadle.graph import cached, nodes
 from treadle.graph.nodes import Graph, Model, Node, Op, Reducer, Value, Window
 from treadle.ir import index, operations
 from treadle.ir.dtypes import Array, DType
@@ -151,6 +151,12 @@ def compute(
             return np.concatenate(arrays, axis)
         case nodes.Gather(axis):
             return np.asarray(np.take(arrays[0], arrays[1], axis))
+        case nodes.Append():
+            return cached.append(*arrays)
+        case nodes.CachedAttention():
+            return cached.attention(op, arrays, shape)
+        case nodes.MergeAttention():
+            return cached.merge(arrays[0])
         case nodes.MatMul() | nodes.Conv() if arrays[1].dtype != dtype.numpy and not dtype.is_float:
             # The narrow operands of `graph.quantized`, whose sums are exact in f64, and quick.
             arrays = [each.astype(np.float64) for each in arrays]

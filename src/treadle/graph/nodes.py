@@ -57,6 +57,15 @@ class Model:
     output_names: tuple[str, ...]
     #: How many nodes of each kind the model had, as it was written.
     operators: tuple[tuple[str, int], ...] = ()
+    #: Pairs of an input and the output that is its next value. Compiled code keeps both in one
+    #: buffer, which outlives the call.
+    state: tuple[tuple[str, str], ...] = ()
+
+    def state_values(self) -> dict[Value, Value]:
+        """The next value of each input that is state."""
+        inputs = dict(zip(self.input_names, self.graph.inputs, strict=True))
+        outputs = dict(zip(self.output_names, self.graph.outputs, strict=True))
+        return {inputs[old]: outputs[new] for old, new in self.state}
 
 
 class Op:
@@ -248,6 +257,43 @@ class Attention(Op):
     fill: float | None
     zero_nan: bool
     zero_masked: bool = False
+
+
+@dataclass(frozen=True)
+class Append(Op):
+    """(cache [p, h, s, d], i64 pages [t], i64 slots [t], *parts [t, h_i, d]) -> the cache.
+
+    Row `[pages[i], :, slots[i]]` becomes row `i` of the parts, joined along their heads. No two
+    rows are the same, and none held anything that is still wanted: the cache is updated in place.
+    """
+
+
+#: A partial attention deals its keys to the parts in blocks of this many.
+KEY_BLOCK = 64
+
+
+@dataclass(frozen=True)
+class CachedAttention(Op):
+    """(q [t, h, d], keys [p, g, s, d], values [p, g, s, e], table [n, w], sequences [t],
+    positions [t]) -> [t, h, e], in f32 whatever floats the keys and values are.
+
+    Token `i` sees the keys up to `positions[i]`, or the last `window` of them. Key `j` lies in slot
+    `j % s` of page `table[sequences[i], j // s]`, and each of its `g` heads serves `h / g` heads of
+    q. A score is `q . k * scale`, and with a `cap`, `cap * tanh(score / cap)`.
+
+    If it `is_partial`, the result is [t, h, parts, e + 2], where part `j // KEY_BLOCK % parts` has
+    key `j`: the sum of `exp(score - m) * value`, the largest score `m`, and the sum of the weights.
+    """
+
+    scale: float
+    window: int | None = None
+    cap: float | None = None
+    is_partial: bool = False
+
+
+@dataclass(frozen=True)
+class MergeAttention(Op):
+    """(a partial attention [t, h, parts, e + 2]) -> the whole one, [t, h, e]."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,6 +8,9 @@ code fills in `outputs`, each with a block of its own from `Context.ALLOCATE`. A
 context to itself. When it returns, with any status, the blocks that are still allocated are the
 caller's to free.
 
+A program's state follows its inputs in `inputs`, in the same form, and is updated in place. A call
+that fails has changed at most the rows that it was to append to a cache.
+
 For a GPU the entry is still code for the host, but every tensor is on the device. `weights`, the
 addresses in `inputs` and `outputs`, and what RESERVE and ALLOCATE give are the device's, and FREE
 and COPY act there. The entry never loads or stores through them: it uses `Context.READ`. THREADS

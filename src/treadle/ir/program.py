@@ -129,3 +129,5 @@ class Program:
     imports: Mapping[str, str] = field(default_factory=dict)
     #: The names that a user's code calls and does not define, each with a line that calls it.
     externs: Mapping[str, str] = field(default_factory=dict)
+    #: Tensors that the caller keeps from one call to the next, and that a call updates.
+    state: tuple[TensorInfo, ...] = ()

@@ -12,7 +12,7 @@ from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Shape
 from treadle.ir.nodes import Expr
 from treadle.ir.operations import identity
-from treadle.kernels import sums
+from treadle.kernels import decoding, sums
 from treadle.kernels.frame import Frame
 from treadle.kernels.windows import read_padded, under_tap
 from treadle.loops.vectorize import accumulator, vector_for
@@ -33,6 +33,13 @@ def build(frame: Frame) -> None:
             _scatter(frame, frame.node.op)
         case g.Concat(axis):
             _run(frame, concat_parts(frame, axis))
+        case g.Append():
+            _run(frame, decoding.appended_parts(frame))
+        case g.MergeAttention():
+            _run(frame, [decoding.merged(frame)])
+        case g.CachedAttention():
+            rows = frame.result.shape[:-1]
+            decoding.attend_alone(frame, ix.unravel(frame.split_into(ix.product(rows)), rows))
         case _:
             _run(frame, [describe(frame)])
 

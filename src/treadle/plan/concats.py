@@ -27,6 +27,9 @@ def remove_concats(
     """Only kernels read and write strided tensors, and only the arena can be set aside early."""
     free = {x for step in steps if isinstance(step, Group) for x in step.outputs}
     free -= {*outputs, *(x for step in steps if isinstance(step, Node) for x in step.inputs)}
+    for step in steps:
+        if isinstance(step, Group) and isinstance(step.root.op, g.Append):
+            free -= {step.root.inputs[0], *step.outputs}
     pieces: dict[Value, Piece] = {}
     kept: list[Group | Node] = []
     # From the last, so that a concatenation of concatenations is one tensor.

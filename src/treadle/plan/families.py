@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 from treadle.graph import nodes as g
 from treadle.graph.nodes import Graph, Node
+from treadle.graph.paging import divide_context
 from treadle.graph.quantized import Operands, is_byte_product, narrow_products
 from treadle.ir import abi
 from treadle.ir import index as ix
@@ -19,6 +20,7 @@ from treadle.kernels.cpu import (
     blas,
     chain,
     conv,
+    decoding,
     matmul,
     relayout,
     rowwise,
@@ -27,6 +29,7 @@ from treadle.kernels.cpu import (
 )
 from treadle.kernels.cpu.blocks import matmul as block_matmul
 from treadle.kernels.cpu.dots import integer_dot, paired_byte_dot
+from treadle.kernels.decoding import has_whole_blocks
 from treadle.kernels.frame import ChooseLayout, Frame, Machine
 from treadle.kernels.gpu import generic as gpu_generic
 from treadle.kernels.gpu import matmul as gpu_matmul
@@ -142,6 +145,8 @@ def _choose_for_cpu(group: Group, machine: Machine) -> Choice | None:
                 return "matmul", matmul.build
             case g.Attention():
                 return "attention", attention.build
+            case g.CachedAttention() if has_whole_blocks(node):
+                return "cached_attention", decoding.build
             case g.Concat() if len(node.inputs) == 1:
                 if group.minor[node.inputs[0]] != group.minor[result]:
                     return "relayout", relayout.build
@@ -179,8 +184,12 @@ _CPU = Planning(
     _choose_for_cpu,
     generic.build,
     matmul.build,
-    passes={"quantize": _quantize, "relayout": lambda _, graph: add_relayouts(graph)},
     block_layout=block_matmul.choose_layout,
+    passes={
+        "divide": lambda _, graph: divide_context(graph, decoding.parts_of),
+        "quantize": _quantize,
+        "relayout": lambda _, graph: add_relayouts(graph),
+    },
     joins_chains=True,
     removes_concats=True,
 )

@@ -86,6 +86,9 @@ class _Host:
                 self._allocate(block)
             case s.Copy(block, original):
                 self._call(Context.COPY, self._allocate(block), self._pointer(original), block.size)
+            case s.Commit(state, block):
+                self._call(Context.COPY, self.pointers[state], self.pointers[block], block.size)
+                self._step(s.Free(block))
             case s.Free(block):
                 self._call(Context.FREE, context, self.pointers[block])
             case s.Launch(kernel, tasks, arguments, site, extents):

@@ -25,6 +25,8 @@ def choose_layouts(graph: Graph, *, rows_keep_layout: bool = False) -> dict[Valu
     for node in graph.nodes:
         if isinstance(node.op, g.If | g.Loop):
             shared.update(node.inputs)
+        elif isinstance(node.op, g.Append):
+            shared.add(node.inputs[0])
     for position, node in enumerate(graph.nodes, 1):
         for value in node.outputs:
             axis = None if value in shared else _inherited(node, minor, age, rows_keep_layout)

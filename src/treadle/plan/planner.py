@@ -26,19 +26,24 @@ from treadle.plan.probes import Probe
 from treadle.plan.selection import Kernels
 from treadle.plan.sites import Sites
 from treadle.plan.sizes import MOST_MAGNITUDE, Risks, bytes_of, bytes_spanned, risks_of
+from treadle.plan.state import appended_in_place, given_outputs, is_append, leaving, may_reuse
 from treadle.plan.steps import Block, Place
 
 
 def decide(model: Model, machine: Machine, tuning: Tuning, probed: bool) -> s.Plan:
     shared, arena = _Shared(model, machine, tuning), Arena()
-    inputs = tuple(Block("input", x.shape, bytes_of(x)) for x in model.graph.inputs)
-    run = _Run(shared, arena, model.graph, map(Place, inputs), "host")
+    state, graph = model.state_values(), model.graph
+    blocks = {x: Block("input", x.shape, bytes_of(x)) for x in graph.inputs if x not in state}
+    blocks |= {x: Block("state", x.shape, bytes_of(x)) for x in state}
+    graph = replace(graph, outputs=(*given_outputs(model).values(), *state.values()))
+    run = _Run(shared, arena, graph, (Place(blocks[x]) for x in graph.inputs), "host")
+    run.state = {x: blocks[x] for x in state}
     run.refuse_overflow(Risks([size * (MOST_MAGNITUDE // ix.MOST_SIZE) for size in shared.known]))
     body = run.body(probed)
     return s.Plan(
         model=model,
         machine=machine,
-        inputs=inputs,
+        inputs=tuple(blocks.values()),
         body=replace(body, outputs=(*body.outputs, *run.probes.values())),
         region=arena.region(),
         alignment=shared.alignment,
@@ -126,12 +131,20 @@ class _Run:
         #: The memory that this graph must give back.
         self.owned: dict[Value, Slot | Block] = {}
         self.pieces: dict[Value, Piece] = {}
+        #: The inputs whose next values are the graph's last outputs.
+        self.state: dict[Value, Block] = {}
+        #: The values that are made in the memory of a state.
+        self.in_state: set[Value] = set()
+        self.leaving = leaving(graph)
         self.probes: dict[Probe, Block] = {}
         self.steps: list[s.Step] = []
 
     def body(self, probed: bool = False) -> s.Body:
         graph, outer, parts = self.graph, self.source, self._parts()
         last_part = {value: part for part in parts for value in self._touched(part)}
+        count = len(graph.outputs) - len(self.state)
+        updates = dict(zip(self.state, graph.outputs[count:], strict=True))
+        self.in_state = appended_in_place(updates, last_part, graph.outputs)
         risks = risks_of(graph)
         unchecked = risks[None]
         for part in parts:
@@ -159,7 +172,10 @@ class _Run:
                     self._add(s.Free(memory))
         self.refuse_overflow(unchecked)
         self.source = outer
-        outputs = tuple(map(self._hand_over, graph.outputs))
+        outputs = tuple(map(self._hand_over, graph.outputs[:count]))
+        changed = [x for x, new in updates.items() if self._place(new) != self.places[x]]
+        for commit in [s.Commit(self.state[x], self._hand_over(updates[x])) for x in changed]:
+            self._add(commit)
         return s.Body(tuple(self.steps), outputs)
 
     def refuse_overflow(self, risks: Risks) -> None:
@@ -190,7 +206,10 @@ class _Run:
             if piece.whole not in self.places:
                 self._use_slot(piece.whole, self.arena.take(bytes_of(piece.whole)))
             return
-        if value in self.graph.outputs or not self.shared.is_known(*value.shape):
+        if is_append(value):
+            self._inherit(value, group, ending)
+            return
+        if value in self.leaving or not self.shared.is_known(*value.shape):
             self._add(s.Allocate(self._own(value)))
             return
         wholes = {self.pieces[x].whole for x in group.inputs if x in self.pieces}
@@ -200,6 +219,16 @@ class _Run:
         slot = self.owned.pop(old) if old else self.arena.take(bytes_of(value))
         assert isinstance(slot, Slot)
         self._use_slot(value, slot)
+
+    def _inherit(self, value: Value, group: Group, ending: Sequence[Value]) -> None:
+        """Gives the result of an `Append` the memory of its cache, or else a copy of that."""
+        cache = group.root.inputs[0]
+        if value in self.in_state:
+            self.places[value] = self.places[cache]
+        elif cache in ending and cache in self.owned and may_reuse(group):
+            self.places[value], self.owned[value] = self.places[cache], self.owned.pop(cache)
+        else:
+            self._add(s.Copy(self._own(value), self._place(cache)))
 
     def _use_slot(self, value: Value, slot: Slot) -> None:
         self.places[value], self.owned[value] = Place(slot.buffer), slot

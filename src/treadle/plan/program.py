@@ -20,6 +20,7 @@ from treadle.plan.host import host_function
 from treadle.plan.memory import whole_map
 from treadle.plan.planner import decide
 from treadle.plan.selection import can_keep_whole
+from treadle.plan.state import given_outputs
 from treadle.plan.steps import Plan
 from treadle.targets.target import MathMode, Target
 
@@ -59,11 +60,14 @@ def _program(plan: Plan) -> Program:
     # A probe's name is longer than any output's, so that the two cannot clash.
     stem = max(model.output_names, key=len, default="")
     probe_names = [f"{stem} probe {number}" for number in range(len(plan.probes))]
+    inputs, outputs = dict(zip(model.input_names, graph.inputs, strict=True)), given_outputs(model)
+    state = {name: inputs.pop(name) for name, _ in model.state}
+    outputs |= zip(probe_names, [probe.memory for probe in plan.probes], strict=True)
     program = Program(
         functions=(host_function(plan), *plan.kernels),
-        inputs=describe(model.input_names, graph.inputs),
-        outputs=describe(model.output_names, graph.outputs)
-        + describe(probe_names, [probe.memory for probe in plan.probes]),
+        inputs=describe([*inputs], [*inputs.values()]),
+        outputs=describe([*outputs], [*outputs.values()]),
+        state=describe([*state], [*state.values()]),
         weights=plan.weights,
         weight_bytes=plan.weight_bytes,
         checks=plan.checks,

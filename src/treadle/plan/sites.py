@@ -25,8 +25,10 @@ class Sites:
 
     def add(self, kernel: str, group: Group, buffers: tuple[str, ...]) -> int:
         number, result = len(self), group.outputs[0]
-        counts = ix.total(map(_flops, group.nodes)), ix.total(map(bytes_of, group.tensors))
-        flops, traffic = (count if self._is_known(count) else None for count in counts)
+        counts = ix.total(map(_flops, group.nodes)), _traffic(group)
+        # How much of a cache is read depends on the positions.
+        is_counted = not isinstance(group.root.op, g.CachedAttention)
+        flops, traffic = (n if is_counted and self._is_known(n) else None for n in counts)
         reads = tuple(sorted({site for x in group.inputs for site in self._writers_of(x)}))
         shown = f"{result.dtype}[{','.join(map(spelled, result.shape))}]"
         site = LaunchSite(kernel, group.sources, flops, buffers, traffic, reads, shown)
@@ -46,6 +48,12 @@ class Sites:
                     seen.update(part.node.inputs)
             self._writers[value] = frozenset(writers)
         return self._writers[value]
+
+
+def _traffic(group: Group) -> Index:
+    if isinstance(group.root.op, g.Append):
+        return 2 * ix.total(map(bytes_of, group.root.inputs[3:]))
+    return ix.total(map(bytes_of, group.tensors))
 
 
 def _flops(node: Node) -> Index:

@@ -21,12 +21,12 @@ from treadle.plan.probes import Probe
 class Buffer:
     """A stretch of memory, whose address only a run knows."""
 
-    kind: Literal["weights", "scratch", "slot", "input", "block"]
+    kind: Literal["weights", "scratch", "slot", "input", "state", "block"]
 
 
 @dataclass(frozen=True, eq=False)
 class Block(Buffer):
-    """One that holds a single tensor: an input, or what is allocated in mid-run."""
+    """One that holds a single tensor: an input, state, or what is allocated in mid-run."""
 
     shape: Shape
     size: Index
@@ -61,6 +61,14 @@ class Copy(Step):
 
     block: Block
     original: Place
+
+
+@dataclass(frozen=True)
+class Commit(Step):
+    """Copies a state's next value over it, and frees that. Nothing that can fail comes later."""
+
+    state: Block
+    block: Block
 
 
 @dataclass(frozen=True)
@@ -175,8 +183,9 @@ class Plan:
     #: As the kernels compute it.
     model: Model
     machine: Machine
+    #: The state comes last.
     inputs: tuple[Block, ...]
-    #: Its outputs are the model's, and then one for each of the `probes`.
+    #: Its outputs are the model's but for the state, and then one for each of the `probes`.
     body: Body
     region: Region
     #: In every region: what a slot's size is rounded up to, and the bytes left after it.

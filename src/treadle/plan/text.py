@@ -56,6 +56,8 @@ class _Printer:
                 yield f"{name(block)} = allocate {name(block.size)} bytes"
             case s.Copy(block, original):
                 yield f"{name(block)} = copy {name(block.size)} bytes of {name(original)}"
+            case s.Commit(state, block):
+                yield f"move {name(block)} to {name(state)}"
             case s.Free(block):
                 yield f"free {name(block)}"
             case s.Launch(kernel, _, arguments, site):

@@ -52,12 +52,14 @@ class DeviceExecutable:
         self._weights = self._memory.allocate_lasting(artifact.weights.size)
         self._upload(self._weights, artifact.weights)
 
-    def run(self, inputs: Sequence[Array], profile: Array | None = None) -> dict[str, Array]:
+    def run(
+        self, inputs: Sequence[Array], profile: Array | None = None, state: Sequence[int] = ()
+    ) -> dict[str, Array]:
         """`inputs` come from `Signature.bind`. `profile` has two i64 for each launch site."""
         with self._lock:
             self._profile = profile
             try:
-                given = [word for each in inputs for word in self._input(each)]
+                given = [word for each in inputs for word in self._input(each)] + [*state]
                 count = sum(1 + len(info.shape) for info in self._manifest.outputs)
                 stream, outputs = iter(self._call(self._manifest.entry, given, count)), {}
                 for info in self._manifest.outputs:

@@ -87,7 +87,7 @@ class Executable:
         # A named function may write to its weights: they are its globals.
         self._globals = _aligned_copy(artifact.weights) if manifest.functions else artifact.weights
         self._weights = self._globals.ctypes.data
-        self._input_words = sum(1 + len(info.shape) for info in manifest.inputs)
+        self._input_words = sum(1 + len(info.shape) for info in (*manifest.inputs, *manifest.state))
         #: Each output's name and dtype, and the range of its words.
         self._outputs: list[tuple[str, np.dtype[np.generic], int, int]] = []
         self._output_words = 0
@@ -109,15 +109,20 @@ class Executable:
         linked = blas.functions() if target.blas else {}
         return support, (VisibleLibrary if target.debug else Library)(artifact.code, linked)
 
-    def run(self, inputs: Sequence[Array], profile: Array | None = None) -> dict[str, Array]:
-        """`inputs` come from `Signature.bind`. `profile` has two i64 for each launch site."""
+    def run(
+        self, inputs: Sequence[Array], profile: Array | None = None, state: Sequence[int] = ()
+    ) -> dict[str, Array]:
+        """`inputs` come from `Signature.bind`, and `state` has the words of a `State`.
+
+        `profile` has two i64 for each launch site.
+        """
         # For a small model these lines are most of the time, which is why they are plain loops.
         support, context, words = self._support, self._take_context(), []
         for array in inputs:
             words.append(address_of(array))
             words += array.shape
         try:
-            self._pack_inputs(context.inputs, 0, *words)
+            self._pack_inputs(context.inputs, 0, *words, *state)
             status = context.run(None if profile is None else ctypes.c_void_p(address_of(profile)))
             if status:
                 raise failure(self._artifact.manifest, status, context.details())

@@ -30,9 +30,11 @@ class SimulatedExecutable(Executable):
         self.device.poll_in(context.address)
         return context
 
-    def run(self, inputs: Sequence[Array], profile: Array | None = None) -> dict[str, Array]:
+    def run(
+        self, inputs: Sequence[Array], profile: Array | None = None, state: Sequence[int] = ()
+    ) -> dict[str, Array]:
         with self.device.running(inputs):
-            return super().run(inputs, profile)
+            return super().run(inputs, profile, state)
 
     def call(self, arguments: Arguments) -> list[np.generic]:
         with self.device.running([array for _, array in arguments.buffers.values()]):

@@ -24,6 +24,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.argtypes = (c_void_p, c_size_t, c_int, c_int, c_int, c_long)
 _libc.mmap.restype = c_void_p
 _libc.mprotect.argtypes = (c_void_p, c_size_t, c_int)
+_libc.madvise.argtypes = (c_void_p, c_size_t, c_int)
 _libc.munmap.argtypes = (c_void_p, c_size_t)
 
 
@@ -39,6 +40,11 @@ def map_pages(size: int, huge: bool | None = None) -> memoryview:
         with suppress(OSError):  # where the system has no huge pages
             pages.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE, start, size)
     return memoryview(pages)[start : start + size]
+
+
+def discard_pages(address: int, size: int) -> None:
+    """Gives back whole pages from `map_pages`, which then read as zeros."""
+    _libc.madvise(address, size, mmap.MADV_DONTNEED)
 
 
 def map_code(owner: object, size: int, placed_at: Callable[[int], bytes]) -> int:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from treadle.graph import nodes as g
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir.index import Index, Shape
 from treadle.ir.nodes import Expr
+from treadle.kernels import decoding
 from treadle.kernels.frame import Frame
 from treadle.kernels.generic import concat_parts, describe, scan_line, update_element
 from treadle.kernels.gpu import grid, reduction
@@ -29,6 +32,13 @@ def build(frame: Frame) -> None:
             jobs = [_scatter(frame, op)]
         case g.Concat(axis):
             jobs = [_map(frame, part) for part in concat_parts(frame, axis)]
+        case g.Append():
+            jobs = [_map(frame, part) for part in decoding.appended_parts(frame)]
+        case g.MergeAttention():
+            jobs = [_map(frame, decoding.merged(frame))]
+        case g.CachedAttention():
+            rows = frame.result.shape[:-1]
+            jobs = [grid.one_thread_each(frame, rows, 1, partial(decoding.attend_alone, frame))]
         case _:
             compute = describe(frame)
             jobs = [reduction.job(frame, compute) if compute.reduction else _map(frame, compute)]
