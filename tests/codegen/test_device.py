@@ -149,7 +149,12 @@ def test_llvm_reads_the_code_object(chip):
     assert re.search(rf"amdhsa--{re.escape(target_id)}'?\n", facts) and "hidden_" not in facts
     assert re.search(rf"wavefront_size: +{target.gpu.wave_size}", facts)
     assembly = tool_output("llvm-objdump", "-d", code=kernel.code)
-    for instruction in ("global_load_(dwordx4|b128)", "s_barrier", "ds_bpermute", "atomic_add"):
+    for instruction in (
+        "(global|flat)_load_(dwordx4|b128)",
+        "s_barrier",
+        "ds_bpermute",
+        "atomic_add",
+    ):
         assert re.search(instruction, assembly)
     resources = resources_of(kernel, target)
     assert resources.registers == int(re.search(r"\.vgpr_count: +(\d+)", facts)[1])
@@ -160,7 +165,7 @@ def test_llvm_reads_the_code_object(chip):
 def test_ptxas_accepts_the_ptx(chip):
     find_ptxas() or needs.missing("needs ptxas (pip install nvidia-cuda-nvcc)")
     kernel = kernel_of(EVERYTHING, parse_target(chip), back_end=True)
-    assert b"ld.global.v4" in kernel.code
+    assert re.search(rb"ld\.global\.v(4|2\.b64)", kernel.code)
     resources = resources_of(kernel, parse_target(chip))
     assert (resources.shared_bytes, resources.spills) == (2048, 0) and resources.registers > 0
 

@@ -133,7 +133,7 @@ WIDE = "".join(
         ("[" * 100 + "]" * 100, "nested over 64 deep"),
         ("\0", "it is not YAML text"),
         ("", "the file must be a Tensile config, library logic or the short form, not nothing"),
-        (SMALL.replace("gfx90a", "gfx90b"), r":1: unknown GPU 'gfx90b'. Did you mean"),
+        (SMALL.replace("gfx90a", "gfx90b"), r":1: unknown GPU 'gfx90b'. Treadle"),
         (SMALL.partition("\n")[2], "names no architecture. Give one"),
     ],
     ids=lambda value: "" if "\n" in value else value[:30].strip("\0"),

@@ -80,14 +80,24 @@ def test_hip_is_asked_for_the_chip(bare, tmp_path, path):
 def test_cuda_is_asked_for_the_chip(bare, tmp_path):
     build_library(tmp_path / "libcuda.so.1", "nvidia")
     assert installed.nvidia_chips() == []
-    for own, chip in (("sm_86", "sm_86"), ("sm_120", "sm_90"), ("sm_61", "sm_61")):
+    for own, chip in (
+        ("sm_86", "sm_86"),
+        ("sm_120", "sm_120"),
+        ("sm_130", "sm_121"),
+        ("sm_61", "sm_61"),
+    ):
         bare.setenv("STAND_IN_CHIP", own)
         assert installed.nvidia_chips() == [chip]
 
 
 @pytest.mark.parametrize(
     ("kind", "found", "chip"),
-    [("rocm", [], "gfx906"), ("cuda", [], "sm_80"), ("rocm", ["gfx1036", "gfx1100"], "gfx1100")],
+    [
+        ("rocm", [], "gfx906"),
+        ("cuda", [], "sm_80"),
+        ("rocm", ["gfx1036", "gfx1100"], "gfx1100"),
+        ("rocm", ["gfx90c", "gfx1036"], "gfx1036"),
+    ],
 )
 def test_the_installed_gpu_or_a_notice(monkeypatch, caplog, kind, found, chip):
     installed._common_chip.cache_clear()

@@ -18,8 +18,16 @@ from treadle.objects import lld
 from treadle.targets import MathMode, Target, families, host_target
 from treadle.targets.processors import architecture_of
 
-#: The oldest PTX that has a chip: 7.8 needs the driver of CUDA 11.8, and 8.0 that of CUDA 12.
-_PTX, _LATER_PTX = "+ptx78", {"sm_90a": "+ptx80"}
+#: The oldest PTX that has a chip, since a driver takes none that is newer than itself.
+_PTX = "+ptx78"
+_LATER_PTX = {
+    "sm_90a": "+ptx80",
+    "sm_100": "+ptx86",
+    "sm_103": "+ptx88",
+    "sm_110": "+ptx90",
+    "sm_120": "+ptx87",
+    "sm_121": "+ptx88",
+}
 #: LLVM would join two multiply-adds of f16 into v_dot2_f32_f16, which flushes subnormal numbers.
 _NO_HALF_DOT = "-dot10-insts"
 

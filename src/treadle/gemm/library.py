@@ -37,7 +37,7 @@ def load(folder: StrPath, arch: str | None = None, device: str | None = None) ->
                 f"the library {folder} is for {', '.join(offered)}. Choose one with `arch`."
             )
         built = {each.partition(":")[0] for each in offered}
-        arch = next((chip for chip in chips if chip in built), chips[0])
+        arch = next((chip for chip in installed.cards_first(chips) if chip in built), chips[0])
     return Library(Path(folder), index, find_architecture(index, arch or offered[0]), device)
 
 

@@ -113,11 +113,11 @@ def _abbreviate(predicate: Predicate) -> str:
 
 
 def fallback(kind: ProblemType, target: Target) -> Solution:
-    """For any size: a model's tiling for a narrow product, which has room to sum in blocks."""
+    """For any size: a model's tiling for a small product, which has room to sum in blocks."""
     width = VECTOR_BYTES // kind.dtype.size
     widths = width, width, min(width, 4)
-    tiling = choose_tiling(target, kind.dtype, (1, 512, 64, 1 << 16), along_depth(kind), widths)
-    return Solution(kind, replace(tiling, splits_edges=True))
+    tiling = choose_tiling(target, kind.dtype, (1, 64, 64, 1 << 16), along_depth(kind), widths)
+    return Solution(kind, replace(tiling, mapping=8, splits_edges=True))
 
 
 def along_depth(kind: ProblemType) -> tuple[bool, bool]:

@@ -27,15 +27,20 @@ _PATIENCE_SECONDS = 60
 
 
 def chip(vendor: str) -> str:
-    """The first visible chip that Treadle knows. With no GPU at all, a common one."""
+    """The best of the visible chips that Treadle knows. With no GPU at all, a common one."""
     if found := {"amd": amd_chips, "nvidia": nvidia_chips}[vendor]():
-        return next((name for name in found if name in CHIPS), found[0])
+        return (cards_first(found) or found)[0]
     return _common_chip(vendor)
 
 
 def usable_chips(vendor: str) -> list[str]:
     """Those that the driver offers, and that Treadle can compile for."""
-    return [name for name in _ask_driver(vendor) if name in CHIPS]
+    return cards_first(_ask_driver(vendor))
+
+
+def cards_first(names: Sequence[str]) -> list[str]:
+    """Those that Treadle knows, with a processor's own GPU after any card."""
+    return sorted(filter(CHIPS.__contains__, names), key=lambda name: CHIPS[name].is_integrated)
 
 
 def amd_chips(root: Path = machine.ROOT) -> list[str]:
@@ -101,10 +106,7 @@ def _as_known(name: str) -> str:
         return name
     if f"{name}a" in CHIPS:
         return f"{name}a"
-    own, known = (
-        int(name[3:]),
-        [int(each[3:]) for each in CHIPS if each[3:].isdigit() and "sm_" in each],
-    )
+    own, known = int(name[3:]), [int(x[3:]) for x in CHIPS if re.fullmatch(r"sm_\d+", x)]
     return f"sm_{max((each for each in known if each <= own), default=own)}"
 
 

@@ -128,7 +128,7 @@ def _wmma(generation: str, dtype: DType, a: str, c: str) -> MatrixInstruction:
     wave = 1 << len(c.partition("|")[0].split())
     suffix = "i32.16x16x16.iu8" if dtype is DType.i8 else f"f32.16x16x16.{dtype}"
     name = f"wmma_{suffix.replace('.', '_')}.{generation}.w{wave}"
-    chips = ("gfx1100", "gfx1102") if generation == "gfx11" else ("gfx1201",)
+    chips = _RDNA3 if generation == "gfx11" else _RDNA4
     return _row(name, f"llvm.amdgcn.wmma.{suffix}", dtype, chips, a, c)
 
 
@@ -140,9 +140,13 @@ def _mma(
     return _row(f"mma_{shape}_{dtype}", intrinsic, dtype, chips, a, c, b)
 
 
-_CDNA2 = "gfx90a", "gfx942"
+_RDNA3 = "gfx1100", "gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151"
+_RDNA4 = "gfx1201", "gfx1200"
+_CDNA3 = "gfx942", "gfx950"
+_CDNA2 = "gfx90a", *_CDNA3
 _CDNA = "gfx908", *_CDNA2
-_AMPERE = "sm_80", "sm_86", "sm_87", "sm_89", "sm_90", "sm_90a"
+_BLACKWELL = "sm_100", "sm_103", "sm_110", "sm_120", "sm_121"
+_AMPERE = "sm_80", "sm_86", "sm_87", "sm_89", "sm_90", "sm_90a", *_BLACKWELL
 _TURING = "sm_75", *_AMPERE
 _M16, _N16 = "m0 m1 m2 m3", "n0 n1 n2 n3"
 _C16, _C32 = f"{_N16} m2 m3 | m0 m1", f"{_N16} n4 m2 | m0 m1 m3 m4"
@@ -152,12 +156,13 @@ _F16, _BF16, _F32, _F64, _I8 = DType.f16, DType.bf16, DType.f32, DType.f64, DTyp
 _ROWS = (
     _mfma("f32.16x16x4f32", _F32, _CDNA, f"{_M16} k0 k1 |", _C16),
     _mfma("f32.32x32x2f32", _F32, _CDNA, f"{_M16} m4 k0 |", _C32),
+    _mfma("f32.16x16x32.f16", _F16, ("gfx950",), f"{_M16} k3 k4 | k0 k1 k2", _C16),
     _mfma("f32.16x16x16f16", _F16, _CDNA, f"{_M16} k2 k3 | k0 k1", _C16),
     _mfma("f32.32x32x8f16", _F16, _CDNA, f"{_M16} m4 k2 | k0 k1", _C32),
     _mfma("f32.16x16x16bf16.1k", _BF16, _CDNA2, f"{_M16} k2 k3 | k0 k1", _C16),
     _mfma("f64.16x16x4f64", _F64, _CDNA2, f"{_M16} k0 k1 |", f"{_N16} m0 m1 | m2 m3"),
     _mfma("i32.16x16x16i8", _I8, ("gfx908", "gfx90a"), f"{_M16} k2 k3 | k0 k1", _C16),
-    _mfma("i32.16x16x32.i8", _I8, ("gfx942",), f"{_M16} k3 k4 | k0 k1 k2", _C16),
+    _mfma("i32.16x16x32.i8", _I8, _CDNA3, f"{_M16} k3 k4 | k0 k1 k2", _C16),
     *(
         _wmma(generation, dtype, f"{_M16} {a}", f"{_N16} {c}")
         for generation, dtypes, a, c in (

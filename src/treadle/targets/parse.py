@@ -82,7 +82,9 @@ def _from_gpu_options(kind: str, words: list[str]) -> Target:
 def _from_chip(target_id: str, chips: Collection[str]) -> Target:
     chip = target_id.partition(":")[0]
     if chip not in chips:
-        raise _unknown("GPU", chip, chips)
+        # A name that is spelled nearly the same is another chip, whose code does not run on this.
+        own = [name for name in chips if name[:3] == chip[:3]] or chips
+        raise TargetError(f"unknown GPU {chip!r}. Treadle compiles only for {', '.join(own)}.")
     return gpus.target(target_id)
 
 
