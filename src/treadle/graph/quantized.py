@@ -4,8 +4,8 @@
 
     (q @ whole_weights - zero * column_sums) * (scale * step)
 
-where `@` is a `MatMul` or `Conv` of an 8- or 16-bit left operand and i8 weights, into i32. Only the
-CPU's templates take such mixed dtypes, so the plan applies this.
+where `@` is a `MatMul` or `Conv` of an 8- or 16-bit left operand and i8 weights, into i32. Only
+templates take such mixed dtypes, so the plan applies this.
 """
 
 from __future__ import annotations

@@ -12,7 +12,7 @@ from treadle.errors import Error, InputError, InternalError
 
 #: In order. Each has a result that can be printed.
 PASSES = (
-    *("import", "recognize", "regroup", "widen", "decompose", "divide", "quantize", "relayout"),
+    *("import", "recognize", "regroup", "widen", "decompose", "quantize", "divide", "relayout"),
     *("plan", "kernels", "legalize", "emit", "llvm"),
 )
 #: The passes, and the parts of passes, without which a model is only slower.

@@ -176,6 +176,10 @@ def _quantize(machine: Machine, graph: Graph) -> Graph:
     return narrow_products(graph, operands, is_exact=machine.math == "strict")
 
 
+def _quantize_for_gpu(machine: Machine, graph: Graph) -> Graph:
+    return narrow_products(graph, Operands(DType.i8), is_exact=machine.math == "strict")
+
+
 def _divide(machine: Machine, graph: Graph) -> Graph:
     return divide_long_reductions(divide_deep_products(graph, machine.target))
 
@@ -199,7 +203,7 @@ _GPU = Planning(
     gpu_matmul.build,
     matmul_dtypes=[dtype for dtype in DType if dtype.is_float],
     widens_itself=lambda node: products.suits(node) or bool(_gpu_rows_or_window(node)),
-    passes={"divide": _divide},
+    passes={"quantize": _quantize_for_gpu, "divide": _divide},
     # Threads that read side by side then write side by side.
     rows_keep_layout=True,
     stagger_bytes=0,

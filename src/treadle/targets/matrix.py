@@ -148,7 +148,7 @@ _CDNA = "gfx908", *_CDNA2
 _BLACKWELL = "sm_100", "sm_103", "sm_110", "sm_120", "sm_121"
 _AMPERE = "sm_80", "sm_86", "sm_87", "sm_89", "sm_90", "sm_90a", *_BLACKWELL
 _TURING = "sm_75", *_AMPERE
-_M16, _N16 = "m0 m1 m2 m3", "n0 n1 n2 n3"
+_M16, _N16, _BYTES = "m0 m1 m2 m3", "n0 n1 n2 n3", "k2 k3 m0 m1 m2"
 _C16, _C32 = f"{_N16} m2 m3 | m0 m1", f"{_N16} n4 m2 | m0 m1 m3 m4"
 _F16, _BF16, _F32, _F64, _I8 = DType.f16, DType.bf16, DType.f32, DType.f64, DType.i8
 
@@ -181,6 +181,8 @@ _ROWS = (
     _mma("m16n8k8", "f32.f32", _F16, _TURING, "k1 k2 m0 m1 m2 | k0 m3", "k1 k2 n0 n1 n2 | k0"),
     _mma("m16n8k16", "bf16", _BF16, _AMPERE, "k1 k2 m0 m1 m2 | k0 m3 k3", "k1 k2 n0 n1 n2 | k0 k3"),
     _mma("m8n8k4", "f64", _F64, _AMPERE, "k0 k1 m0 m1 m2 |", "k0 k1 n0 n1 n2 |"),
+    _mma("m16n8k32", "s8", _I8, _AMPERE, f"{_BYTES} | k0 k1 m3 k4", "k2 k3 n0 n1 n2 | k0 k1 k4"),
+    _mma("m16n8k16", "s8", _I8, _AMPERE, f"{_BYTES} | k0 k1 m3", "k2 k3 n0 n1 n2 | k0 k1"),
     _mma("m8n8k16", "s8", _I8, _TURING, "k2 k3 m0 m1 m2 | k0 k1", "k2 k3 n0 n1 n2 | k0 k1"),
 )
 

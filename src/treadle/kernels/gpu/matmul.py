@@ -27,8 +27,8 @@ def build_product(frame: Frame, fused: FusedProduct) -> None:
         return
     of_left, of_right = width_of(fused.left), width_of(fused.right)
     if fused.weights:
-        # Packed, a left operand is read along k. So is a right one, for a matrix instruction.
-        along_depth = is_turned or instruction_for(gpu, dtype) is not None
+        # Packed, a left operand is read along k. So is a right one, for all but multiply-adds.
+        along_depth = is_turned or dtype.size == 1 or instruction_for(gpu, dtype) is not None
         fused = replace(fused, right=replace(fused.right, along_depth=along_depth))
         of_right = VECTOR_BYTES // dtype.size
     product: Product = fused.transposed() if is_turned else fused

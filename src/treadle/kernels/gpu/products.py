@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from treadle.graph import nodes as g
 from treadle.graph.nodes import Node
+from treadle.graph.quantized import is_byte_product
 from treadle.ir.dtypes import DType
 from treadle.kernels.frame import Frame, Machine
 from treadle.kernels.gpu import attention, conv, matmul
@@ -25,16 +26,17 @@ def suits(node: Node) -> bool:
         case _:
             return False
     is_empty = any(0 in x.shape for x in (*node.inputs, *node.outputs))
-    return is_suited and node.outputs[0].dtype.is_float and not is_empty
+    return is_suited and (node.outputs[0].dtype.is_float or is_byte_product(node)) and not is_empty
 
 
 def choose(group: Group, machine: Machine) -> tuple[str, Callable[[Frame], None]] | None:
     """The name and the builder of a group's kernel, or None to leave it to other templates."""
     if not suits(group.root):
         return None
+    suffix = "_i8" if is_byte_product(group.root) else ""
     match group.root.op:
         case g.Conv(window):
-            return f"conv{'x'.join(map(str, window.taps))}", conv.build
+            return f"conv{'x'.join(map(str, window.taps))}{suffix}", conv.build
         case g.Attention():
             return "attention", attention.build
-    return "matmul", matmul.build
+    return f"matmul{suffix}", matmul.build

@@ -222,6 +222,10 @@ class _KernelRewriter(Rewriter):
                 out.call_words(scheduler.meet.name, _THREAD, self._site("a product", source))
                 ptx.multiply(out, _THREAD, call, result)
                 self._count_flops(2 * 64 * lanes_of(sums.type))
+            case "llvm.nvvm.idp4a.s.s", [left, right, total]:
+                self._dot(result, left, right, total)
+            case "llvm.amdgcn.sdot4", [left, right, total, Value(text="0" | "false")]:
+                self._dot(result, left, right, total)
             case _ if result in self._batches:
                 self._multiply(instruction, call.returns)
             case name, arguments:
@@ -254,6 +258,13 @@ class _KernelRewriter(Rewriter):
         layout = self._matrices.layout
         if layout.dtype != "i8":
             self._count_flops(2 * layout.m * layout.n * layout.k // layout.lanes)
+
+    def _dot(self, result: str, left: Value, right: Value, total: Value) -> None:
+        out = self.out
+        quads = [out.value(f"bitcast {word} to <4 x i8>") for word in (left, right)]
+        first, second = (out.value(f"sext <4 x i8> {quad} to <4 x i32>") for quad in quads)
+        products = Value("<4 x i32>", out.value(f"mul <4 x i32> {first}, {second}"))
+        out.value(f"add {total}, {out.call('i32', 'llvm.vector.reduce.add.v4i32', products)}", result)
 
     def _permuted_lane(self, byte: Value) -> str:
         out = self.out

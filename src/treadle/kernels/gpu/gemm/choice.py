@@ -16,6 +16,7 @@ from treadle.kernels.gpu.gemm.tiling import (
     widest,
 )
 from treadle.kernels.gpu.grid import power_of_two
+from treadle.targets.dots import byte_dot_of
 from treadle.targets.matrix import INSTRUCTIONS, MatrixInstruction
 from treadle.targets.target import Gpu, Target
 
@@ -62,6 +63,8 @@ def choose_tiling(
     high = ix.ceildiv(sizes[1], tile[0])
     tiling = replace(tiling, mapping=widest(high, 8) if isinstance(high, int) else 1)
     fits = shared_bytes(tiling, dtype, along_depth) <= gpu.shared_bytes
+    if dtype is DType.i8:
+        tiling = replace(tiling, dot=byte_dot_of(target))
     return tiling if fits else replace(tiling, double_buffer=False)
 
 

@@ -16,6 +16,7 @@ from treadle.ir.nodes import Const, Expr, Type, Var
 from treadle.kernels.gpu.gemm.staging import SharedTile, bounded
 from treadle.kernels.gpu.gemm.tiling import VECTOR_BYTES, Tiling, widest
 from treadle.kernels.sums import LONGEST_CHAIN, Totals
+from treadle.targets.dots import DOTS
 from treadle.targets.matrix import Layout, accumulator_of
 
 #: A vector, and one of its lanes.
@@ -34,7 +35,7 @@ class Sums(ABC):
     def __init__(self, b: Builder, tiling: Tiling, dtype: DType) -> None:
         self.b, self.tiling, self.accumulator = b, tiling, accumulator_of(dtype)
         #: Each vector of sums, with the place of each of its lanes after (row, column).
-        self._places: dict[Var, list[Place]] = {}
+        self.places: dict[Var, list[Place]] = {}
 
     @abstractmethod
     def accumulate(self, left: SharedTile, right: SharedTile) -> None:
@@ -44,7 +45,7 @@ class Sums(ABC):
         """For a loop that accumulates over this depth, and adds to the `others` too."""
         # In f64, no depth that fits in memory loses as much as one rounding of f32.
         terms = depth if self.accumulator is DType.f32 else 1
-        return Totals(self.b, [*self._places, *others], terms, longest=self.tiling.plain_depth)
+        return Totals(self.b, [*self.places, *others], terms, longest=self.tiling.plain_depth)
 
     @property
     def steps_per_block(self) -> int:
@@ -52,9 +53,9 @@ class Sums(ABC):
         return max(LONGEST_CHAIN // self.tiling.depth, 1)
 
     def scale_rows(self, totals: Totals, factor: Callable[[Index], Expr]) -> None:
-        rows = sorted({row for places in self._places.values() for row, _ in places})
+        rows = sorted({row for places in self.places.values() for row, _ in places})
         factors = {row: self.b.let(factor(self.row + row)) for row in rows}
-        for vector, places in self._places.items():
+        for vector, places in self.places.items():
             totals.scale(vector, join([(factors[row], 0) for row, _ in places]))
 
     def store(self, pointer: Expr, start: Index, stride: int, rows: range) -> None:
@@ -63,7 +64,7 @@ class Sums(ABC):
             start + self.row * stride + self.column,
             VECTOR_BYTES // self.accumulator.size,
         )
-        for vector, places in self._places.items():
+        for vector, places in self.places.items():
             if places[0][0] in rows:
                 offsets = [(row - rows.start) * stride + column for row, column in places]
                 for lanes in _runs(offsets, width):
@@ -72,7 +73,7 @@ class Sums(ABC):
 
     def _new_vector(self, places: list[Place]) -> Var:
         vector = self.b.variable(Const(Type(self.accumulator, len(places)), 0), "sums")
-        self._places[vector] = places
+        self.places[vector] = places
         return vector
 
     def _place_in_grid(self, number: Index) -> list[Index]:
@@ -119,6 +120,9 @@ class ThreadSums(Sums):
 
     def accumulate(self, left: SharedTile, right: SharedTile) -> None:
         b, tiling = self.b, self.tiling
+        if tiling.dot and tiling.depth // tiling.local_split % 4 == 0:
+            self._accumulate_bytes(tiling.dot, left, right)
+            return
         # A round's operands are all in registers at once, so a large tile takes short rounds.
         most = 2 if sum(tiling.repeats) * self.accumulator.size > 48 else 4
         depth = widest(tiling.depth // tiling.local_split, most)
@@ -133,6 +137,28 @@ class ThreadSums(Sums):
                         b.assign(sums, ex.fma(factor, factors, sums))
                     else:
                         b.assign(sums, ex.add(ex.mul(factor, factors), sums))
+
+    def _accumulate_bytes(self, dot: str, left: SharedTile, right: SharedTile) -> None:
+        b, tiling = self.b, self.tiling
+        depth = widest(tiling.depth // tiling.local_split, 4 if sum(tiling.repeats) > 12 else 16)
+
+        def words(tile: SharedTile, line: Index, lines: list[int], k: Index) -> dict[Place, Expr]:
+            block = self._load(tile, line, lines, k, depth)
+            quads = itertools.product(lines, range(0, depth, 4))
+            joined = {(n, k): join([block[n, k + i] for i in range(4)]) for n, k in quads}
+            return {at: b.let(ex.reinterpret(x, Type(DType.i32))) for at, x in joined.items()}
+
+        for first in self._rounds(depth):
+            lefts = words(left, self.row, self._rows, first)
+            rights = words(right, self.column, self._columns, first)
+            for row, sums in self._vectors.items():
+                totals: list[Element] = []
+                for lane, column in enumerate(self._columns):
+                    total = join([(sums, lane)])
+                    for k in range(0, depth, 4):
+                        total = DOTS[dot](lefts[row, k], rights[column, k], total)
+                    totals.append((b.let(total), 0))
+                b.assign(sums, join(totals))
 
     def _widen(self, elements: Sequence[Element]) -> Expr:
         return ex.convert(join(elements), self.accumulator)

@@ -56,6 +56,8 @@ class Tiling:
     stagger_bytes: int = 256
     #: Whether vectors that may cross an edge get a second path, so that the others stay whole.
     splits_edges: bool = False
+    #: A key of `DOTS`, which multiplies bytes where no matrix instruction does.
+    dot: str | None = None
 
     @property
     def matrix(self) -> MatrixInstruction | None:
