@@ -187,6 +187,14 @@ def _accumulate(op: Op, arrays: Sequence[Array], shape: tuple[int, ...], sizes: 
             )
         case nodes.MatMul():
             return _matmul(x, arrays[1])
+        case nodes.Project(epsilon, gate):
+            if epsilon is not None:
+                x = _accumulate(nodes.Normalize(epsilon, centered=False), [x], x.shape, sizes)
+            y = _matmul(math.prod(arrays[2:], start=x), arrays[1].T)
+            if gate is None:
+                return y
+            opened, up = operations.apply(gate, y[..., ::2]), y[..., 1::2]
+            return np.asarray(opened * y[..., ::2] * up if gate == "sigmoid" else opened * up)
         case nodes.Conv(window, groups):
             return _conv(x, arrays[1], window, groups, shape, sizes)
         case nodes.Pool(reducer, window):

@@ -201,6 +201,18 @@ class MatMul(Op):
 
 
 @dataclass(frozen=True)
+class Project(Op):
+    """(x [*batch, k], packed weights [n, k], gain [*batch, k]?) -> (x * gain) @ transpose(weights).
+
+    With `epsilon`, x is first normalized by its root mean square. With `gate`, each pair of columns
+    (a, b) becomes one: gate(a) * b, or a * gate(a) * b if that is "sigmoid". Only a plan makes it.
+    """
+
+    epsilon: float | None = None
+    gate: str | None = None
+
+
+@dataclass(frozen=True)
 class Window:
     """Along each spatial axis, output `o` reads `o * stride - before + tap * dilation`."""
 

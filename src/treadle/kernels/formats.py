@@ -73,7 +73,14 @@ INT8 = _in_words(DType.i8, DType.i32)
 #: Bytes are widened to these for a processor that cannot multiply them as they are.
 INT16, INT32 = _in_words(DType.i16, DType.i32), _plain(DType.i32)
 
-FORMATS = (F32, BF16, INT8, INT16, INT32, *map(_plain, (DType.f16, DType.bf16, DType.f64, DType.i8)))
+FORMATS = (
+    F32,
+    BF16,
+    INT8,
+    INT16,
+    INT32,
+    *map(_plain, (DType.f16, DType.bf16, DType.f64, DType.i8)),
+)
 
 
 def choose_format(dtype: DType, depth: int) -> WeightFormat:

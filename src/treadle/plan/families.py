@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeAlias
@@ -10,6 +10,7 @@ from typing import TypeAlias
 from treadle.graph import nodes as g
 from treadle.graph.nodes import Graph, Node
 from treadle.graph.paging import divide_context
+from treadle.graph.projections import find_projections
 from treadle.graph.quantized import Operands, is_byte_product, narrow_products
 from treadle.ir import abi
 from treadle.ir import index as ix
@@ -31,11 +32,13 @@ from treadle.kernels.cpu.blocks import matmul as block_matmul
 from treadle.kernels.cpu.dots import integer_dot, paired_byte_dot
 from treadle.kernels.decoding import has_whole_blocks
 from treadle.kernels.frame import ChooseLayout, Frame, Machine
+from treadle.kernels.gpu import blocks as gpu_blocks
 from treadle.kernels.gpu import generic as gpu_generic
 from treadle.kernels.gpu import matmul as gpu_matmul
 from treadle.kernels.gpu import products
 from treadle.kernels.gpu import rowwise as gpu_rowwise
 from treadle.kernels.gpu import window as gpu_window
+from treadle.kernels.gpu.blocks.layout import Panels
 from treadle.kernels.gpu.deep import divide_deep_products
 from treadle.kernels.group import Chain, Group
 from treadle.kernels.ve import attention as ve_attention
@@ -59,6 +62,8 @@ class Planning:
     #: For `views`, which has no graph to choose by.
     matmul: Template
     matmul_dtypes: Collection[DType] = (DType.f32,)
+    #: Comes before `choose`: kernels that are all launched, of which the sizes give one any tasks.
+    alternatives: Callable[[Group], Sequence[Choice]] = lambda _: ()
     #: Picks the nodes whose template adds up 16-bit floats in f32 by itself.
     widens_itself: Callable[[Node], bool] | None = None
     #: By their names, in order. They come after the passes that every family has.
@@ -180,6 +185,11 @@ def _quantize_for_gpu(machine: Machine, graph: Graph) -> Graph:
     return narrow_products(graph, Operands(DType.i8), is_exact=machine.math == "strict")
 
 
+def _project(machine: Machine, graph: Graph) -> Graph:
+    """Rows that are not yet normalized might not fit in f16."""
+    return find_projections(graph, takes_normalization=machine.precision != "f16")
+
+
 def _divide(machine: Machine, graph: Graph) -> Graph:
     return divide_long_reductions(divide_deep_products(graph, machine.target))
 
@@ -203,7 +213,9 @@ _GPU = Planning(
     gpu_matmul.build,
     matmul_dtypes=[dtype for dtype in DType if dtype.is_float],
     widens_itself=lambda node: products.suits(node) or bool(_gpu_rows_or_window(node)),
-    passes={"quantize": _quantize_for_gpu, "divide": _divide},
+    passes={"quantize": _quantize_for_gpu, "divide": _divide, "project": _project},
+    alternatives=gpu_blocks.kernels_for,
+    block_layout=lambda _, form, shape: Panels(form, shape),
     # Threads that read side by side then write side by side.
     rows_keep_layout=True,
     stagger_bytes=0,

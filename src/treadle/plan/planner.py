@@ -14,7 +14,7 @@ from treadle.ir.index import Index, Symbol
 from treadle.ir.sizes import roots_of
 from treadle.kernels.choices import Tuning
 from treadle.kernels.frame import Machine
-from treadle.kernels.group import Group, Operand, constant_of
+from treadle.kernels.group import Group, Kernel, Operand, constant_of
 from treadle.plan import steps as s
 from treadle.plan.chains import join_chains
 from treadle.plan.concats import Piece, remove_concats
@@ -257,8 +257,11 @@ class _Run:
     def _launch(self, group: Group) -> None:
         if all(0 in value.shape for value in group.outputs):
             return
+        for kernel in self.shared.kernels.kernels_for(group):
+            self._launch_kernel(kernel, group)
+
+    def _launch_kernel(self, kernel: Kernel, group: Group) -> None:
         shared, target, threads = self.shared, self.machine.target, self.machine.threads
-        kernel = shared.kernels.kernel_for(group)
         arguments: list[Place | Index] = []
         for operand in kernel.operands:
             value, packing = group.tensors[operand.tensor], operand.packing

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from treadle.graph import match
@@ -30,35 +30,38 @@ class Kernels:
 
     def __init__(self, machine: Machine, tuning: Tuning) -> None:
         self._machine, self._tuning = machine, tuning
-        self._built: dict[Hashable, Kernel] = {}
+        self._built: dict[Hashable, list[Kernel]] = {}
 
-    def kernel_for(self, group: Group) -> Kernel:
+    def kernels_for(self, group: Group) -> list[Kernel]:
+        """One, or several of which each run needs one."""
         signature = _signature(group)
         if signature not in self._built:
             description = _describe(group)
             machine = replace(self._machine, choices=self._tuning.choices_for(description))
-            kind, template = _choose(group, machine)
-            frame, name = Frame(group, machine), f"{kind}_{len(self._built)}"
-            try:
-                template(frame)
-            except Exception as error:
-                error.add_note(f"while building {name} (from {', '.join(group.sources)})")
-                raise
-            self._built[signature], self._tuning.description_of[name] = (
-                frame.finish(name),
-                description,
-            )
+            kernels = []
+            for kind, template in _choose(group, machine):
+                frame, name = Frame(group, machine), f"{kind}_{len(self._built)}"
+                try:
+                    template(frame)
+                except Exception as error:
+                    error.add_note(f"while building {name} (from {', '.join(group.sources)})")
+                    raise
+                kernels.append(frame.finish(name))
+                self._tuning.description_of[name] = description
+            self._built[signature] = kernels
         return self._built[signature]
 
     def functions(self) -> list[Function]:
-        kernels = self._built.values()
+        kernels = [kernel for each in self._built.values() for kernel in each]
         shared = {callee.name: callee for kernel in kernels for callee in kernel.callees}
         return [*(kernel.function for kernel in kernels), *shared.values()]
 
 
-def _choose(group: Group, machine: Machine) -> Choice:
+def _choose(group: Group, machine: Machine) -> Sequence[Choice]:
     planning, name = planning_for(machine.target), f"generic_{type(group.root.op).__name__.lower()}"
-    return planning.choose(group, machine) or (name, planning.generic)
+    return planning.alternatives(group) or [
+        planning.choose(group, machine) or (name, planning.generic)
+    ]
 
 
 def _describe(group: Group) -> str:

@@ -64,6 +64,8 @@ def _flops(node: Node) -> Index:
     match node.op:
         case g.MatMul():
             return 2 * elements * node.inputs[0].shape[-1]
+        case g.Project():
+            return 2 * ix.product((*result.shape[:-1], *node.inputs[1].shape))
         case g.Conv():
             return 2 * elements * ix.product(node.inputs[1].shape[1:])
         case g.Attention():

@@ -27,6 +27,8 @@ class Instruction:
 
 
 INSTRUCTIONS = {
+    # (global): asks for a line to be brought into the second-level cache.
+    "prefetch": Instruction(20, "prefetch.global.L2 [$0];"),
     # (shared, global, bytes): starts to copy one piece. With 0 bytes and not 16, it writes zeros.
     "copy": Instruction(80, "cp.async.cg.shared.global [$0], [$1], 16, $2;"),
     # Closes a group of this thread's copies.

@@ -5,11 +5,9 @@ import pytest
 
 from tests.kernels.test_conv import window_of
 from tests.kernels.test_dots import centred, integers
-from tests.support.graphs import artifact_of, check, model_of
+from tests.support.graphs import check
 from treadle.graph import ops
 from treadle.ir.dtypes import DType
-from treadle.reports.resources import resources_of
-from treadle.targets import parse_target
 
 
 def dense(depth, columns):

@@ -14,6 +14,7 @@ from treadle.codegen.llvm.statements import Statements
 from treadle.codegen.llvm.syntax import Value, global_name, integer, type_of
 from treadle.codegen.llvm.vendors import Vendor, call
 from treadle.ir import abi, traverse
+from treadle.ir import expr as ex
 from treadle.ir import nodes as ir
 from treadle.ir.device import DYNAMIC_SHARED, MAX_ARGUMENTS, TABLE
 from treadle.ir.dtypes import DType
@@ -125,8 +126,11 @@ class _DeviceStatements(Statements):
                 self.define(pointer, self._allocate(pointer, count * pointer.type.dtype.size))
             case ir.Store():
                 expressions.store(statement)
-            case ir.Prefetch():
-                pass
+            case ir.Prefetch(pointer, offset):
+                if pointer.type.scope == "global" and ptx.has(code.target, "prefetch"):
+                    self._emit(
+                        ir.Call(None, ptx.name_of("prefetch"), (ex.address(pointer, offset),))
+                    )
             case ir.Barrier():
                 self._vendor.barrier(code)
             case ir.Exchange(result, value, lane):

@@ -264,7 +264,9 @@ class _KernelRewriter(Rewriter):
         quads = [out.value(f"bitcast {word} to <4 x i8>") for word in (left, right)]
         first, second = (out.value(f"sext <4 x i8> {quad} to <4 x i32>") for quad in quads)
         products = Value("<4 x i32>", out.value(f"mul <4 x i32> {first}, {second}"))
-        out.value(f"add {total}, {out.call('i32', 'llvm.vector.reduce.add.v4i32', products)}", result)
+        out.value(
+            f"add {total}, {out.call('i32', 'llvm.vector.reduce.add.v4i32', products)}", result
+        )
 
     def _permuted_lane(self, byte: Value) -> str:
         out = self.out

@@ -16,8 +16,16 @@ from treadle.sim.llvm.writer import Writer
 
 ZEROS = "%zeros"
 _PIECE = "<8 x i16>"
-#: They only order or await what has here been done already.
-_WAITS = "commit_copies", "await_copies", "await_inputs", "new_flag", "await_flag", "publish"
+#: They only order, hasten or await what has here been done already.
+_WAITS = (
+    "commit_copies",
+    "await_copies",
+    "await_inputs",
+    "new_flag",
+    "await_flag",
+    "publish",
+    "prefetch",
+)
 
 
 def spell_out(function: Function) -> None:
