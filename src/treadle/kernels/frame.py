@@ -213,6 +213,12 @@ class Frame:
         pointer = ex.reinterpret(ex.address(self._scratch, start), ir.pointer_to(dtype))
         return Buffer.dense(self._definitions.let(pointer, name), shape)
 
+    def workspace(self, name: str, shape: Sequence[int], dtype: DType = DType.f32) -> Buffer:
+        """On a GPU, the one buffer in which a group's kernel leaves something for its next."""
+        self._scratch_bytes = math.prod(shape) * dtype.size
+        pointer = ex.reinterpret(self._scratch, ir.pointer_to(dtype))
+        return Buffer.dense(self._definitions.let(pointer, name), shape)
+
     def callee(self, function: Function) -> str:
         """Makes a shared function part of the program, and gives its name."""
         self._callees[function.name] = function
@@ -224,6 +230,8 @@ class Frame:
         if self._workgroup is None:
             symbols = self.machine.threads, *symbols
             scratch = self._scratch, self._scratch_stride
+        elif self._scratch_bytes != 0:
+            scratch = (self._scratch,)
         parameters: tuple[Var | Symbol, ...]
         parameters = (*self._parameters, *scratch, *self._operands, *symbols)
         body = self._definitions.finish() + self.b.finish()

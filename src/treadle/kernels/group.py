@@ -108,7 +108,8 @@ class Kernel:
     """Code for a group, and for every group that differs from it only in its tensors.
 
     The function takes its task and thread, a scratch pointer, the bytes of scratch from one
-    thread to the next, the operands, and the symbols. A device kernel takes no scratch.
+    thread to the next, the operands, and the symbols. A device kernel takes only the pointer,
+    and only if it has scratch, which all its threads share.
     """
 
     function: Function

@@ -33,6 +33,7 @@ from treadle.kernels.cpu.dots import integer_dot, paired_byte_dot
 from treadle.kernels.decoding import has_whole_blocks
 from treadle.kernels.frame import ChooseLayout, Frame, Machine
 from treadle.kernels.gpu import blocks as gpu_blocks
+from treadle.kernels.gpu import decoding as gpu_decoding
 from treadle.kernels.gpu import generic as gpu_generic
 from treadle.kernels.gpu import matmul as gpu_matmul
 from treadle.kernels.gpu import products
@@ -62,8 +63,8 @@ class Planning:
     #: For `views`, which has no graph to choose by.
     matmul: Template
     matmul_dtypes: Collection[DType] = (DType.f32,)
-    #: Comes before `choose`: kernels that are all launched, of which the sizes give one any tasks.
-    alternatives: Callable[[Group], Sequence[Choice]] = lambda _: ()
+    #: Comes before `choose`: kernels that run in turn, though the sizes may give some no tasks.
+    several: Callable[[Group], Sequence[Choice]] = lambda _: ()
     #: Picks the nodes whose template adds up 16-bit floats in f32 by itself.
     widens_itself: Callable[[Node], bool] | None = None
     #: By their names, in order. They come after the passes that every family has.
@@ -214,7 +215,7 @@ _GPU = Planning(
     matmul_dtypes=[dtype for dtype in DType if dtype.is_float],
     widens_itself=lambda node: products.suits(node) or bool(_gpu_rows_or_window(node)),
     passes={"quantize": _quantize_for_gpu, "divide": _divide, "project": _project},
-    alternatives=gpu_blocks.kernels_for,
+    several=lambda group: gpu_blocks.kernels_for(group) or gpu_decoding.kernels_for(group),
     block_layout=lambda _, form, shape: Panels(form, shape),
     # Threads that read side by side then write side by side.
     rows_keep_layout=True,

@@ -274,9 +274,13 @@ class _Run:
         filled = ix.product(ix.minimum(size, 1) for size in group.root.outputs[0].shape)
         is_checked = target.debug or target.family.has_simulator
         spans = [shared.span(group, operand) for operand in kernel.operands if is_checked]
+        if kernel.function.workgroup and kernel.scratch_bytes != 0:
+            self.arena.scratch.widen(kernel.scratch_bytes)
+            arguments.insert(0, Place(self.arena.scratch.buffer))
+            spans[:0] = [("scratch memory", kernel.scratch_bytes)] if is_checked else []
         name, extents = kernel.function.name, [size for _, size in spans]
         site, block = self.sites.add(name, group, tuple(each for each, _ in spans)), None
-        if kernel.function.workgroup is None:  # A device kernel takes no scratch memory.
+        if kernel.function.workgroup is None:
             stride = kernel.scratch_bytes * filled
             if shared.is_known(stride):
                 self.arena.scratch.widen(stride)

@@ -33,7 +33,7 @@ class Kernels:
         self._built: dict[Hashable, list[Kernel]] = {}
 
     def kernels_for(self, group: Group) -> list[Kernel]:
-        """One, or several of which each run needs one."""
+        """In the order in which they are launched."""
         signature = _signature(group)
         if signature not in self._built:
             description = _describe(group)
@@ -59,9 +59,7 @@ class Kernels:
 
 def _choose(group: Group, machine: Machine) -> Sequence[Choice]:
     planning, name = planning_for(machine.target), f"generic_{type(group.root.op).__name__.lower()}"
-    return planning.alternatives(group) or [
-        planning.choose(group, machine) or (name, planning.generic)
-    ]
+    return planning.several(group) or [planning.choose(group, machine) or (name, planning.generic)]
 
 
 def _describe(group: Group) -> str:
