@@ -102,6 +102,16 @@ def test_convolutions_and_a_pool(chip):
     assert names == ["conv7x7", "pool", "depthwise", "conv3x3", "conv3x3", "conv1x1"]
 
 
+@pytest.mark.parametrize("chip", ["sm_90a", "gfx1100"])
+def test_deep_products_with_few_tiles_are_divided(chip):
+    def network(x):
+        y = conv(conv(x, 256, (1, 1)), 16, (3, 3), pads=(1, 1))
+        return dense(ops.reshape(ops.broadcast_to(y, (128, 16, 4, 4)), (16, 2048)), weights(16, 24))
+
+    names = check(network, halves(1, 8, 4, 4), target=chip, tolerance=2 * TOLERANCE[F16])
+    assert names == ["conv1x1", "conv3x3", "generic_reduce", "matmul", "generic_reduce"]
+
+
 @pytest.mark.parametrize(
     ("queries", "keys", "depth", "features", "dtype"),
     [(70, 200, 64, 64, F16), (7, 33, 20, 27, BF16), (1, 65, 128, 80, F16)],
