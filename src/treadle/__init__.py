@@ -32,10 +32,12 @@ if TYPE_CHECKING:
         get_available_providers,
     )
     from treadle.module import Module, State, load
+    from treadle.runtime.device_array import DeviceArray
     from treadle.tuning import tune, tune_schedule
 
 __all__ = [
     "ArtifactError",
+    "DeviceArray",
     "Error",
     "ExecutionMode",
     "GraphOptimizationLevel",
@@ -65,6 +67,7 @@ __all__ = [
 
 #: Where each name lives. It is imported on first use, so that loading an artifact stays quick.
 _HOMES = {
+    "DeviceArray": "runtime.device_array",
     "Module": "module",
     "State": "module",
     "build": "driver.scheduled",

@@ -20,11 +20,13 @@ from treadle.artifact.files import StrPath
 from treadle.errors import InputError
 from treadle.ir import abi
 from treadle.ir.device import Device
-from treadle.ir.dtypes import Array
 from treadle.ir.program import FunctionInfo, TensorInfo
 from treadle.runtime import Arguments, Destinations, Signature
+from treadle.runtime.borrowing import Borrower
+from treadle.runtime.device_array import DeviceArray
 from treadle.runtime.families import LAUNCHERS, Loaded, check_device
 from treadle.runtime.state import State
+from treadle.runtime.stream_executable import StreamExecutable
 from treadle.runtime.timing import Timing, sample, seconds_of
 from treadle.targets import Target, host
 
@@ -113,20 +115,35 @@ class Module:
         inputs: Mapping[str, Any],
         out: Mapping[str, Any] | None = None,
         state: State | None = None,
-    ) -> dict[str, Array]:
+        stream: Any = None,
+    ) -> dict[str, Any]:
         """Gives the outputs, by name and in the model's order. The inputs are only read.
 
         Both dicts take NumPy arrays and DLPack tensors. An output that `out` names is copied into
         that array, once the run has succeeded. The others are new arrays. A model that has state
         takes one from `Module.state`, and updates it.
+
+        With a tensor on the module's GPU, or a `stream`, the work goes on that stream and each new
+        output is a `DeviceArray`. The default is the current stream of the tensor's library.
         """
         executable = (self._is_model and self._executable) or self._model()
+        if out is not None and self._has_state:
+            # Its shapes are checked after the run, too late to leave the state as it was.
+            raise InputError("a run with a state cannot take out. Copy the outputs afterwards.")
+        if stream is not None or type(executable) is StreamExecutable:
+            return self._run_on_stream(inputs, out, state, stream)
         if state is not None or self._has_state:
-            return self._run_on(state, inputs, out)
+            arrays, dimensions = self._signature.bind(inputs)
+            with self._holding(state, dimensions) as words:
+                return executable.run(arrays, None, words)
         if out is None:
             return executable.run(self._signature.bind(inputs)[0])
         destinations = Destinations(self.outputs, out)
         return destinations.fill(executable.run(self._signature.bind(inputs)[0]))
+
+    def to_device(self, array: Any) -> DeviceArray:
+        """A copy of an array on the module's GPU."""
+        return DeviceArray.upload(self._streamed("to_device").device, np.asarray(array))
 
     def profile(
         self, inputs: Mapping[str, Any], repeat: int = 10, state: State | None = None
@@ -137,13 +154,18 @@ class Module:
         """
         repeat = _count("repeat", repeat)
         executable, sites = self._model(), self._artifact.manifest.sites
-        arrays, dimensions = self._signature.bind(inputs)
+        run: Callable[..., object] = executable.run
+        if on_device := isinstance(executable, StreamExecutable):
+            borrower = Borrower(executable.device, None)
+            inputs = borrower.borrow_all(inputs, "input {!r}")
+            run = partial(executable.run, stream=borrower.stream, waits=True)
+        arrays, dimensions = self._signature.bind(inputs, on_device)
         totals = np.zeros((len(sites), 2), np.int64)
         with self._holding(state, dimensions) as words:
             sizes = self._artifact.manifest.all_sizes(dimensions | (state.sizes if state else {}))
-            executable.run(arrays, None, words)
+            run(arrays, None, words)
             for _ in range(repeat):
-                executable.run(arrays, totals, words)
+                run(arrays, totals, words)
         return [
             KernelProfile(
                 site.kernel,
@@ -242,14 +264,33 @@ class Module:
         inputs, outputs = ([info.name for info in side] for side in (self.inputs, self.outputs))
         return f"<treadle.Module {inputs} -> {outputs} for {self.target.name!r}>"
 
-    def _run_on(
-        self, state: State | None, inputs: Mapping[str, Any], out: Mapping[str, Any] | None
-    ) -> dict[str, Array]:
-        if out is not None:  # Its shapes are checked after the run, too late to leave the state.
-            raise InputError("a run with a state cannot take out. Copy the outputs afterwards.")
-        arrays, dimensions = self._signature.bind(inputs)
+    def _run_on_stream(
+        self,
+        inputs: Mapping[str, Any],
+        out: Mapping[str, Any] | None,
+        state: State | None,
+        stream: Any,
+    ) -> dict[str, Any]:
+        executable = self._streamed("a stream")
+        borrower = Borrower(executable.device, stream)
+        arrays, dimensions = self._signature.bind(borrower.borrow_all(inputs, "input {!r}"), True)
+        if out is not None:
+            borrowed = borrower.borrow_all(out, "out[{!r}]", writes=True)
+            destinations = Destinations(self.outputs, borrowed, on_device=True)
         with self._holding(state, dimensions) as words:
-            return self._model().run(arrays, None, words)
+            results = executable.run(arrays, None, words, borrower.stream, borrower.must_wait)
+        if out is None:
+            return results
+        own = {name: each for name, each in out.items() if each is not borrowed[name]}
+        return destinations.fill(results, borrower.must_wait) | own
+
+    def _streamed(self, what: str) -> StreamExecutable:
+        if isinstance(executable := self._model(), StreamExecutable):
+            return executable
+        raise InputError(
+            f"{what} needs a model that this Treadle compiled for a real GPU, but this one is for "
+            f"{self.target.name!r} on the device {self._device!r}. Compile it for 'cuda' or 'rocm'."
+        )
 
     def _holding(
         self, state: State | None, dimensions: Mapping[str, int]

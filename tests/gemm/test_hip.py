@@ -114,15 +114,15 @@ def test_c_computes_with_leading_dimensions(native, hip, kind, k):
     needed = c.treadle_gemm_workspace_bytes(handle, in_c(kind, problem))
     assert needed == (k == 101) * 3 * 9 * 11 * 2 * 4
     memory["workspace"] = np.zeros(needed + 1, np.uint8)
-    pointers = {name: hip.simulator.allocate(array.nbytes) for name, array in memory.items()}
+    pointers = {name: hip.place(array.nbytes) for name, array in memory.items()}
     for name, array in memory.items():
         hip.simulator.upload(pointers[name], array.ctypes.data, array.nbytes)
-        hip.blocks[pointers[name]] = array.nbytes
     if needed:
         assert c.treadle_gemm(handle, in_c(kind, problem, **pointers), None) == -3
     assert (
         c.treadle_gemm(handle, in_c(kind, problem, **pointers, workspace_bytes=needed), None) == 0
     )
+    assert c.hipDeviceSynchronize() == 0
     hip.simulator.download(memory["d"].ctypes.data, pointers["d"], memory["d"].nbytes)
     hip.blocks.clear()
     np.testing.assert_array_equal(views["d"], expected)

@@ -82,7 +82,7 @@ def drivers(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("provider", "chip"),
-    [("CoreML", None), ("CUDA", None), ("CUDA", "sm_61"), ("ROCM", None), ("ROCM", "gfx803")],
+    [("CoreML", None), ("CUDA", None), ("CUDA", "sm_61"), ("ROCM", None), ("ROCM", "gfx700")],
 )
 def test_a_missing_provider_gets_onnx_runtimes_warning(path, drivers, monkeypatch, provider, chip):
     """It is missing too if only the kernel knows the GPU, or if the chip is too old."""

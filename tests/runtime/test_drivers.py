@@ -3,19 +3,17 @@
 import gc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from functools import cache
 
 import numpy as np
 import pytest
 
 import treadle
+from tests.runtime.on_stand_in import built, run_and_compare
 from tests.support import needs
-from tests.support.drivers import StandIn, build_library
-from tests.support.graphs import artifact_of, assert_close, kernel_of, model_of, normal, weights
+from tests.support.graphs import artifact_of, assert_close, kernel_of, model_of, normal
 from treadle import te
 from treadle.gemm.launch import scratch
 from treadle.graph import ops
-from treadle.graph.evaluator import evaluate
 from treadle.ir.device import Span
 from treadle.ir.parser import parse
 from treadle.module import Module
@@ -23,40 +21,12 @@ from treadle.reports.resources import find_ptxas, resources_of
 from treadle.runtime import open_device
 from treadle.targets import installed, parse_target
 
-MODEL = model_of(lambda x: (ops.softmax(ops.add(x, weights(40)), axis=1), x), ("rows", 40))
-
-
-@cache
-def built(chip):
-    return artifact_of(MODEL, chip, back_end=True)
-
-
-def run_and_compare(module, rows):
-    inputs = {"x0": normal(rows, 40)}
-    outputs = module.run(inputs)
-    for name, expected in evaluate(MODEL, inputs).items():
-        assert_close(outputs[name], expected)
-
-
-@pytest.fixture(params=["gfx906", "sm_80"])
-def driver(request, tmp_path, monkeypatch):
-    target, path = parse_target(request.param), tmp_path / "lib/libamdhip64.so"
-    build_library(path, target.gpu.vendor)
-    monkeypatch.setenv("ROCM_PATH", str(tmp_path))
-    monkeypatch.setattr(installed, "CUDA_LIBRARIES", [str(path)])
-    stand_in = StandIn(path, target, built(request.param).kernels)
-    stand_in.artifact, stand_in.chip = built(request.param), request.param
-    yield stand_in
-    gc.collect()  # while the stand-in can still answer
-    assert stand_in.complaints == []
-    assert (stand_in.blocks, stand_in.modules, stand_in.retained) == ({}, {}, 0)
-
 
 def test_a_run_uploads_only_its_inputs_and_allocates_nothing(driver):
     module = Module(driver.artifact)
     assert not driver.calls, "nothing is loaded before it is used"
     run_and_compare(module, 3)
-    assert driver.uploaded == [driver.artifact.weights.size, 3 * 40 * 4]
+    assert driver.uploaded == [driver.artifact.weights.size, 512]
     before = driver.calls.copy()
     run_and_compare(module, 3)
     again = driver.calls - before
@@ -73,15 +43,21 @@ def test_threads_share_one_module(driver):
 
 
 def test_every_return_code_is_checked(driver):
-    module = Module(driver.artifact)
-    run_and_compare(module, 2)
-    # A device that does not tell its chip is still tried.
-    for rows, name in enumerate(sorted(driver.calls.keys() - {"properties"}), 3):
+    def use(module):
+        for rows in (2, 2, 3):
+            run_and_compare(module, rows)
+        module.profile({"x0": module.to_device(normal(2, 40))}, 1)
+
+    use(module := Module(driver.artifact))
+    # A device that does not tell its chip is still tried. A finalizer has no one to tell.
+    skipped = {"properties", "synchronize", "free", "release"}
+    skipped |= {"end_event", "end_graph", "end_executable"}  # which would leak
+    for name in sorted(driver.calls.keys() - skipped):
         driver.failing = {name: 719}
         with pytest.raises(treadle.TargetError, match=r"gave plantedError \(719\)"):
-            run_and_compare(Module(driver.artifact), rows)
+            use(failing := Module(driver.artifact))
         driver.failing = {}
-        gc.collect()
+        del failing
     driver.failing = {"allocate": 2}
     with pytest.raises(treadle.Error, match="out of memory"):
         run_and_compare(module, 50)
@@ -108,7 +84,8 @@ def test_the_callers_device_stays_current(driver):
     module = Module(driver.artifact)
     run_and_compare(module, 3)
     assert driver.current == theirs
-    driver.failing = {"launch": 719}
+    assert driver.used == {2 if driver.vendor == "amd" else 0}
+    driver.failing = {"replay": 719}
     with pytest.raises(treadle.TargetError):
         run_and_compare(module, 3)
     del module

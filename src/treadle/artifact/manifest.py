@@ -64,6 +64,8 @@ class Manifest:
     #: For a GPU: its kernels, and the machine that `code` is for. There is then no `support`.
     kernels: tuple[Kernel, ...] = ()
     host_triple: str | None = None
+    #: Without this, `Context.COPY` cannot tell its stream, and Python must serve the entry.
+    copy_takes_context: bool = False
     #: For the Vector Engine: the members that hold the LLVM IR of `code`, for the simulator.
     llvm_ir: tuple[str, ...] = ()
     functions: tuple[FunctionInfo[Formula], ...] = ()

@@ -72,6 +72,7 @@ class Writer:
             support=_write_members(archive, "support/{}.o", code.support),
             kernels=tuple(_write_kernel(archive, x, code.kernel_suffix) for x in code.kernels),
             host_triple=code.host_triple,
+            copy_takes_context=target.family.has_own_memory,
             llvm_ir=_write_members(archive, "code/{}.ll", code.llvm_ir),
             functions=_stored(program.exports),
             operators=program.operators,

@@ -158,7 +158,8 @@ def _program(
             continue
         block = b.call_for(ir.I64, ex.load(context, Context.ALLOCATE), context, argument.nbytes)
         word = 2 * len(infos)
-        b.call(ex.load(context, Context.COPY), block, ex.load(inputs, word), argument.nbytes)
+        source = ex.load(inputs, word)
+        b.call(ex.load(context, Context.COPY), block, source, argument.nbytes, context)
         b.store(outputs, word, block)
         b.store(outputs, word + 1, argument.size)
         passed.append(ex.reinterpret(ex.as_expr(block), type_))

@@ -59,7 +59,7 @@ class Context(enum.IntEnum):
     ALLOCATE = 2
     #: free(context, block)
     FREE = 3
-    #: copy(destination, source, bytes)
+    #: copy(destination, source, bytes), and for a GPU the context after those.
     COPY = 4
     THREADS = 5
     #: read(context, address, bytes) waits for a device, and gives up to 8 of its bytes as a word.

@@ -13,13 +13,13 @@ from treadle.errors import Error, InputError, InternalError
 #: In order. Each has a result that can be printed.
 PASSES = (
     *("import", "recognize", "regroup", "widen", "decompose", "quantize", "divide", "relayout"),
-    *("project", "plan", "kernels", "legalize", "emit", "llvm"),
+    *("late-checks", "project", "plan", "kernels", "legalize", "emit", "llvm"),
 )
 #: The passes, and the parts of passes, without which a model is only slower.
 OPTIONAL = (
     *("recognize", "gelu", "normalize", "softmax", "attention", "fold-padding"),
     *("regroup", "fold-affine", "reciprocal", "divide", "quantize", "relayout"),
-    *("project", "epilogues", "chains", "concats", "in-place", "winograd"),
+    *("late-checks", "project", "epilogues", "chains", "concats", "in-place", "winograd"),
 )
 
 #: Is told the name, the result and the seconds of each pass that ends.

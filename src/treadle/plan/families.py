@@ -45,6 +45,7 @@ from treadle.kernels.group import Chain, Group
 from treadle.kernels.ve import attention as ve_attention
 from treadle.kernels.ve import linear as ve_linear
 from treadle.kernels.ve import rowwise as ve_rowwise
+from treadle.plan.late_checks import check_late
 from treadle.plan.reductions import divide_long_reductions
 from treadle.plan.relayouts import add_relayouts
 from treadle.targets import families
@@ -214,7 +215,12 @@ _GPU = Planning(
     gpu_matmul.build,
     matmul_dtypes=[dtype for dtype in DType if dtype.is_float],
     widens_itself=lambda node: products.suits(node) or bool(_gpu_rows_or_window(node)),
-    passes={"quantize": _quantize_for_gpu, "divide": _divide, "project": _project},
+    passes={
+        "quantize": _quantize_for_gpu,
+        "divide": _divide,
+        "late-checks": lambda _, graph: check_late(graph),
+        "project": _project,
+    },
     several=lambda group: gpu_blocks.kernels_for(group) or gpu_decoding.kernels_for(group),
     block_layout=lambda _, form, shape: Panels(form, shape),
     # Threads that read side by side then write side by side.

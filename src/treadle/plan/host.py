@@ -218,6 +218,8 @@ class _Host:
         return self.b.let(ex.reinterpret(address, BYTES), "block")
 
     def _call(self, function: Context, *arguments: Expr | Index) -> None:
+        if function is Context.COPY and self.plan.machine.target.family.has_own_memory:
+            arguments += (self.context,)
         self.b.call(ex.load(self.context, function), *arguments)
 
 

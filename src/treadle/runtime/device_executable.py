@@ -1,4 +1,7 @@
-"""An artifact for a GPU in this process. Its entry runs on the host, and calls back to launch."""
+"""An artifact for a GPU, whose entry calls back into Python for each launch.
+
+That suits the simulator, a trace, and named functions, whose host code may use the buffers too.
+"""
 
 from __future__ import annotations
 
@@ -35,16 +38,11 @@ class DeviceExecutable:
     """Takes over a device. Runs from several threads take turns, since they share one arena."""
 
     def __init__(self, artifact: Artifact, device: Device) -> None:
-        manifest, family = artifact.manifest, host.architecture()
+        manifest = artifact.manifest
         self.device, self._manifest, self._memory = device, manifest, DeviceMemory(device)
         # Not at exit, when the driver may have gone already.
         weakref.finalize(self, _close, self._memory, device).atexit = False
-        if manifest.host_triple != family.triple:
-            raise ArtifactError(
-                f"{artifact.name} drives its GPU from {manifest.host_triple}, but this machine is "
-                f"{family.name}. Compile the model here."
-            )
-        self._library = Library(artifact.code)
+        self._library = host_code(artifact)
         self._kernels = {kernel.name: kernel for kernel in artifact.kernels}
         self._lock = threading.Lock()
         self._profile: Array | None = None
@@ -187,6 +185,16 @@ class DeviceExecutable:
 
     def _launch(self, site: int, workgroups: int, arguments: Sequence[Span | int]) -> None:
         self.device.launch(self._manifest.sites[site].kernel, workgroups, arguments)
+
+
+def host_code(artifact: Artifact) -> Library:
+    triple, family = artifact.manifest.host_triple, host.architecture()
+    if triple != family.triple:
+        raise ArtifactError(
+            f"{artifact.name} drives its GPU from {triple}, but this machine is {family.name}. "
+            "Compile the model here."
+        )
+    return Library(artifact.code)
 
 
 def _span_of(array: Array, function: str, name: str) -> Array:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
@@ -10,13 +11,13 @@ from treadle.artifact import Artifact
 from treadle.errors import Error, TargetError
 from treadle.ir.device import Device
 from treadle.runtime.executable import Executable, check_machine
+from treadle.runtime.stream_executable import StreamExecutable
 from treadle.targets import Target, families, host
 
 if TYPE_CHECKING:
     from treadle.runtime.device_executable import DeviceExecutable
 
-
-Loaded: TypeAlias = "Executable | DeviceExecutable"
+Loaded: TypeAlias = "Executable | DeviceExecutable | StreamExecutable"
 
 #: Whether each runs the costly checks.
 _SIMULATORS = {"sim": False, "sim:check": True}
@@ -34,8 +35,8 @@ class Launcher:
     load: Callable[[Artifact, str | None, int], Loaded]
     #: The simulator that counts what each kernel does.
     counting_device: str | None = None
-    #: Opens the real device, given its chip. Without one, the host's processor runs the code.
-    driver: Callable[[str], Device] | None = None
+    #: Opens the real device, given its chip and any number. Without one, the host runs the code.
+    driver: Callable[[str, int | None], Device] | None = None
 
 
 def _load_on_host(artifact: Artifact, _: str | None, threads: int) -> Loaded:
@@ -44,8 +45,13 @@ def _load_on_host(artifact: Artifact, _: str | None, threads: int) -> Loaded:
 
 def _load_on_gpu(artifact: Artifact, device: str | None, _: int) -> Loaded:
     from treadle.runtime.device_executable import DeviceExecutable
+    from treadle.runtime.drivers import Driver
 
-    return DeviceExecutable(artifact, open_device(device, artifact.manifest.target))
+    manifest = artifact.manifest
+    opened = open_device(device, manifest.target)
+    if isinstance(opened, Driver) and manifest.entry and manifest.copy_takes_context:
+        return StreamExecutable(artifact, opened)
+    return DeviceExecutable(artifact, opened)
 
 
 def _load_on_vector_engine(artifact: Artifact, device: str | None, threads: int) -> Loaded:
@@ -57,16 +63,16 @@ def _load_on_vector_engine(artifact: Artifact, device: str | None, threads: int)
     return SimulatedExecutable(artifact, threads)
 
 
-def _hip(chip: str) -> Device:
+def _hip(chip: str, number: int | None) -> Device:
     from treadle.runtime.drivers import Hip
 
-    return Hip(chip)
+    return Hip(chip, number)
 
 
-def _cuda(chip: str) -> Device:
+def _cuda(chip: str, number: int | None) -> Device:
     from treadle.runtime.drivers import Cuda
 
-    return Cuda(chip)
+    return Cuda(chip, number)
 
 
 LAUNCHERS = {
@@ -85,6 +91,7 @@ def check_device(device: str | None, target: Target | None = None) -> None:
     """None stands for the target's own kind of device."""
     if device is None:
         return
+    device, _ = _split(device)
     real = [name for each in LAUNCHERS.values() for name in each.devices if not is_simulator(name)]
     if device not in (known := [*real, *_SIMULATORS]):
         raise TargetError(f"unknown device {device!r}. Choose from {', '.join(known)}.")
@@ -103,7 +110,14 @@ def open_device(device: str | None, target: Target) -> Device:
         return Simulator(target, checks=_SIMULATORS[device])
     driver = LAUNCHERS[target.family].driver
     assert driver
-    return driver(target.name)
+    return driver(target.name, _split(device)[1] if device else None)
+
+
+def _split(device: str) -> tuple[str, int | None]:
+    """A GPU's name may end in its number, as "cuda:1" does."""
+    kinds = "|".join(each.devices[0] for each in LAUNCHERS.values() if each.driver)
+    found = re.fullmatch(rf"({kinds}):([0-9]{{1,9}})", str(device))
+    return (found[1], int(found[2])) if found else (device, None)
 
 
 def runs_here(target: Target) -> bool:
@@ -111,7 +125,7 @@ def runs_here(target: Target) -> bool:
     if not (driver := LAUNCHERS[target.family].driver):
         return host.can_run(target)
     try:
-        driver(target.name).close()
+        driver(target.name, None).close()
     except Error:
         return False
     return True

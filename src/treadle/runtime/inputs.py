@@ -10,6 +10,7 @@ import numpy as np
 from treadle.errors import Error, InputError
 from treadle.ir.dtypes import Array
 from treadle.ir.program import TensorInfo
+from treadle.runtime.device_array import DeviceArray
 from treadle.runtime.dlpack import from_dlpack, is_dlpack
 
 
@@ -20,8 +21,13 @@ class Signature:
         self._last: tuple[list[tuple[int, ...]] | None, dict[str, int]] = None, {}
         self._names = dict.fromkeys(info.name for info in inputs).keys()
 
-    def bind(self, given: Mapping[str, Any]) -> tuple[list[Array], dict[str, int]]:
-        """The inputs in order, row-major and aligned, and the size of each named dimension."""
+    def bind(
+        self, given: Mapping[str, Any], on_device: bool = False
+    ) -> tuple[list[Any], dict[str, int]]:
+        """The inputs in order, row-major and aligned, and the size of each named dimension.
+
+        They are NumPy's arrays, but for each `DeviceArray` of a run that may be `on_device`.
+        """
         if type(given) is not dict and not isinstance(given, Mapping):
             raise InputError(
                 f"inputs must be a dict from name to array, not {type(given).__name__}. "
@@ -29,11 +35,16 @@ class Signature:
             )
         if given.keys() != self._names:
             raise self._wrong_names(given)
-        arrays: list[Array] = []
+        arrays: list[Any] = []
         shapes = []
         for info, dtype in self._inputs:
             array = given[info.name]
             if type(array) is not np.ndarray or array.dtype is not dtype:
+                if on_device and type(array) is DeviceArray:
+                    _check_dtype(info, array)
+                    shapes.append(array.shape)
+                    arrays.append(array)
+                    continue
                 array = _as_array(info, array)
             shapes.append(array.shape)
             flags = array.flags
@@ -107,6 +118,14 @@ def _as_array(info: TensorInfo, value: Any) -> Array:
             f"Convert it with np.asarray(..., dtype={wanted.name!r})."
         )
     return array if array.dtype == wanted else _copy(info, array)
+
+
+def _check_dtype(info: TensorInfo, array: DeviceArray) -> None:
+    if array.dtype != info.dtype.numpy:
+        raise InputError(
+            f"input {info.name!r} has dtype {array.dtype.name}, but the model takes "
+            f"{info.dtype.numpy.name}. Convert it first."
+        )
 
 
 def _copy(info: TensorInfo, array: Array) -> Array:

@@ -29,7 +29,7 @@ _DATA_OFFSET = object.__basicsize__
 
 #: Python, as an `abi.Interpreter`. Native code calls these itself, for ctypes would swallow what a
 #: handler raises on the way into a callback. It does raise what is left set when a call returns.
-_PYTHON = (ctypes.c_void_p * abi.Interpreter.WORDS)(
+PYTHON = (ctypes.c_void_p * abi.Interpreter.WORDS)(
     *(
         ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p)
         for name in ("PyEval_SaveThread", "PyEval_RestoreThread", "PyErr_CheckSignals")
@@ -37,8 +37,8 @@ _PYTHON = (ctypes.c_void_p * abi.Interpreter.WORDS)(
     threading.main_thread().ident,
 )
 # Never freed, since a daemon thread may be in mid-run at exit.
-ctypes.pythonapi.Py_IncRef(ctypes.py_object(_PYTHON))
-after_fork(lambda: _PYTHON.__setitem__(abi.Interpreter.THREAD, threading.get_ident()))
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(PYTHON))
+after_fork(lambda: PYTHON.__setitem__(abi.Interpreter.THREAD, threading.get_ident()))
 
 
 def address_of(array: Array) -> int:
@@ -61,7 +61,7 @@ class Support:
         keeping_the_gil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
         self._release_small = keeping_the_gil(self._library.address(abi.RELEASE))
         create_runtime = self._function(abi.CREATE_RUNTIME, 2)
-        self.runtime = _allocated(create_runtime(host.default_threads(), _PYTHON))
+        self.runtime = _allocated(create_runtime(host.default_threads(), PYTHON))
 
     def create_context(self, threads: int) -> int:
         return _allocated(self._create_context(self.runtime, threads))

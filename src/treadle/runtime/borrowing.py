@@ -1,0 +1,107 @@
+"""Takes a caller's tensors that are on a GPU, for one run on one stream."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from treadle.errors import InputError
+from treadle.runtime import dlpack
+from treadle.runtime.device_array import DeviceArray
+from treadle.targets.drivers import APIS
+
+if TYPE_CHECKING:
+    from treadle.runtime.drivers import Driver
+
+#: What `device=` calls the GPUs of each DLDeviceType.
+_GPUS = {api.dlpack_device: api.device for api in APIS.values()}
+#: The handle that means another stream in each thread.
+_PER_THREAD = 2
+_REFUSALS = BufferError, RuntimeError, TypeError, ValueError
+
+
+class Borrower:
+    """Unless the caller names a stream, the first such tensor does."""
+
+    __slots__ = ("_device", "_driver", "must_wait", "stream")
+
+    def __init__(self, driver: Driver, stream: object) -> None:
+        self._driver, self._device = driver, (driver.api.dlpack_device, driver.number)
+        #: None while there is no sign that the caller works on the device.
+        self.stream = None if stream is None else _handle(stream) or driver.api.default_stream
+        #: A tensor's library may reuse its memory, once it is let go, without regard to the stream.
+        self.must_wait = False
+
+    def borrow_all(self, given: Mapping[str, Any], what: str, writes: bool = False) -> Any:
+        """With a `DeviceArray` for each that is on the GPU. `what` is a pattern for their names."""
+        if type(given) is not dict and not isinstance(given, Mapping):
+            return given
+        found = dict(given)
+        for name, value in found.items():
+            if type(value) is not np.ndarray:
+                try:
+                    found[name] = self._borrow(value, writes)
+                except _REFUSALS as error:
+                    raise InputError(
+                        f"{what.format(name)} cannot be shared through DLPack: {error}"
+                    ) from error
+        return found
+
+    def _borrow(self, value: Any, writes: bool) -> Any:
+        default = self._driver.api.default_stream
+        if type(value) is DeviceArray:
+            self._is_here(value.__dlpack_device__())
+            self.stream = value.stream if self.stream is None else self.stream
+            value.use_on(self.stream)
+            return value
+        if exchange := dlpack.exchange_of(type(value)):
+            tensor = exchange.describe(value)
+            if not self._is_here(tensor.device):
+                return value
+            current = exchange.current_stream(tensor.device) or default
+            if current != _PER_THREAD and self.stream in (None, current):
+                self.stream = current
+                return self._view(tensor, current, value)
+        elif not hasattr(value, "__dlpack_device__") or not self._is_here(
+            value.__dlpack_device__()
+        ):
+            return value
+        self.stream, self.must_wait = default if self.stream is None else self.stream, True
+        try:
+            capsule = value.__dlpack__(stream=self.stream, max_version=(1, 0))
+        except TypeError:
+            capsule = value.__dlpack__(stream=self.stream)
+        tensor, is_writable = dlpack.open_capsule(capsule)
+        if writes and not is_writable:
+            raise BufferError("it is read-only. Give a copy of it.")
+        return self._view(tensor, self.stream, capsule)
+
+    def _is_here(self, device: tuple[int, int]) -> bool:
+        if device[0] in _GPUS and tuple(device) != self._device:
+            raise BufferError(
+                f"it is on {_GPUS[device[0]]}:{device[1]}, but the module runs on "
+                f"{self._driver.name}. Move it, or load the module with that device."
+            )
+        return device[0] in _GPUS
+
+    def _view(self, tensor: dlpack.Tensor, stream: int, owner: object) -> DeviceArray:
+        if tensor.dtype is None:
+            raise BufferError("Treadle has no such dtype. Convert it.")
+        if not tensor.is_row_major:
+            raise BufferError("it is not contiguous. Make it so, as with PyTorch's contiguous().")
+        return DeviceArray(self._driver, tensor.address, tensor.dtype, tensor.shape, stream, owner)
+
+
+def _handle(stream: Any) -> int:
+    """PyTorch's streams and CuPy's had names of their own for it, before the common protocol."""
+    if hasattr(stream, "__cuda_stream__"):
+        handle = stream.__cuda_stream__()[1]
+    else:
+        handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    if isinstance(handle, bool) or not isinstance(handle, int) or not 0 <= handle < 1 << 63:
+        raise InputError(f"stream must be a GPU's stream, or its handle as an int, not {stream!r}.")
+    if handle == _PER_THREAD:
+        raise InputError("a run cannot use the per-thread default stream. Create a stream for it.")
+    return handle
