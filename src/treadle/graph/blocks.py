@@ -10,8 +10,8 @@ lie in an artifact is up to a target's `kernels.layouts.BlockLayout`.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, fields, replace
 
 import numpy as np
 
@@ -144,6 +144,19 @@ class BlockMatrix:
     shape: tuple[int, int]
     #: Unpacks the rows whose numbers are in an array, which is not empty.
     read: Callable[[Array], Blocks]
+    #: Says where the weights come from, so that matrices which were made separately can be equal.
+    #: Equal ones are stored once.
+    source: Hashable = field(default_factory=object)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, BlockMatrix) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    @property
+    def _key(self) -> Hashable:
+        return self.format, self.shape, self.source
 
     @property
     def nbytes(self) -> int:
@@ -175,15 +188,21 @@ class BlockMatrix:
         if self.format.is_half or self.format.byte_activations:
             return self
         allowing = replace(self.format, byte_activations=True)
-        return BlockMatrix(
-            allowing, self.shape, lambda rows: replace(self.read(rows), format=allowing)
+        return replace(
+            self, format=allowing, read=lambda rows: replace(self.read(rows), format=allowing)
         )
+
+
+def identity_of(array: Array) -> Hashable:
+    """Equal for equal views of the same memory, for as long as something holds the array."""
+    return array.ctypes.data, array.dtype, array.shape, array.strides
 
 
 def halves(array: Array) -> BlockMatrix:
     """A matrix of f16 or bf16, which is not copied."""
     half = BlockFormat(16, 1, DType.of(array))
-    return BlockMatrix(half, (len(array), array.shape[1]), lambda rows: Blocks(half, array[rows]))
+    shape = len(array), array.shape[1]
+    return BlockMatrix(half, shape, lambda rows: Blocks(half, array[rows]), identity_of(array))
 
 
 def concatenate(matrices: Sequence[BlockMatrix]) -> BlockMatrix:

@@ -16,6 +16,8 @@ from functools import partial
 import numpy as np
 
 from treadle.graph import match, ops
+from treadle.graph.evaluator import compute
+from treadle.graph.liveness import indices_in
 from treadle.graph.nodes import Cast, Conv, Graph, If, Loop, MatMul, Node, Reshape, Value
 from treadle.graph.passes.affine import fold_affine
 from treadle.graph.passes.exactness import delicate_nodes
@@ -138,7 +140,8 @@ def _narrow(node: Node, operands: Operands, is_exact: bool) -> Value | None:
     (output,) = node.outputs
     if not _is_product(node) or output.dtype not in (DType.i32, DType.f32):
         return None
-    x, weights = _quantized(node.inputs[0]), match.constant(node.inputs[1])
+    x = _quantized(node.inputs[0])
+    weights = x and _weights_of(node.inputs[1])
     if x is None or weights is None or weights.shape != node.inputs[1].shape:
         return None
     if match.constant(x.integers) is not None or not _is_zero_in_range(x):
@@ -157,6 +160,22 @@ def _narrow(node: Node, operands: Operands, is_exact: bool) -> Value | None:
         return None
     steps = _per_column(node, grid[1].astype(np.float32))
     return ops.mul(ops.cast(sums, DType.f32), ops.mul(steps, x.scale) if x.scale else steps)
+
+
+def _weights_of(value: Value) -> Array | None:
+    """Packed weights are decoded a layer at a time, unless their scales change along a row."""
+    if not match.is_packed_view(value):
+        return match.constant(value)
+    node, shape = value.node, match.static(value.shape)
+    if matrix := match.packed(value):
+        return matrix.decode() if matrix.format.block >= matrix.shape[1] else None
+    if node is None or shape is None or any(map(ix.symbols_of, indices_in(node))):
+        return None
+    if (inner := _weights_of(node.inputs[0])) is None:
+        return None
+    if isinstance(node.op, Cast) and value.dtype is DType.i32 and np.abs(inner).max() < 1 << 31:
+        return inner.astype(np.int32)
+    return compute(node.op, [inner], value.dtype, shape, {})
 
 
 def _is_product(node: Node) -> bool:

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from treadle.errors import ModelError
-from treadle.graph.blocks import BF16, F16, BlockFormat, BlockMatrix, Blocks
+from treadle.graph.blocks import BF16, F16, BlockFormat, BlockMatrix, Blocks, identity_of
 from treadle.ir.dtypes import Array, DType
 
 #: Levels that a block's largest weight is tried at. Past 8 it is clipped, and the rest are finer.
@@ -42,7 +42,8 @@ def converted(weights: Array | BlockMatrix, choice: str, name: str) -> BlockMatr
         _check_range(part, wanted, choice, name)
         return rounded(wanted, part)
 
-    return BlockMatrix(wanted, (rows, length), read)
+    source = weights if isinstance(weights, BlockMatrix) else identity_of(weights)
+    return BlockMatrix(wanted, (rows, length), read, source)
 
 
 def _check_range(weights: Array, wanted: BlockFormat, choice: str, name: str) -> None:

@@ -6,6 +6,7 @@ import inspect
 import typing
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import NoneType
 from typing import Any, TypeAlias
 
 import onnx
@@ -173,7 +174,7 @@ def _from_signature(operator: Operator) -> Definition:
     return Definition(
         operator,
         range(sum(each.default is each.empty for each in inputs), most + 1),
-        frozenset(i for i, each in enumerate(inputs) if typing.get_args(each.annotation)),
+        frozenset(i for i, each in enumerate(inputs) if NoneType in typing.get_args(each.annotation)),
         {p.name: _ATTRIBUTE_TYPES.get(p.annotation, AttributeProto.INTS) for p in attributes},
         frozenset(each.name for each in attributes if each.default is each.empty),
     )

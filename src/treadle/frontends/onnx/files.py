@@ -16,6 +16,7 @@ import numpy as np
 from treadle.errors import ModelError
 from treadle.frontends.fingerprint import hash_bytes
 from treadle.frontends.onnx import impostors, wire
+from treadle.frontends.onnx.narrow import NARROW_TYPES, packed_bytes, packed_size
 from treadle.system.snapshots import Snapshot
 
 # Importing onnx takes longer than loading a cached model, so that waits until there is a parse.
@@ -86,13 +87,15 @@ class OnnxFile:
         return hash_bytes([self._data, *map(self._external_file, self.external_locations)])
 
     def read_tensor(self, tensor: TensorProto) -> Array:
-        """The data of a tensor of `proto`."""
+        """The data of a tensor of `proto`. Integers of 2 or 4 bits come as their packed bytes."""
         from onnx import helper, numpy_helper
 
         try:
             if any(size < 0 for size in tensor.dims):
                 raise ValueError("a size is negative")
             dtype = np.dtype(helper.tensor_dtype_to_np_dtype(tensor.data_type))
+            if tensor.data_type in NARROW_TYPES:
+                return packed_bytes(tensor, self._detached_data(tensor, packed_size(tensor)))
             data = self._detached_data(tensor, math.prod(tensor.dims) * dtype.itemsize)
             if data is None:
                 return numpy_helper.to_array(tensor)
@@ -111,7 +114,11 @@ class OnnxFile:
         model = ModelProto()
         model.CopyFrom(self.proto)
         for tensor in _tensors_of_model(model):
-            if tensor.external_data:
+            if tensor.external_data and tensor.data_type in NARROW_TYPES:
+                tensor.raw_data = self.read_tensor(tensor).tobytes()
+                tensor.ClearField("external_data")
+                tensor.ClearField("data_location")
+            elif tensor.external_data:
                 tensor.CopyFrom(numpy_helper.from_array(self.read_tensor(tensor), tensor.name))
         return model
 

@@ -32,6 +32,8 @@ from treadle.frontends.onnx.definitions import (
     label,
     opsets_of,
 )
+from treadle.frontends.onnx.codes import Codes
+from treadle.frontends.onnx.narrow import NARROW_TYPES, packed_bytes
 from treadle.frontends.onnx.registry import Item, Operator
 from treadle.frontends.onnx.signature import declare_inputs
 from treadle.graph import ops
@@ -52,7 +54,8 @@ def read_embedded_tensor(tensor: TensorProto) -> Array:
             "Give the model's path instead, or load it with its external data.",
         )
     try:
-        return numpy_helper.to_array(tensor)
+        is_narrow = tensor.data_type in NARROW_TYPES
+        return packed_bytes(tensor) if is_narrow else numpy_helper.to_array(tensor)
     except (IndexError, TypeError, ValueError) as error:
         raise ModelError(
             f"the data of tensor '{printable(tensor.name)}' do not fit its element type and its "
@@ -127,12 +130,15 @@ class _Importer:
                 error.args = (f"node '{label(node)}' ({printable(node.op_type)}): {error}",)
                 raise
 
-    def _tensor(self, tensor: TensorProto) -> Value:
+    def _tensor(self, tensor: TensorProto) -> Value | Codes:
+        name, narrow = printable(tensor.name), NARROW_TYPES.get(tensor.data_type)
         try:
-            dtype = element_type(tensor.data_type)
+            dtype = None if narrow else element_type(tensor.data_type)
             ops.checked_shape(tensor.dims)
         except ModelError as error:
-            raise ModelError(f"tensor '{printable(tensor.name)}': {error}") from None
+            raise ModelError(f"tensor '{name}': {error}") from None
+        if narrow:
+            return Codes.of_stream(name, tuple(tensor.dims), *narrow, self.read_tensor(tensor))
         return ops.constant(self.read_tensor(tensor), dtype)
 
     def _node(self, node: NodeProto, scope: Scope) -> None:
@@ -175,20 +181,25 @@ class _Importer:
         if unknown := attributes.keys() - meaning.keywords - {_IN_PLACE_HINT}:
             raise ModelError(f"its attribute '{min(unknown)}' is not supported")
         keywords = {
-            name: self._attribute(attribute, scope)
+            name: self._attribute(attribute, scope, node.op_type == "Constant")
             for name, attribute in attributes.items()
             if name != _IN_PLACE_HINT
         }
         if "outputs" in meaning.keywords:
             keywords["outputs"] = len(node.output)
-        return meaning.build(inputs if meaning.containers else _as_tensors(inputs, node), keywords)
+        for position, (item, name) in enumerate(zip(inputs, node.input, strict=False)):
+            is_taken = position in meaning.narrow if isinstance(item, Codes) else meaning.containers
+            if item and not is_taken:
+                _as_tensor(item, "its input", name)
+        return meaning.build(inputs, keywords)
 
-    def _attribute(self, attribute: AttributeProto, scope: Scope) -> Any:
+    def _attribute(self, attribute: AttributeProto, scope: Scope, is_constant: bool) -> Any:
         if attribute.ref_attr_name:
             raise ModelError(f"its attribute '{attribute.name}' refers to that of a function")
         match attribute.type:
             case AttributeProto.TENSOR:
-                return self._tensor(attribute.t)
+                tensor = self._tensor(attribute.t)
+                return tensor if is_constant else _as_tensor(tensor, "its value", attribute.name)
             case AttributeProto.GRAPH:
                 return functools.partial(self._subgraph, attribute.g, scope)
             case AttributeProto.STRING:
@@ -242,6 +253,11 @@ def _as_tensors(inputs: Sequence[Item | None], node: NodeProto) -> list[Value | 
 
 
 def _as_tensor(item: Item, what: str, name: str) -> Value:
+    if isinstance(item, Codes):
+        raise ModelError(
+            f"{what} '{printable(name)}' has {item.bits}-bit elements, which only "
+            "DequantizeLinear and GatherBlockQuantized can read"
+        )
     if not isinstance(item, Value):
         raise ModelError(
             f"{what} '{printable(name)}' is a sequence or an optional, and only a tensor is "

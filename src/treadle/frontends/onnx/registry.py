@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
+from treadle.frontends.onnx.codes import Codes
 from treadle.graph import ops
 from treadle.graph.nodes import Value
 from treadle.ir.dtypes import DType
@@ -50,7 +51,7 @@ class Nothing:
 
 
 #: What a name in a graph stands for.
-Item: TypeAlias = Value | Tensors | Nothing
+Item: TypeAlias = Value | Tensors | Nothing | Codes
 Results: TypeAlias = Item | Sequence[Item | None]
 
 #: An attribute that is a graph: it maps the graph's inputs to its outputs.
@@ -71,6 +72,8 @@ class Operator:
     containers: bool = False
     #: A function that several operators pass their `**keywords` on to.
     shares: Callable[..., object] | None = None
+    #: The positions of the inputs that may be constants of 2 or 4 bits.
+    narrow: tuple[int, ...] = ()
 
     @functools.cached_property
     def keywords(self) -> frozenset[str]:
@@ -102,11 +105,13 @@ def operator(
     in_f32: bool = False,
     containers: bool = False,
     shares: Callable[..., object] | None = None,
+    narrow: tuple[int, ...] = (),
 ) -> Callable[[Function], Function]:
     """Makes a function the meaning of an operator, from opset `since` until its next meaning."""
 
     def register(function: Function) -> Function:
-        OPERATORS.setdefault(name, []).append(Operator(function, since, in_f32, containers, shares))
+        meaning = Operator(function, since, in_f32, containers, shares, narrow)
+        OPERATORS.setdefault(name, []).append(meaning)
         return function
 
     return register

@@ -5,6 +5,7 @@ from treadle.frontends.onnx.operators import (  # noqa: F401
     arithmetic,
     attention,
     bits,
+    blocks,
     constants,
     containers,
     control,

@@ -10,10 +10,12 @@ from typing import Any
 from treadle.errors import ModelError
 from treadle.frontends.onnx.arguments import as_float, element_type
 from treadle.frontends.onnx.registry import operator
-from treadle.graph import ops
+from treadle.frontends.onnx.codes import Codes
+from treadle.frontends.onnx.weights import SCALE_DTYPES, array_of, check_shape, codes_of, dequantized, named
+from treadle.graph import match, ops
 from treadle.graph.formulas.placement import biased
 from treadle.graph.formulas.windows import conv
-from treadle.graph.nodes import Value
+from treadle.graph.nodes import Gather, Value
 from treadle.ir.dtypes import DType
 from treadle.ir.index import ceildiv, product
 from treadle.ir.operations import FLOATS, INTEGERS
@@ -74,21 +76,67 @@ def quantize(
     )
 
 
-@operator("DequantizeLinear", since=10)
+@operator("DequantizeLinear", since=10, narrow=(0, 2))
 def dequantize(
-    x: Value,
+    x: Value | Codes,
     scale: Value,
-    zero_point: Value | None = None,
+    zero_point: Value | Codes | None = None,
     *,
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Value:
     ops.common_dtype([scale], FLOATS, "a scale")
-    steps = _centred(x, zero_point and _along(zero_point, x, axis, block_size))
-    factor = _along(as_float(scale), x, axis, block_size)
-    y = ops.mul(ops.cast(steps, factor.dtype), factor)
+    y = _packed(x, scale, zero_point, axis, block_size) or _packed_rows(x, scale, zero_point)
+    if y is None:
+        x, zero_point = _as_bytes(x), zero_point and _as_bytes(zero_point)
+        steps = _centred(x, zero_point and _along(zero_point, x, axis, block_size))
+        factor = _along(as_float(scale), x, axis, block_size)
+        y = ops.mul(ops.cast(steps, factor.dtype), factor)
     return ops.cast(y, element_type(output_dtype) if output_dtype else scale.dtype)
+
+
+def _as_bytes(x: Value | Codes) -> Value:
+    return ops.constant(x.integers()) if isinstance(x, Codes) else x
+
+
+def _packed(
+    x: Value | Codes, scale: Value, zero_point: Value | Codes | None, axis: int, block_size: int
+) -> Value | None:
+    """Constant weights, dequantized to f32 as they are read."""
+    codes, scales, zeros = codes_of(x), array_of(scale), zero_point and codes_of(zero_point)
+    if not codes or scales is None or scale.dtype not in SCALE_DTYPES or (zero_point and not zeros):
+        return None
+    if zeros and (zeros.bits, zeros.is_signed) != (codes.bits, codes.is_signed):
+        raise ModelError(f"{named(zeros, 'its zero point')} must have the type of '{codes.name}'")
+    for parameter, role in ((scale, "its scale"), (zeros, "its zero point")):
+        if parameter and (block_size or product(parameter.shape) != 1):
+            axis, reason = ops.checked_axis(axis, len(codes.shape)), f"'{codes.name}'"
+            shape: tuple[int, ...] = (codes.shape[axis],)
+            if block_size:
+                ops.check_extents(f"the block size of {reason}", [block_size])
+                shape = *codes.shape[:axis], -(-shape[0] // block_size), *codes.shape[axis + 1 :]
+                reason += f" in blocks of {block_size}"
+            check_shape(parameter, role, shape, f"axis {axis} of {reason}")
+    return dequantized(codes, scales, zeros, axis, block_size)
+
+
+def _packed_rows(x: Value | Codes, scale: Value, zero_point: Value | Codes | None) -> Value | None:
+    """Rows gathered from a table, which can then share its bytes with an output layer."""
+    if not isinstance(x, Value) or match.producer(x) != Gather(0):
+        return None
+    (table, rows), parameters = match.made_by(x, Gather), filter(None, (scale, zero_point))
+    is_uniform = all(each.shape in ((), (1,)) for each in parameters)
+    whole = _packed(table, scale, zero_point, 0, 0) if is_uniform else None
+    return whole and ops.take(whole, rows, 0)
+
+
+def _centred_weights(w: Value, zero_point: Value | None, axis: int) -> Value | None:
+    """As `_centred`, with no wide copy of constant weights."""
+    if len(w.shape) < 2 or (zero_point and zero_point.shape not in ((), (1,), (w.shape[axis],))):
+        return None
+    weights = _packed(w, ops.scalar(1, DType.f32), zero_point, axis, 0)
+    return weights and ops.cast(weights, DType.i32)
 
 
 @operator("DynamicQuantizeLinear", since=11)
@@ -117,7 +165,10 @@ def integer_matmul(
     a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
 ) -> Value:
     left = _centred(a, a_zero and ops.broadcast_to(_by_row(a_zero), a.shape))
-    return ops.matmul(left, _centred(b, b_zero and ops.broadcast_to(_by_column(b_zero), b.shape)))
+    right = _centred_weights(b, b_zero, -1) or _centred(
+        b, b_zero and ops.broadcast_to(_by_column(b_zero), b.shape)
+    )
+    return ops.matmul(left, right)
 
 
 def _requantized(sums: Value, left: Value, right: Value, scale: Value, zero_point: Value) -> Value:
@@ -146,7 +197,7 @@ def integer_conv(
 ) -> Value:
     x, w = (
         _centred(x, x_zero and ops.reshape(x_zero, ())),
-        _centred(w, w_zero and _along(w_zero, w, 0)),
+        _centred_weights(w, w_zero, 0) or _centred(w, w_zero and _along(w_zero, w, 0)),
     )
     return conv(x, w, **shared)
 
