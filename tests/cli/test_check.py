@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
+from tests.graph.test_packing import IDS, tied
 from tests.support import faults
 from treadle.graph import ops, passes
 from treadle.graph.nodes import Elementwise
@@ -88,3 +89,11 @@ def test_a_fault_inside_a_branch(treadle, monkeypatch):
     faults.plant(monkeypatch, "p", faults.off_by_one)
     out = treadle("check if.onnx --fill-mode ones", status=1).out
     assert "inside a node of the kind If" in out and "8 of the 8 elements" in out
+
+
+def test_the_cost_of_rounded_weights_is_reported(treadle):
+    onnx.save(tied(), "tied.onnx")
+    np.savez("in.npz", **IDS)
+    out = treadle("check tied.onnx -i in.npz --weights q4").out
+    error, cosine = map(float, re.search(r"q4 costs.*\n.*\n\W*y +(\S+) +(\S+)", out).groups())
+    assert 0.05 < error < 0.25 and 0.98 < cosine < 0.997

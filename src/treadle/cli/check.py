@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from math import prod
 from typing import TYPE_CHECKING
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from treadle.debug.check import Comparison, Difference
     from treadle.debug.locate import Diagnosis, Step
     from treadle.driver.options import Options
+    from treadle.ir.dtypes import Array
 
 
 @options.spread
@@ -29,9 +30,11 @@ def command(
     """Compare a compiled model with the NumPy evaluator, and name the first kernel that differs."""
     from treadle.cli import steps
     from treadle.data.given import read_given
-    from treadle.debug.check import check, tolerance_for
+    from treadle.debug.check import compare, tolerance_for, tolerance_of
     from treadle.debug.locate import diagnose
+    from treadle.driver.front_halves import model_of
     from treadle.frontends.source import is_loop_ir, open_source
+    from treadle.graph.evaluator import evaluate
     from treadle.module import Module
 
     chosen, given = steps.options_of(flags, running.device), read_given(running.inputs)
@@ -44,9 +47,14 @@ def command(
     build, chosen = steps.compile_for_inputs(source, chosen, given)
     module = Module(build.artifact, threads, device)
     arrays = steps.complete_inputs(module, given, flags, running.fill_mode)
-    outputs = check(module, source.load(flags.shapes, chosen.binding), arrays, tolerance)
+    graph, results = model_of(source, chosen), module.run(arrays)
+    tolerance = tolerance_of(graph, tolerance)
+    outputs = compare(results, evaluate(graph, arrays), tolerance)
 
     matches = _print_table("Output", outputs)
+    if chosen.weights:
+        say("", f"What --weights {chosen.weights} costs, against the model's own weights:")
+        _print_costs(results, evaluate(source.load(flags.shapes, chosen.binding), arrays))
     if not matches or any(output.has_nan for output in outputs):
         found = diagnose(source, chosen, arrays, tolerance, threads, device)
         say("", *(() if matches else _explain(found)), *_explain_nan(found))
@@ -91,6 +99,21 @@ def _print_table(kind: str, tensors: list[Comparison]) -> bool:
     ]
     say_table((kind, "Shape", "Error", "Allowed", ""), rows, "<<>><")
     return all(tensor.passed for tensor in tensors)
+
+
+def _print_costs(actual: Mapping[str, Array], expected: Mapping[str, Array]) -> None:
+    from treadle.debug.check import cosine, relative_error
+
+    rows = [
+        (
+            name,
+            f"{relative_error(actual[name], exact):.1e}",
+            f"{cosine(actual[name], exact):.5f}" if actual[name].shape == exact.shape else "",
+        )
+        for name, exact in expected.items()
+    ]
+    say_table(("Output", "Error", "Mean cosine"), rows, "<>>")
+    say("")
 
 
 def _conclude(matches: bool, name: str, judge: str) -> None:

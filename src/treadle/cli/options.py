@@ -44,6 +44,10 @@ Precision = Annotated[
     Literal["f32", "bf16", "f16"] | None,
     Option(help="The precision of matrix products and convolutions.", show_default="f32"),
 ]
+Weights = Annotated[
+    Literal["q8", "q4", "f16", "bf16"] | None,
+    Option(help="Round matrices and embeddings to this format.", show_default="the file's own"),
+]
 Math = Annotated[
     Literal["strict", "default", "fast"] | None,
     Option(
@@ -82,6 +86,7 @@ class Flags:
     target: Target = None
     input_shapes: InputShapes = None
     precision: Precision = None
+    weights: Weights = None
     math: Math = None
     no_vectorize: Annotated[bool, Option("--no-vectorize", help="Generate scalar code.")] = False
     debug: Annotated[

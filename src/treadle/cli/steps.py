@@ -53,6 +53,7 @@ def options_of(flags: Flags, device: str | None = None) -> Options:
         target=target,
         input_shapes=flags.shapes,
         precision=flags.precision or "f32",
+        weights=flags.weights,
         math=flags.math or "default",
         vectorize=not flags.no_vectorize,
         debug=flags.debug,

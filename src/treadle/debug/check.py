@@ -9,12 +9,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from treadle.graph.evaluator import evaluate
-from treadle.graph.nodes import Model
+from treadle.graph.liveness import all_nodes
+from treadle.graph.nodes import Model, Packed
 from treadle.ir.dtypes import Array, DType
 from treadle.module import Module
 
 #: By an output's dtype. The others must be exact.
 TOLERANCES = {DType.f64: 1e-4, DType.f32: 1e-4, DType.f16: 1e-2, DType.bf16: 5e-2}
+_BYTE_TOLERANCE = 1e-1
 
 
 @dataclass(frozen=True)
@@ -95,6 +97,21 @@ def place_of(array: Array) -> tuple[int, ...]:
 def tolerance_for(precision: str | None, given: float | None) -> float | None:
     """None leaves it to each tensor's dtype."""
     return TOLERANCES[DType[precision]] if given is None and precision in ("f16", "bf16") else given
+
+
+def tolerance_of(model: Model, given: float | None) -> float | None:
+    """Some weights let a product round its activations to 8 bits, which the evaluator does not."""
+    matrices = (node.op.matrix for node in all_nodes(model.graph) if isinstance(node.op, Packed))
+    is_rounded = any(each.format.byte_activations for each in matrices)
+    return _BYTE_TOLERANCE if given is None and is_rounded else given
+
+
+def cosine(actual: Array, expected: Array) -> float:
+    """The mean over the vectors along the last axis. Two vectors of zeros agree."""
+    a, b = (np.atleast_1d(each).astype(np.float64) for each in (actual, expected))
+    with np.errstate(all="ignore"):
+        cosines = (a * b).sum(-1) / np.sqrt((a * a).sum(-1) * (b * b).sum(-1))
+    return float(np.where((a == b).all(-1), 1, cosines).mean()) if a.size else 1.0
 
 
 def _allowed(expected: Array, tolerance: float | None) -> float:

@@ -34,6 +34,7 @@ def compile(
     precision: str = "f32",
     math: str = "default",
     *,
+    weights: str | None = None,
     example_inputs: object = None,
     vectorize: bool = True,
     debug: bool = False,
@@ -51,6 +52,9 @@ def compile(
     kernels check their accesses, say when they start, and have symbols. `tuning_records` is a
     file from `treadle.tune`. Without `bounds_checks`, MLIR's accesses are taken to be in bounds.
 
+    `weights` is "q8", "q4", "f16" or "bf16", and rounds a float model's matrices and embeddings to
+    that format. Products by "q8" and "q4" may round their activations to 8 bits too.
+
     `model` may also be PyTorch's `ExportedProgram`, or an `nn.Module` with a tuple or a dict of
     `example_inputs`. The result has a copy of the weights as they are now.
     """
@@ -59,6 +63,7 @@ def compile(
     options = Options(
         target, input_shapes, precision, math, bool(vectorize), bool(debug), bool(bounds_checks)
     )
+    options = replace(options, weights=weights)
     options, source = with_records(options, tuning_records), open_source(model, example_inputs)
 
     def module_for(binding: Binding) -> Module:

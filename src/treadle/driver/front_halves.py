@@ -3,12 +3,24 @@
 from __future__ import annotations
 
 from functools import singledispatch
+from typing import TYPE_CHECKING
 
 from treadle.driver.compilation import Compilation
+from treadle.driver.options import Options
 from treadle.errors import InputError
 from treadle.frontends.mlir.text import MlirFile
 from treadle.frontends.source import Source
 from treadle.ir.program import Program
+
+if TYPE_CHECKING:
+    from treadle.graph.nodes import Model
+
+
+def model_of(source: Source, options: Options) -> Model:
+    """The graph that a compile starts from, with the weights that it was asked for."""
+    from treadle.graph.packing import with_weights
+
+    return with_weights(source.load(options.input_shapes, options.binding), options.weights)
 
 
 @singledispatch
@@ -23,7 +35,7 @@ def program_of(source: Source, run: Compilation) -> Program:
     options, target, math, passes = run.options, run.target, run.math, run.passes
     if not options.bounds_checks:
         raise InputError(f"only MLIR's bounds checks can be turned off, and {run.name} is a model.")
-    model = passes.run("import", source.load, options.input_shapes, options.binding)
+    model = passes.run("import", model_of, source, options)
     run.report("Optimizing the graph", 0.2)
     model = optimize(model, math, passes)
     if "graph" in run.dumps:
@@ -39,6 +51,7 @@ def _translate(source: MlirFile, run: Compilation) -> Program:
     for is_asked, what, remedy in (
         (options.input_shapes, "input shapes", "Write the sizes in its memref types."),
         (options.precision != "f32", "a precision", "Write the types that it should use."),
+        (options.weights, "a format for weights", "Write the types that it should use."),
         (options.debug, "a debug build", "Its accesses are checked without one."),
         ("graph" in run.dumps, "the dump of a graph", "Dump ir, ll or asm."),
     ):

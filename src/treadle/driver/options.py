@@ -15,6 +15,8 @@ from treadle.frontends.binding import UNBOUND, Binding
 from treadle.ir.pass_runner import OPTIONAL, check_names
 from treadle.targets import MathMode, Target, parse_target
 
+WEIGHTS = "q8", "q4", "f16", "bf16"
+
 _log = logging.getLogger(__name__)
 
 
@@ -29,6 +31,8 @@ class Options:
     #: Of MLIR's loads, stores and views.
     bounds_checks: bool = True
     binding: Binding = UNBOUND
+    #: One of `WEIGHTS`. None keeps the model's own.
+    weights: str | None = None
     disabled_passes: Sequence[str] = ()
     #: Every tensor that a kernel stores becomes a further output.
     probed: bool = False
@@ -52,6 +56,11 @@ def checked(options: Options, target: Target) -> Options:
     """The options in the plain form that the cache is keyed by."""
     if options.math not in get_args(MathMode):
         raise InputError(f"math is {options.math!r}. Use 'strict', 'default' or 'fast'.")
+    if options.weights not in (None, *WEIGHTS):
+        raise InputError(
+            f"weights is {options.weights!r}. Use 'q8', 'q4', 'f16' or 'bf16', "
+            "or None for the model's own."
+        )
     _check_precision(options.precision, target)
     check_names(options.disabled_passes, OPTIONAL, "that can be disabled")
     try:

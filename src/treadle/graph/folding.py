@@ -57,6 +57,7 @@ _MOST_MERGED_STEP = 1 << 16
 _MOST_NESTED = 48
 #: Constants up to this size are the same value if they have the same bytes.
 _MAX_COMPARED = 64
+_HALVES = DType.f16, DType.bf16
 
 
 def emit(op: Op, inputs: Sequence[Value], dtype: DType, shape: Shape) -> Value:
@@ -146,9 +147,14 @@ def _simplify(op: Op, inputs: tuple[Value, ...], dtype: DType, shape: Shape) -> 
     rule = _RULES.get(type(op))
     if rule and (result := rule(op, inputs, dtype, shape)):
         return result
-    if isinstance(op, (Transpose, Reshape, Gather)) and (weights := _before_narrowing(inputs[0])):
+    if isinstance(op, (Transpose, Reshape, Slice, Gather)) and (
+        weights := _before_narrowing(inputs[0]) or match.widened(inputs[0])
+    ):
         return emit(Cast(), [emit(op, (weights, *inputs[1:]), weights.dtype, shape)], dtype, shape)
     if numbers is None or isinstance(op, (Broadcast, Sizes, Packed)):
+        return None
+    is_widening = op == Cast() and dtype is DType.f32 and inputs[0].dtype in _HALVES
+    if is_widening and math.prod(numbers) > MAX_FOLDED:
         return None
     if folded := _fold_constants(op, inputs, dtype, numbers):
         return folded
@@ -166,11 +172,14 @@ def _fold_constants(
     op: Op, inputs: tuple[Value, ...], dtype: DType, shape: tuple[int, ...]
 ) -> Value | None:
     arrays, stored, origins = [], [], frozenset[Origin]()
-    for value in inputs:
-        source = producer(unbroadcast(value))
+    sources = [producer(match.widened(x) or x) for x in map(unbroadcast, inputs)]
+    if not all(isinstance(source, Constant) for source in sources):
+        return None
+    for value, source in zip(inputs, sources, strict=True):
         if not isinstance(source, Constant) or (expanded := static(value.shape)) is None:
             return None
-        array, origins = source.array, origins | source.origins
+        array = source.array.astype(value.dtype.numpy, copy=False)
+        origins |= source.origins
         arrays.append(array if array.shape == expanded else np.broadcast_to(array, expanded))
         stored.append(array.size)
     most = min(sum(stored), _MOST_GROWTH * sum(origin.elements for origin in origins))
@@ -367,7 +376,7 @@ def _pad(op: Pad, inputs: tuple[Value, ...], dtype: DType, shape: Shape) -> Valu
 
 def _before_narrowing(value: Value) -> Value | None:
     """The packed weights of which a value is a cast to 16 bits."""
-    inner = made_by(value, Cast) if value.dtype in (DType.f16, DType.bf16) else ()
+    inner = made_by(value, Cast) if value.dtype in _HALVES else ()
     is_weights = inner and inner[0].dtype is DType.f32 and match.is_packed_view(inner[0])
     return inner[0] if is_weights else None
 

@@ -29,6 +29,14 @@ def subgraphs(op: Op) -> tuple[Graph, ...]:
     return (op.body,) if isinstance(op, Loop) else ()
 
 
+def all_nodes(graph: Graph) -> Iterator[Node]:
+    """Those of its subgraphs too."""
+    for node in graph.nodes:
+        yield node
+        for inner in subgraphs(node.op):
+            yield from all_nodes(inner)
+
+
 def defined_symbols(op: Op) -> tuple[Symbol, ...]:
     """The symbols that have a value only after this operator has run."""
     if isinstance(op, ReadSize):

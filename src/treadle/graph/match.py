@@ -69,6 +69,13 @@ def constant(value: Value) -> Array | None:
     return op.array if isinstance(op, Constant) else None
 
 
+def widened(value: Value) -> Value | None:
+    """The constant of 16-bit floats that an f32 value is a cast of. A large one is not folded."""
+    inner = made_by(value, Cast) if value.dtype is DType.f32 else ()
+    is_half = inner and inner[0].dtype in (DType.f16, DType.bf16)
+    return inner[0] if is_half and isinstance(producer(inner[0]), Constant) else None
+
+
 def packed(value: Value) -> BlockMatrix | None:
     op = producer(value)
     return op.matrix if isinstance(op, Packed) else None

@@ -35,7 +35,7 @@ from treadle.module import Module
 
 _log = logging.getLogger(__name__)
 
-_OPTIONS = "device", "freeze", "freezing", "math", "precision", "target", "threads"
+_OPTIONS = "device", "freeze", "freezing", "math", "precision", "target", "threads", "weights"
 #: The kinds of result that AOTAutograd makes from an input.
 _OF_AN_INPUT = "alias_of_input", "is_input"
 

@@ -67,11 +67,23 @@ def _in_words(dtype: DType, word: DType) -> WeightFormat:
     return WeightFormat(f"{dtype}x{depth}", dtype, depth, word, pack, decode)
 
 
+def _widened(half: DType) -> WeightFormat:
+    def load(pointer: Expr, offset: Index, lanes: int, mask: Expr | None) -> Expr:
+        return ex.convert(ex.load(pointer, offset, lanes, mask), DType.f32)
+
+    def decode(blocks: Array) -> Array:
+        return blocks.astype(np.float32)
+
+    return WeightFormat(f"wide_{half}", DType.f32, 1, half, _plain(half).pack, decode, load)
+
+
 F32 = _plain(DType.f32)
 BF16 = _in_words(DType.bf16, DType.f32)
 INT8 = _in_words(DType.i8, DType.i32)
 #: Bytes are widened to these for a processor that cannot multiply them as they are.
 INT16, INT32 = _in_words(DType.i16, DType.i32), _plain(DType.i32)
+#: For an f32 multiplier, by the dtype that the weights have in the model.
+WIDENED = {half: _widened(half) for half in (DType.f16, DType.bf16)}
 
 FORMATS = (
     F32,

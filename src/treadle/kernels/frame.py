@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from treadle.graph import match
-from treadle.graph.blocks import BlockFormat
+from treadle.graph.blocks import BlockFormat, BlockMatrix
 from treadle.graph.nodes import Value
 from treadle.ir import abi
 from treadle.ir import expr as ex
@@ -46,11 +46,15 @@ class Machine:
     disabled: frozenset[str] = frozenset()
     #: The family's layouts for packed weights.
     block_layout: ChooseLayout | None = None
+    #: The packed weights that are only looked up, and so lie row by row.
+    tables: frozenset[BlockMatrix] = frozenset()
 
     def layout_of(self, value: Value) -> BlockLayout:
         """Of packed weights, for every kernel that reads them."""
         matrix = match.packed(value)
         assert matrix
+        if matrix in self.tables:
+            return Planes(matrix.format, matrix.shape, by_rows=True)
         own = self.block_layout and self.block_layout(self, matrix.format, matrix.shape)
         return own or Planes(matrix.format, matrix.shape)
 
@@ -193,9 +197,10 @@ class Frame:
         dtype: DType | None = None,
     ) -> Buffer:
         """A constant as `pack` lays it out. Kernels are shared, so `pack` must hold no weights."""
-        dtype = dtype or value.dtype
-        packing = pack, math.prod(shape) * dtype.size
-        pointer = self._pointer(value, Operand(self._positions[value], packing))
+        dtype, stored, given = dtype or value.dtype, self.group.stored_as(value), value.dtype.numpy
+        widening = pack if stored is value else lambda array: pack(array.astype(given))
+        packing = widening, math.prod(shape) * dtype.size
+        pointer = self._pointer(stored, Operand(self._positions[stored], packing))
         return Buffer.dense(ex.reinterpret(pointer, ir.pointer_to(dtype)), shape)
 
     def blocks(self, value: Value) -> Stored:

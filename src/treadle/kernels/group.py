@@ -46,8 +46,17 @@ class Group:
     @property
     def has_constant_weights(self) -> bool:
         """Whether the root's second operand can be packed while compiling."""
-        weights = self.root.inputs[1]
-        return weights in self.inputs and constant_of(weights) is not None
+        return self.constant_weights is not None
+
+    @property
+    def constant_weights(self) -> Array | None:
+        """They may be 16-bit floats, of which that operand is a cast."""
+        weights = self.stored_as(self.root.inputs[1])
+        return constant_of(weights) if weights in self.inputs else None
+
+    def stored_as(self, value: Value) -> Value:
+        """The 16-bit constant that the kernel widens to make a value, or else that value."""
+        return value if value in self.inputs else match.widened(value) or value
 
     @property
     def block_weights(self) -> Value | None:

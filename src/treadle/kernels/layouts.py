@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, reduce
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -93,6 +93,8 @@ class Planes:
 
     format: BlockFormat
     shape: tuple[int, int]
+    #: Keeps the words of each row together instead, for a table that is only looked up.
+    by_rows: bool = False
 
     @property
     def nbytes(self) -> int:
@@ -101,7 +103,8 @@ class Planes:
     def pack(self, matrix: BlockMatrix) -> Array:
         packed = np.empty(self.nbytes // 4, np.uint32)
         packed[self._table_start :] = np.array(self.format.table, np.float32).view(np.uint32)
-        words = packed[: self._table_start].reshape(-1, self.shape[0])
+        order: Literal["C", "F"] = "F" if self.by_rows else "C"
+        words = packed[: self._table_start].reshape(-1, self.shape[0], order=order)
         for first, blocks in matrix.chunks(16):
             for plane in self._planes:
                 part = _in_words(getattr(blocks, plane.name), plane)
@@ -109,16 +112,19 @@ class Planes:
         return packed
 
     def element(self, b: Builder, pointer: Expr, row: Index, k: Index, guard: Expr | None) -> Expr:
-        form = self.format
+        form, rows = self.format, self.shape[0]
+        row_step, word_step = (self._table_start // rows, 1) if self.by_rows else (1, rows)
 
         def load(dtype: DType, offset: Index) -> Expr:
             return ex.load(_as_pointer(pointer, dtype), offset, mask=guard)
 
         def piece(plane: _Plane) -> Expr:
             per_word, position = 32 // plane.bits, k // plane.span
-            word = load(DType.u32, (plane.start + position // per_word) * self.shape[0] + row)
-            if per_word == 1:
-                return word
+            first = row * row_step + plane.start * word_step
+            if per_word == 1 or (self.by_rows and plane.bits >= 8):
+                whole = load(DType[f"u{plane.bits}"], first * per_word + position * word_step)
+                return ex.convert(whole, DType.u32)
+            word = load(DType.u32, first + position // per_word * word_step)
             shift = ex.convert(ex.as_expr(position % per_word * plane.bits), DType.u32)
             bits = ex.apply("and", ex.apply("shr", word, shift), (1 << plane.bits) - 1)
             return ex.apply("shl", bits, plane.low_bit) if plane.low_bit else bits

@@ -18,7 +18,7 @@ from treadle.ir import index as ix
 from treadle.ir.dtypes import Array, DType
 from treadle.ir.index import Index, Shape
 from treadle.ir.nodes import Expr
-from treadle.kernels.formats import WeightFormat, choose_format
+from treadle.kernels.formats import WIDENED, WeightFormat, choose_format
 from treadle.kernels.frame import Frame
 from treadle.kernels.windows import read_padded, under_tap
 
@@ -184,9 +184,10 @@ def _view(frame: Frame, value: Value, indices: Indices, along_depth: bool, run: 
 def _weights(
     frame: Frame, dtype: DType, step: int, matrices: Index, arrange: Callable[[Array], Array]
 ) -> Weights | None:
-    if not frame.group.has_constant_weights:
+    if (array := frame.group.constant_weights) is None:
         return None
-    return Weights(choose_format(dtype, step), ix.evaluate(matrices, {}), arrange)
+    widened = WIDENED.get(DType.of(array)) if dtype is DType.f32 else None
+    return Weights(widened or choose_format(dtype, step), ix.evaluate(matrices, {}), arrange)
 
 
 def _writer(frame: Frame, place: Indices) -> Callable[[Index, Index, Index, Expr], None]:

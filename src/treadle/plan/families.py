@@ -30,6 +30,7 @@ from treadle.kernels.cpu import (
 )
 from treadle.kernels.cpu.blocks import matmul as block_matmul
 from treadle.kernels.cpu.dots import integer_dot, paired_byte_dot
+from treadle.kernels.cpu.halves import half_panels
 from treadle.kernels.decoding import has_whole_blocks
 from treadle.kernels.frame import ChooseLayout, Frame, Machine
 from treadle.kernels.gpu import blocks as gpu_blocks
@@ -200,7 +201,7 @@ _CPU = Planning(
     _choose_for_cpu,
     generic.build,
     matmul.build,
-    block_layout=block_matmul.choose_layout,
+    block_layout=lambda *matrix: half_panels(*matrix) or block_matmul.choose_layout(*matrix),
     passes={
         "divide": lambda _, graph: divide_context(graph, decoding.parts_of),
         "quantize": _quantize,

@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from itertools import chain
 
+from treadle.graph import match
 from treadle.graph import nodes as g
 from treadle.graph.nodes import Graph, Node, Value
 from treadle.ir import index as ix
@@ -143,7 +144,8 @@ class _Fusion:
                 continue
             (result,) = node.outputs
             kernels[node] = set().union(*(kernels[reader] for reader in self.readers[result]))
-            if not isinstance(node.op, FREE) and (len(kernels[node]) > 1 or result in repeated):
+            is_free = isinstance(node.op, FREE) or match.widened(result)
+            if not is_free and (len(kernels[node]) > 1 or result in repeated):
                 self.stored.add(result)
             if result in self.stored:
                 kernels[node] = {node}

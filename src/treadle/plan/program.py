@@ -8,6 +8,7 @@ from functools import partial
 
 from treadle.graph.decompose import decompose, unpack_results, widen
 from treadle.graph.nodes import Model, Value
+from treadle.graph.packing import only_looked_up
 from treadle.ir.index import Symbol
 from treadle.ir.pass_runner import Passes
 from treadle.ir.program import Program, TensorInfo
@@ -50,6 +51,7 @@ def plan(
     graph = passes.run("decompose", decompose, graph, partial(can_keep_whole, machine=machine))
     for name, improve in planning.passes.items():
         graph = passes.improve(name, partial(improve, machine), graph)
+    machine = replace(machine, tables=only_looked_up(graph))
     model, tuning = replace(model, graph=graph), tuning or Tuning()
     decided = passes.run("plan", decide, model, machine, tuning, probed)
     return passes.run("kernels", _program, decided)

@@ -34,7 +34,7 @@ class Kernels:
 
     def kernels_for(self, group: Group) -> list[Kernel]:
         """In the order in which they are launched."""
-        signature = _signature(group)
+        signature = _signature(group, self._machine)
         if signature not in self._built:
             description = _describe(group)
             machine = replace(self._machine, choices=self._tuning.choices_for(description))
@@ -79,14 +79,15 @@ def _describe(group: Group) -> str:
     return " + ".join(stage(each.root) for each in stages)
 
 
-def _signature(group: Group) -> Hashable:
+def _signature(group: Group, machine: Machine) -> Hashable:
     """Everything that a kernel's code depends on."""
     numbers: dict[Value, int] = {}
 
     def describe(value: Value) -> Hashable:
         number = numbers.setdefault(value, len(numbers))
         layout = group.minor[value], group.wholes.get(value)
-        kind = matrix.format if (matrix := match.packed(value)) else constant_of(value) is None
+        matrix = match.packed(value)
+        kind = (matrix.format, machine.layout_of(value)) if matrix else constant_of(value) is None
         return number, value.dtype, value.shape, layout, kind
 
     def operator(node: Node) -> Hashable:

@@ -16,8 +16,9 @@ from treadle.artifact.records import Conditions, Records
 from treadle.codegen.executor import open_executor
 from treadle.data.given import Given, fit
 from treadle.data.inputs import example_inputs
-from treadle.debug.check import TOLERANCES
+from treadle.debug.check import TOLERANCES, tolerance_of
 from treadle.driver import compiler, scheduled
+from treadle.driver.front_halves import model_of
 from treadle.driver.options import Options, checked
 from treadle.errors import InputError, TargetError
 from treadle.frontends.source import ModelLike, open_source
@@ -51,6 +52,7 @@ def tune(
     threads: int | None = None,
     precision: str = "f32",
     math: str = "default",
+    weights: str | None = None,
     trials: int | None = None,
     time_limit: float | None = None,
     scheduler: str | None = None,
@@ -62,9 +64,9 @@ def tune(
     are made up. `scheduler` is the address of a Dask cluster on which to compile the candidates.
     """
     start, budget, machine = time.monotonic(), _budget(trials, time_limit), _runnable(target)
-    options = checked(Options(target, input_shapes, precision, math), machine)
+    options = checked(Options(target, input_shapes, precision, math, weights=weights), machine)
     mode = cast(MathMode, math)
-    graph = optimize(open_source(model).load(options.input_shapes), mode)
+    graph = optimize(model_of(open_source(model), options), mode)
     described = describe(graph.input_names, graph.graph.inputs)
     arrays, notices = fit(dict((inputs or {}).items()), described)
     for notice in notices:
@@ -74,7 +76,7 @@ def tune(
     def lower(tuning: Tuning) -> Program:
         return plan(graph, machine, mode, precision, tuning=tuning)
 
-    tolerance = TOLERANCES[DType.bf16] if precision == "bf16" else 0
+    tolerance = TOLERANCES[DType.bf16] if precision == "bf16" else tolerance_of(graph, None) or 0
     subject = Subject(lower, arrays, machine, mode, resolve_threads(threads, machine), tolerance)
     return _search(subject, precision, records, budget, start, scheduler, progress)
 

@@ -11,12 +11,13 @@ from onnx import ModelProto
 
 from treadle.data.given import Given, fit
 from treadle.data.inputs import FillMode, example_inputs
-from treadle.debug.check import check
+from treadle.debug.check import check, tolerance_of
 from treadle.debug.locate import diagnose
 from treadle.debug.reduce.faults import Command, fault_of
 from treadle.debug.reduce.pieces import Pieces
 from treadle.debug.reduce.search import minimize
 from treadle.driver.compiler import build
+from treadle.driver.front_halves import model_of
 from treadle.driver.options import Options, target_of
 from treadle.errors import Error, InputError, TargetError
 from treadle.frontends.source import Source, open_source
@@ -102,10 +103,12 @@ class ModelReducer:
             return None
         module = Module(built.artifact, self.threads, self.device)
         inputs = self._complete(source, dict(given.items()))
-        outputs = check(module, source.load(self.options.input_shapes), inputs, self.tolerance)
+        graph = model_of(source, self.options)
+        tolerance = tolerance_of(graph, self.tolerance)
+        outputs = check(module, graph, inputs, tolerance)
         if all(each.passed for each in outputs):
             return None
-        found = diagnose(source, self.options, inputs, self.tolerance, self.threads, self.device)
+        found = diagnose(source, self.options, inputs, tolerance, self.threads, self.device)
         if found.wrong_pass:
             return f"a mismatch from the pass {found.wrong_pass}"
         if found.step is None:

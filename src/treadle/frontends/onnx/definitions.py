@@ -174,7 +174,9 @@ def _from_signature(operator: Operator) -> Definition:
     return Definition(
         operator,
         range(sum(each.default is each.empty for each in inputs), most + 1),
-        frozenset(i for i, each in enumerate(inputs) if NoneType in typing.get_args(each.annotation)),
+        frozenset(
+            i for i, each in enumerate(inputs) if NoneType in typing.get_args(each.annotation)
+        ),
         {p.name: _ATTRIBUTE_TYPES.get(p.annotation, AttributeProto.INTS) for p in attributes},
         frozenset(each.name for each in attributes if each.default is each.empty),
     )

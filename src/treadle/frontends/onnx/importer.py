@@ -24,6 +24,7 @@ from treadle.frontends.binding import UNBOUND, Binding
 from treadle.frontends.names import printable
 from treadle.frontends.onnx import dependence, functions
 from treadle.frontends.onnx.arguments import element_type
+from treadle.frontends.onnx.codes import Codes
 from treadle.frontends.onnx.definitions import (
     Definition,
     Definitions,
@@ -32,7 +33,6 @@ from treadle.frontends.onnx.definitions import (
     label,
     opsets_of,
 )
-from treadle.frontends.onnx.codes import Codes
 from treadle.frontends.onnx.narrow import NARROW_TYPES, packed_bytes
 from treadle.frontends.onnx.registry import Item, Operator
 from treadle.frontends.onnx.signature import declare_inputs

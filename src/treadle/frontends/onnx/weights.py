@@ -85,7 +85,9 @@ def matrix_of(
 
 def _identity(numbers: Array) -> object:
     """Each subgraph may have its own copy of the one scale of a whole tensor."""
-    is_one = all(step == 0 or size == 1 for step, size in zip(numbers.strides, numbers.shape, strict=True))
+    is_one = all(
+        step == 0 or size == 1 for step, size in zip(numbers.strides, numbers.shape, strict=True)
+    )
     return numbers.flat[0].tobytes() if is_one else identity_of(numbers)
 
 

@@ -164,8 +164,8 @@ def _outer_values(graph: Graph) -> list[Value]:
 
 def _captured(graphs: Sequence[Graph]) -> list[Value]:
     values = dict.fromkeys(value for graph in graphs for value in _outer_values(graph))
-    variables = (v for v in values if match.constant(v) is None and not match.is_packed_view(v))
-    return [v for v in variables if indices_of(v) is None]
+    variables = (v for v in values if not match.is_packed_view(v) and not match.widened(v))
+    return [v for v in variables if match.constant(v) is None and indices_of(v) is None]
 
 
 def _closed(graph: Graph, arguments: Sequence[Value]) -> Graph:

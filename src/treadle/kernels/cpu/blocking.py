@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from treadle.ir import index as ix
 from treadle.kernels.cpu import tiling
+from treadle.kernels.cpu.halves import panels_of
 from treadle.kernels.cpu.reading import Reading
 from treadle.kernels.cpu.tiling import TileShape
 from treadle.kernels.frame import Frame
@@ -28,7 +29,10 @@ class Blocking:
 def choose_blocking(frame: Frame, product: FusedProduct, reading: Reading) -> Blocking:
     """Two panels, a block of rows and the waiting sums share the second-level cache."""
     left = reading.left
-    tile = tiling.pick_tile(frame, product.columns, dot=reading.dot, may_widen=True)
+    if panels := panels_of(frame):
+        tile = panels.tile
+    else:
+        tile = tiling.pick_tile(frame, product.columns, dot=reading.dot, may_widen=True)
     kibibytes = min(frame.target.l2_bytes // 1024, 1024)
     cache = frame.pick("cache", kibibytes, (kibibytes // 2, kibibytes * 3 // 2)) * 256
     deepest = min(cache * 3 // 16 // (tile.vectors * frame.lanes), 1024)

@@ -24,6 +24,7 @@ from treadle.ir.nodes import Expr, Var
 from treadle.kernels.cpu import epilogue, tiling
 from treadle.kernels.cpu.blocking import Blocking, choose_blocking
 from treadle.kernels.cpu.epilogue import TileResults
+from treadle.kernels.cpu.halves import panels_of
 from treadle.kernels.cpu.panels import copy_panel, pack_panels, panel_rows
 from treadle.kernels.cpu.reading import Reading, RowBlock, SomeRows
 from treadle.kernels.cpu.saturation import LargePairs
@@ -323,6 +324,8 @@ class _Gemm:
         weights, width = self.product.weights, self.width
         if weights is None:
             return None
+        if (panels := panels_of(self.frame)) and (value := self.frame.group.block_weights):
+            return panels.buffer(self.frame.blocks(value).pointer)
 
         def pack(array: Array) -> Array:
             panels = pack_panels(weights.format.pack(weights.arrange(array)), width)

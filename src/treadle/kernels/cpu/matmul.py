@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
 
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
@@ -11,9 +14,11 @@ from treadle.ir.index import Index, Symbol
 from treadle.ir.nodes import Expr
 from treadle.kernels.cpu import gemm
 from treadle.kernels.cpu.dots import F32, Dot, choose_dot
+from treadle.kernels.cpu.halves import panels_of
 from treadle.kernels.cpu.reading import Reading, RowBlock
+from treadle.kernels.formats import WIDENED
 from treadle.kernels.frame import Frame
-from treadle.kernels.product import FusedProduct, of_matmul
+from treadle.kernels.product import FusedProduct, Weights, of_matmul
 from treadle.loops.vectorize import Lanes, vector_loop
 
 #: More rows than this gain nothing, because the weights are by then a small part of the traffic.
@@ -91,5 +96,7 @@ def dot_for(frame: Frame) -> Dot:
 def build(frame: Frame) -> None:
     dot, right = dot_for(frame), frame.node.inputs[1]
     product = of_matmul(frame, dot.right.dtype, dot.group)
+    if panels := panels_of(frame):
+        product = replace(product, weights=Weights(WIDENED[panels.dtype], 1, np.asarray))
     is_transposed = frame.group.minor[right] == len(right.shape) - 2
     gemm.build(frame, product, Reading(dot, MatrixRows(frame, dot, product, -1), is_transposed))

@@ -272,12 +272,13 @@ class Multiplier:
         # Where another thread shares the core, every instruction of the loop's own counts.
         is_small = shape.rows * shape.vectors <= 12 and ix.at_most(128, panel_depth)
         exact = [count for count in (8 if is_small else 4, 4, 3) if depth_factor % count == 0]
-        is_near = ix.at_most(panel_depth * self.width * 4, frame.target.l1_bytes * 5 // 4)
+        size = dot.right.stored.size
+        is_near = ix.at_most(panel_depth * self.width * size, frame.target.l1_bytes * 5 // 4)
         # A panel that is read at under two lines a step needs no help to be fetched in time.
-        is_wide = self.width * 4 >= 2 * frame.target.line_bytes
+        is_wide = self.width * size >= 2 * frame.target.line_bytes
         is_far = not is_near or ix.at_most(panel_tiles, 3)
         prefetches = frame.pick("prefetch", is_wide and is_far, (True, False))
-        near_prefetch = frame.target.line_bytes // 4 if prefetches else 0
+        near_prefetch = frame.target.line_bytes // size if prefetches else 0
         loop = max(exact, default=4), bool(exact), near_prefetch
         self._tile = Tile(shape.rows, shape.vectors, frame.lanes, self.width, *loop, (), dot)
         self.panels = ix.ceildiv(columns, self.width)

@@ -33,7 +33,7 @@ from treadle.kernels.cpu.outliers import Footprint, Outliers
 from treadle.kernels.cpu.panels import pack_panels
 from treadle.kernels.cpu.tiling import Multiplier, Runs, Stream, named
 from treadle.kernels.frame import Frame, Machine
-from treadle.kernels.group import Group, constant_of
+from treadle.kernels.group import Group
 from treadle.kernels.windows import read_padded
 from treadle.loops.vectorize import Lanes, vector_loop
 
@@ -64,7 +64,7 @@ def choose_patch(group: Group, machine: Machine) -> Patch | None:
     Large patches save the most arithmetic, but on a small image each of their many weights is
     used only a few times, and the time goes to fetching it.
     """
-    op, weights = group.root.op, constant_of(group.root.inputs[1])
+    op, weights = group.root.op, group.constant_weights
     assert isinstance(op, g.Conv)
     window, lanes = op.window, machine.lanes()
     is_plain = op.groups == 1 and window.strides == window.dilations == (1, 1)

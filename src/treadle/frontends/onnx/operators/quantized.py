@@ -9,9 +9,16 @@ from typing import Any
 
 from treadle.errors import ModelError
 from treadle.frontends.onnx.arguments import as_float, element_type
-from treadle.frontends.onnx.registry import operator
 from treadle.frontends.onnx.codes import Codes
-from treadle.frontends.onnx.weights import SCALE_DTYPES, array_of, check_shape, codes_of, dequantized, named
+from treadle.frontends.onnx.registry import operator
+from treadle.frontends.onnx.weights import (
+    SCALE_DTYPES,
+    array_of,
+    check_shape,
+    codes_of,
+    dequantized,
+    named,
+)
 from treadle.graph import match, ops
 from treadle.graph.formulas.placement import biased
 from treadle.graph.formulas.windows import conv

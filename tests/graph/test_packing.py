@@ -1,0 +1,105 @@
+"""`weights=` on float models, and models whose own weights have 16 bits."""
+
+import numpy as np
+import pytest
+
+import treadle
+from tests.frontends.onnx import engines
+from tests.frontends.onnx.test_blocks import model_of as onnx_model
+from tests.frontends.onnx.test_blocks import node
+from tests.kernels.test_conv import window_of
+from tests.support.graphs import artifact_of, assert_close, check, model_of, normal, runners
+from treadle.errors import InputError
+from treadle.graph import ops
+from treadle.graph.evaluator import evaluate
+from treadle.graph.packing import with_weights
+from treadle.ir.dtypes import DType
+from treadle.plan.program import plan
+from treadle.targets import parse_target
+
+TABLE, MATRIX = normal(512, 128), normal(128, 128) / 11
+IDS = {"i": np.array([3, 511, 0])}
+#: The bytes of a weight, and the error of this model.
+CHOICES = {"q8": (1.02, 3e-2), "q4": (0.57, 0.25), "f16": (2, 1e-3), "bf16": (2, 8e-3)}
+
+
+def tied():
+    nodes = [
+        node("Gather", "table,i", "x"),
+        node("MatMul", "x,matrix", "h"),
+        node("Gemm", "h,table", transB=1),
+    ]
+    return onnx_model(nodes, IDS, table=TABLE, matrix=MATRIX)
+
+
+def weight_bytes(model, target="cpu"):
+    return plan(model, parse_target(target), "default").weight_bytes
+
+
+@pytest.mark.parametrize("choice", CHOICES)
+def test_each_choice_has_its_size_and_its_error(choice):
+    (size, error), exact = CHOICES[choice], TABLE[IDS["i"]] @ MATRIX @ TABLE.T
+    result = treadle.compile(tied(), weights=choice).run(IDS)["y"]
+    assert error / 20 < np.abs(result - exact).max() / np.abs(exact).max() < error
+    model = with_weights(engines.import_model(tied()), choice)
+    assert weight_bytes(model) <= 1.05 * size * (TABLE.size + MATRIX.size)
+
+
+def test_an_unknown_choice_is_refused():
+    with pytest.raises(InputError, match="weights is 'q3'"):
+        treadle.compile(tied(), weights="q3")
+
+
+@pytest.mark.parametrize("choice", ["q8", "bf16"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_weights_on_the_left_in_a_branch_and_only_looked_up(choice, dtype):
+    x, inputs = normal(2, 128, 5, dtype=dtype), {"x1": IDS["i"], "x2": np.array(True)}
+
+    def function(x, ids, flag):
+        matrix, table = (ops.constant(each.astype(dtype)) for each in (MATRIX, TABLE))
+        (y,) = ops.branch(flag, lambda: [ops.matmul(matrix, x)], lambda: [x])
+        return y, ops.take(table, ids, 0)
+
+    model = model_of(function, x, *inputs.values())
+    converted, inputs = with_weights(model, choice), {"x0": x, **inputs}
+    (run,), expected = runners(artifact_of(converted), [2]), evaluate(model, inputs)
+    for name, actual in run(inputs).items():
+        assert_close(actual, expected[name], 2e-2)
+    assert weight_bytes(converted) < 1.05 * CHOICES[choice][0] * (TABLE.size + MATRIX.size)
+
+
+def test_a_table_of_cosines_is_left_exact(caplog):
+    table = np.cos(np.arange(256)[:, None] * 0.9 ** np.arange(64)).astype(np.float32)
+    model = model_of(lambda i: ops.take(ops.constant(table), i, 0), np.arange(3))
+    assert with_weights(model, "q4") is model
+    assert "no float matrix or embedding that q4 would change" in caplog.text
+
+
+@pytest.mark.parametrize("target", ["cpu", "sm_80", "ve"])
+@pytest.mark.parametrize("half", [DType.f16, DType.bf16])
+def test_halves_stay_halves_under_f32_products(half, target):
+    matrix, filters = (each.astype(half.numpy) for each in (normal(64, 256), normal(256, 16, 1, 2)))
+
+    def function(x, image):
+        w, f = (ops.cast(ops.constant(each), DType.f32) for each in (matrix, filters))
+        return ops.matmul(x, w), ops.conv(image, f, *window_of(image, (1, 2), stride=2), 1)
+
+    shapes = (3, 64), (1, 16, 2, 4)
+    kernels = check(function, *shapes, target=target, tolerance=1e-5)
+    assert not any("generic" in name for name in kernels)
+    assert weight_bytes(model_of(function, *shapes), target) == matrix.nbytes + filters.nbytes
+
+
+@pytest.mark.parametrize("half", [DType.f16, DType.bf16])
+def test_a_model_in_halves_takes_the_tuned_templates(half):
+    def function(image):
+        for shape, groups in (((32, 32, 3, 3), 1), ((32, 1, 3, 3), 32)):
+            filters = ops.constant((normal(*shape) / 9).astype(half.numpy))
+            image = ops.conv(image, filters, *window_of(image, (3, 3), pads=(1, 1)), groups)
+        rows = ops.reshape(image, (32, 256))
+        return ops.softmax(
+            ops.matmul(rows, ops.constant((normal(256, 48) / 32).astype(half.numpy)))
+        )
+
+    kernels = check(function, normal(1, 32, 16, 16).astype(half.numpy), tolerance=3e-2)
+    assert not any(name in ("generic_conv", "generic_matmul", "generic_reduce") for name in kernels)
