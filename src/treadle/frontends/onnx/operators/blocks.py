@@ -156,7 +156,10 @@ def matmul_bnb4(
     transB: int = 1,
     training_mode: int = 0,
 ) -> Value:
-    """Blocks run on from one row to the next, and a byte's first weight is in its high bits."""
+    """Blocks run on from one row to the next, and a byte's first weight is in its high bits.
+
+    `training_mode` changes no result.
+    """
     _check_block_size(block_size, b)
     ops.check_extents("K and N", [K, N])
     if quant_type not in (0, 1):
