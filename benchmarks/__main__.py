@@ -10,7 +10,7 @@ import shlex
 import sys
 from tempfile import TemporaryDirectory
 
-from benchmarks import accuracy, avx2, models, overhead, pytorch, report, speed, startup
+from benchmarks import accuracy, avx2, models, overhead, pytorch, report, speed, startup, weights
 from benchmarks.processes import in_fresh_process
 from benchmarks.workloads import WORKLOADS
 
@@ -19,6 +19,7 @@ SECTIONS = {
     "accuracy": accuracy.accuracy,
     "symbolic": speed.symbolic,
     "avx2": avx2.avx2,
+    "weights": weights.weights,
     "compile": startup.cold_compile,
     "load": startup.load,
     "zoo": accuracy.zoo,
@@ -53,9 +54,10 @@ def positive(text):
 def main():
     options = parse_arguments()
     # In a process of its own, so that PyTorch's threads and memory are gone before any timing.
-    needed = [
-        name for name in models.NAMES if any(WORKLOADS[w].model == name for w in options.models)
-    ]
+    sections = options.sections or list(SECTIONS)
+    used = {WORKLOADS[name].model for name in options.models if sections != ["weights"]}
+    used.update(weights.MODELS if "weights" in sections else ())
+    needed = [name for name in models.NAMES if name in used]
     if not all(map(models.is_prepared, needed)):
         in_fresh_process(models.prepare, needed)
     options.pretrained = [name for name in options.models if name in models.NAMES]
@@ -66,7 +68,7 @@ def main():
     # The sections share their builds, and leave the user's cache alone.
     with TemporaryDirectory(dir=models.FOLDER.parent) as cache:
         os.environ["TREADLE_CACHE_DIR"] = cache
-        for name in options.sections or SECTIONS:
+        for name in sections:
             print(f"{name}:", file=sys.stderr)
             table = SECTIONS[name](options)
             if table.rows:

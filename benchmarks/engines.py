@@ -33,8 +33,9 @@ class Setup:
     #: The same by the name of each dimension, which is how ONNX Runtime takes them.
     dimensions: dict[str, int] = field(default_factory=dict)
     precision: str = "f32"
-    #: Treadle's target.
+    #: Treadle's target, and the format to which it converts the weights.
     target: str = "cpu"
+    weights: str | None = None
 
 
 def start(setup):
@@ -53,6 +54,7 @@ def treadle_module(setup):
         input_shapes=setup.shapes or None,
         threads=setup.threads,
         precision=setup.precision,
+        weights=setup.weights,
     )
 
 

@@ -61,7 +61,7 @@ class Latency:
 
 
 class Roof:
-    """What limits a workload: a `PeakMeter` or a `BandwidthMeter`."""
+    """What limits a workload: one of the meters of `treadle.measure.profile`."""
 
     def __init__(self, meter, threads):
         from treadle.measure import profile
@@ -72,7 +72,7 @@ class Roof:
         self.turn()
 
     def turn(self):
-        """Floating-point operations, or bytes, a second."""
+        """Operations, or bytes, a second."""
         return self._meter.measure()
 
 

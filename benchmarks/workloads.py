@@ -54,7 +54,7 @@ def _by_onnx_runtime(path, inputs):
     return Case({"": path}, inputs, engines.onnxruntime_session(str(path), 1).run(None, inputs)[0])
 
 
-def _once(path, write):
+def once(path, write):
     """Makes a file unless it is there. It gets its name only when it is whole."""
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -72,7 +72,7 @@ def _zoo(name, size=224):
         path.write_bytes(model.SerializeToString())
 
     pixels = np.random.default_rng(0).standard_normal((1, 3, size, size), dtype=np.float32)
-    return _by_onnx_runtime(_once(models.path(name, f"zoo{size}"), write), {"data": pixels})
+    return _by_onnx_runtime(once(models.path(name, f"zoo{size}"), write), {"data": pixels})
 
 
 def _minilm(batch, tokens):
@@ -88,7 +88,7 @@ def _published_int8_minilm():
 
     original = pretrained_case("minilm")
     return Case(
-        {"": _once(models.path("minilm", "int8"), write)}, original.inputs, original.expected
+        {"": once(models.path("minilm", "int8"), write)}, original.inputs, original.expected
     )
 
 
@@ -113,7 +113,7 @@ def _qdq_resnet50():
             activation_type=quantization.QuantType.QUInt8,
         )
 
-    path = _once(models.path("resnet50", "qdq"), write)
+    path = once(models.path("resnet50", "qdq"), write)
     return Case({"": path}, original.inputs, original.expected)
 
 
