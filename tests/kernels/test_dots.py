@@ -20,6 +20,7 @@ from tests.support.processors import LEVELS, X86_LEVELS
 from treadle.codegen.backend import compile_function
 from treadle.graph import ops
 from treadle.graph.evaluator import evaluate
+from treadle.graph.nodes import Attention
 from treadle.ir.dtypes import DType
 from treadle.plan.program import plan
 from treadle.targets import parse_target
@@ -234,6 +235,50 @@ def test_depthwise_sums_are_in_f32_where_that_is_exact(taps, kernel):
         return product(centred(x, 0), ops.constant(weights), {"groups": 20, "pads": (1, 1)})
 
     assert kernel in check(function, 255 - integers((1, 20, 40, 17), np.uint8) // 64)
+
+
+@pytest.mark.parametrize("target", [AVX_VNNI, AVX512_VNNI, NEOVERSE])
+def test_depthwise_convolutions_multiply_bytes(target):
+    layers = [
+        ((3, 3), 0, {"pads": (1, 1)}),
+        ((5, 5), 9, {"pads": (2, 2), "stride": 2}),
+        ((2, 3), 0, {"dilation": 3}),
+    ]
+
+    def function(x):
+        return tuple(
+            product(
+                centred(x, zero),
+                ops.constant(integers((21, 1, *taps), np.int8, seed=1).astype(np.int32)),
+                {"groups": 21, **options},
+            )
+            for taps, zero, options in layers
+        )
+
+    kernels = check(function, integers((2, 21, 9, 19), np.uint8), target=target, tolerance=0)
+    assert kernels.count("depthwise_i8") == len(layers)
+
+
+@pytest.mark.parametrize(
+    ("target", "depth"), [(AVX512_BF16, 64), (AVX512_BF16, 19), (NEOVERSE, 19)]
+)
+def test_attention_in_bf16(target, depth):
+    def rounded(array):
+        return array.astype(ml_dtypes.bfloat16).astype(np.float64)
+
+    def attention(q, k, v):
+        operands = q, ops.swap_axes(k, 1, 2), v
+        return ops.emit(Attention(0.25, False, None, False, False), operands, q.dtype, (2, 13, 21))
+
+    model = model_of(attention, (2, 13, depth), (2, "keys", depth), (2, "keys", 21))
+    (run,) = runners(artifact_of(model, target, precision="bf16"), [2])
+    for keys in (37, 2200) if target != NEOVERSE else (37,):
+        q, k, v = normal(2, 13, depth), normal(2, keys, depth), normal(2, keys, 21)
+        scores = rounded(q) @ rounded(k).swapaxes(1, 2) / 4
+        weights = np.exp(scores - scores.max(-1, keepdims=True))
+        expected = rounded(weights) @ rounded(v) / weights.sum(-1, keepdims=True)
+        # A weight near a tie may round the other way. In f32 the difference is ten times this.
+        assert_close(run({"x0": q, "x1": k, "x2": v})["y0"], expected.astype(np.float32), 3e-4)
 
 
 def test_weights_wider_than_a_byte_take_the_generic_kernel():

@@ -10,6 +10,7 @@ templates take such mixed dtypes, so the plan applies this.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -51,6 +52,8 @@ class Operands:
     usual: DType
     #: Whether u8 is faster, but each sum of two products that overflows 16 bits costs a repair.
     has_paired_bytes: bool = False
+    #: Picks the depthwise convolutions that are multiplied as integers too.
+    takes_depthwise: Callable[[Node], bool] | None = None
 
     def left_for(self, x: _Quantized, weights: Array) -> DType:
         """A zero point at the bottom of the range marks rectified numbers, which are mostly small.
@@ -150,11 +153,12 @@ def _narrow(node: Node, operands: Operands, is_exact: bool) -> Value | None:
     rows = weights.T if isinstance(node.op, MatMul) else weights.reshape(len(weights), -1)
     if not 1 < rows.shape[1] <= _MOST_TERMS:
         return None
-    if isinstance(node.op, Conv) and 1 < node.op.groups == node.inputs[0].shape[1]:
-        return _depthwise_in_float(node, rows) if output.dtype is DType.i32 else None
+    is_depthwise = isinstance(node.op, Conv) and 1 < node.op.groups == node.inputs[0].shape[1]
+    is_taken = not is_depthwise or (operands.takes_depthwise and operands.takes_depthwise(node))
     if output.dtype is DType.i32:
-        return _product(node, x, rows, operands)
-    if is_exact or (grid := _whole_multiples(rows)) is None:
+        sums = _product(node, x, rows, operands) if is_taken else None
+        return sums or (_depthwise_in_float(node, rows) if is_depthwise else None)
+    if is_exact or not is_taken or (grid := _whole_multiples(rows)) is None:
         return None
     if (sums := _product(node, x, grid[0], operands)) is None:
         return None
@@ -187,7 +191,7 @@ def _is_product(node: Node) -> bool:
 
 
 def _depthwise_in_float(node: Node, rows: Array) -> Value | None:
-    """No instruction helps where each channel sums by itself, but so few bytes are exact in f32."""
+    """Where no instruction helps. The sums of so few bytes are exact in f32."""
     sizes = np.abs(rows.astype(np.int64))
     if sizes.max() > 255 or 255 * sizes.sum(axis=1).max() > _EXACT_IN_F32:
         return None

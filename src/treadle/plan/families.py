@@ -141,6 +141,8 @@ def _choose_for_cpu(group: Group, machine: Machine) -> Choice | None:
     if is_byte_product(node):
         if isinstance(node.op, g.MatMul):
             return "matmul_i8", matmul.build
+        if window.is_depthwise(node):
+            return "depthwise_i8", window.build
         return _winograd(group, machine, "_i8") or ("conv_i8", conv.build)
     if _has_template(node) and block_matmul.suits(group, machine):
         return "matmul_blocks", block_matmul.build
@@ -180,7 +182,10 @@ def _winograd(group: Group, machine: Machine, suffix: str = "") -> Choice | None
 
 def _quantize(machine: Machine, graph: Graph) -> Graph:
     target = machine.target
-    operands = Operands(integer_dot(target).left, paired_byte_dot(target) is not None)
+    dot = integer_dot(target)
+    # Where the instruction takes fewer than four taps, a depthwise convolution is faster in f32.
+    is_depthwise = window.is_depthwise if dot.group == 4 else None
+    operands = Operands(dot.left, paired_byte_dot(target) is not None, is_depthwise)
     return narrow_products(graph, operands, is_exact=machine.math == "strict")
 
 

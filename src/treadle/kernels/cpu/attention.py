@@ -9,15 +9,21 @@ from treadle.graph.nodes import Value
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir.buffer import Buffer
+from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Shape
 from treadle.ir.nodes import Expr
 from treadle.kernels.attention import exponential, masked
 from treadle.kernels.cpu import tiling
+from treadle.kernels.cpu.dots import F32, Dot, choose_dot
+from treadle.kernels.cpu.matmul import stage
 from treadle.kernels.cpu.panels import copy_panel, panel_rows
 from treadle.kernels.cpu.rowwise import Scores
 from treadle.kernels.cpu.tiling import DeepSums, Multiplier, Runs, call_factor, count_calls, named
 from treadle.kernels.frame import Frame
 from treadle.loops.vectorize import vector_for
+
+#: For so few, rounding the keys and values to bf16 costs more than it saves.
+_MOST_UNROUNDED_QUERIES = 8
 
 
 def build(frame: Frame) -> None:
@@ -25,18 +31,20 @@ def build(frame: Frame) -> None:
     assert isinstance(op, g.Attention)
     *head_shape, queries, depth = q.shape
     keys, features = v.shape[-2:]
+    dot = _choose_dot(frame, queries)
+    depth_words, key_words = (ix.ceildiv(each, dot.group) for each in (depth, keys))
     shapes = tiling.pick_tile(frame, keys), tiling.pick_tile(frame, features, "value_tile")
     tile_rows = min(shape.rows for shape in shapes)
     heights = tiling.tile_heights(queries, tile_rows)
-    scoring = Multiplier(
-        frame, shapes[0], keys, heights, call_factor(depth), depth, ix.ceildiv(queries, tile_rows)
-    )
-    mixing = Multiplier(
-        frame, shapes[1], features, heights, call_factor(keys), keys, ix.ceildiv(queries, tile_rows)
+    heads, tiles = ix.product(head_shape), ix.ceildiv(queries, tile_rows)
+    scoring, mixing = (
+        Multiplier(frame, shape, columns, heights, call_factor(words), words, tiles, dot)
+        for shape, columns, words in zip(
+            shapes, (keys, features), (depth_words, key_words), strict=True
+        )
     )
 
     # A head is cut only when there are too few to go round, because each part packs it again.
-    heads, tiles = ix.product(head_shape), ix.ceildiv(queries, tile_rows)
     parts = ix.minimum(ix.ceildiv(frame.machine.threads, ix.maximum(heads, 1)), tiles)
     task = frame.split_into(heads * parts)
     parts = named(b, parts, "parts")
@@ -44,17 +52,22 @@ def build(frame: Frame) -> None:
     head, rows = tuple(at), Runs.of(b, queries, tiles)
     first_tile, tile_count = Runs.of(b, rows.count, parts).span(b, part)
 
-    key_panels, value_panels = _pack(frame, k, head, scoring), _pack(frame, v, head, mixing)
-    scaled = frame.scratch("queries", [tile_rows, depth])
+    key_panels, value_panels = (
+        _pack(frame, dot, x, head, by) for x, by in ((k, scoring), (v, mixing))
+    )
+    scaled = frame.scratch("queries", [tile_rows, ix.round_up(depth_words, frame.lanes)])
     score_shape = tile_rows, scoring.panels * scoring.width + frame.lanes
-    score_sums = DeepSums(frame, "scores", score_shape, count_calls(depth))
+    score_sums = DeepSums(frame, "scores", score_shape, count_calls(depth_words))
     mixed_shape = tile_rows, mixing.panels * mixing.width
-    mixed_sums = DeepSums(frame, "mixed", mixed_shape, count_calls(keys))
+    mixed_sums = DeepSums(frame, "mixed", mixed_shape, count_calls(key_words))
     scores, mixed = score_sums.buffer, mixed_sums.buffer
+    weights = scores
+    if dot is not F32:
+        weights = frame.scratch("weights", [tile_rows, ix.round_up(key_words, frame.lanes)])
     largest, scales = frame.scratch("largest", [tile_rows]), frame.scratch("scales", [tile_rows])
     next_head = [named(b, each, "next") for each in ix.unravel(task // parts + 1, head_shape)]
     offsets = {
-        each: tiling.strided_table(frame, tile_rows, each.strides[0]) for each in (scaled, scores)
+        each: tiling.strided_table(frame, tile_rows, each.strides[0]) for each in (scaled, weights)
     }
 
     def multiply(
@@ -75,8 +88,8 @@ def build(frame: Frame) -> None:
             )
             sums.end_call(own, call)
 
-    def fetch_query(i: Index) -> None:
-        b.write(scaled, [row, i], ex.mul(frame.read(q, (*head, first + row, i)), op.scale))
+    def query(i: Index) -> Expr:
+        return ex.mul(frame.read(q, (*head, first + row, i)), op.scale)
 
     def scores_of(row: Index) -> Scores:
         return Scores(frame, replace(scores[row], shape=(keys,)), frame.lanes)
@@ -90,26 +103,40 @@ def build(frame: Frame) -> None:
     with b.loop("tile", tile_count) as tile:
         first, height = rows.span(b, first_tile + tile)
         with b.loop("row", height) as row:
-            vector_for(b, depth, frame.lanes, fetch_query)
-        multiply(scoring, scaled, depth, key_panels, score_sums)
+            stage(frame, dot, scaled.address(row, 0), depth, query)
+        multiply(scoring, scaled, depth_words, key_panels, score_sums)
         # Two loops, so that one row's long chain of latencies overlaps the next row's.
         with b.loop("row", height) as row:
             b.write(largest, [row], scores_of(row).fill(score))
         with b.loop("row", height) as row:
             _prefetch_token(frame, tuple(next_head), first + row)
             b.write(scales, [row], _weigh(op, scores_of(row), b.let(largest.load(row))))
-        multiply(mixing, scores, keys, value_panels, mixed_sums)
+            if weights is not scores:
+                stage(frame, dot, weights.address(row, 0), keys, scores[row].load)
+        multiply(mixing, weights, key_words, value_panels, mixed_sums)
         with b.loop("row", height) as row:
             vector_for(b, features, frame.lanes, write_result)
 
 
-def _pack(frame: Frame, matrix: Value, head: Shape, multiplier: Multiplier) -> Buffer:
-    depth, width = matrix.shape[-2], multiplier.width
+def _choose_dot(frame: Frame, queries: Index) -> Dot:
+    if ix.at_most(queries, _MOST_UNROUNDED_QUERIES):
+        return F32
+    return choose_dot(frame.target, frame.machine.precision, DType.f32)
+
+
+def _pack(frame: Frame, dot: Dot, matrix: Value, head: Shape, multiplier: Multiplier) -> Buffer:
+    length, width = matrix.shape[-2], multiplier.width
+    depth = ix.ceildiv(length, dot.group)
     panels = frame.scratch("panels", [multiplier.panels, panel_rows(frame, depth), width])
     with frame.b.loop("panel", multiplier.panels) as panel:
 
         def element(k: Index, column: Index) -> Expr:
-            return frame.read(matrix, (*head, k, panel * width + column))
+            def part(n: int) -> Expr:
+                at = *head, k * dot.group + n, panel * width + column
+                guard = ex.less(at[-2], length) if n and length % dot.group != 0 else None
+                return ex.convert(frame.read_or(matrix, at, guard, 0), dot.left)
+
+            return dot.word([part(n) for n in range(dot.group)])
 
         is_transposed = frame.group.minor[matrix] == len(head)
         copy_panel(

@@ -7,7 +7,9 @@ words, a product is the same for all of them.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial, reduce
 
 from treadle.ir import expr as ex
 from treadle.ir import nodes as ir
@@ -75,6 +77,17 @@ class Dot:
     def _factors(self, left: Expr, right: Expr) -> tuple[Expr, Expr]:
         factor = Type(self.operands, left.type.lanes * 4 // self.operands.size)
         return ex.reinterpret(left, factor), ex.reinterpret(right, factor)
+
+    def word(self, elements: Sequence[Expr]) -> Expr:
+        """From neighbours of the dtype `left`, or from vectors of them."""
+        if self.group == 1:
+            return elements[0]
+        lanes, bits = elements[0].type.lanes, 8 * self.left.size
+        unsigned = (ex.reinterpret(x, Type(DType[f"u{bits}"], lanes)) for x in elements)
+        placed = (
+            ex.apply("shl", ex.convert(x, DType.u32), n * bits) for n, x in enumerate(unsigned)
+        )
+        return ex.reinterpret(reduce(partial(ex.apply, "or"), placed), Type(self.total, lanes))
 
     def narrow(self, vector: Expr) -> Expr:
         """Elements of the left operand in the dtype that the instruction reads."""

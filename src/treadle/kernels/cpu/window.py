@@ -5,15 +5,19 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
+from collections.abc import Callable, Mapping
 from functools import partial
+
+import numpy as np
 
 from treadle.graph import nodes as g
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
-from treadle.ir.dtypes import DType
+from treadle.ir.dtypes import Array
 from treadle.ir.index import Index
 from treadle.ir.nodes import Expr, Var
 from treadle.ir.operations import identity
+from treadle.kernels.cpu.dots import integer_dot
 from treadle.kernels.frame import Frame
 from treadle.kernels.group import Group
 from treadle.kernels.sums import BLOCK, Totals
@@ -55,30 +59,38 @@ def build_line(frame: Frame, image: Index, y: Index) -> None:
     window, operation = op.window, op.reducer if isinstance(op, g.Pool) else "add"
     _, channels, _, width = frame.result.shape
     strip = frame.pick("strip", _choose_strip(frame, width, window.strides[1]), (2, STRIP, 7))
-    weight = depthwise_weights(frame) if isinstance(op, g.Conv) else None
+    is_convolution, dtype = isinstance(op, g.Conv), frame.result.dtype
+    weight = depthwise_weights(frame) if is_convolution and dtype.is_float else None
 
     top = y * window.strides[0] - window.before[0]
     first_tap = b.symbol(ix.maximum(ix.ceildiv(-top, window.dilations[0]), 0), "first_tap")
     inside = ix.minimum(ix.ceildiv(x.shape[2] - top, window.dilations[0]), window.taps[0])
     last_tap = b.symbol(inside, "last_tap", low=None)
-    fill = identity(operation, DType.f32)
+    fill = identity(operation, dtype)
     #: The outputs and the columns of the window that read each input of a strip's line.
     readers: dict[int, list[tuple[int, int]]] = defaultdict(list)
     for n, column in itertools.product(range(strip), range(window.taps[1])):
         readers[n * window.strides[1] + column * window.dilations[1]].append((n, column))
 
+    words = None if dtype.is_float else _Words(frame, readers)
+
     def add_line(lanes: Lanes, totals: list[Var], start: Index, tap: Index) -> None:
         """Each input is used up as it is loaded, which leaves the registers to the totals."""
         line = top + tap * window.dilations[0]
+
+        def load(step: int) -> Expr:
+            guard = ex.within(start + step, x.shape[3])
+            return lanes.map(
+                lambda c: frame.read_or(x, (image, c, line, start + step), guard, fill)
+            )
+
+        if words:
+            words.add_line(lanes, totals, load, tap)
+            return
         columns = range(window.taps[1])
         factors = [lanes.map(partial(weight, tap, column)) for column in columns if weight]
         for step, uses in sorted(readers.items()):
-
-            def load(channel: Index, column: Index = start + step) -> Expr:
-                guard = ex.within(column, x.shape[3])
-                return frame.read_or(x, (image, channel, line, column), guard, fill)
-
-            term = lanes.map(load)
+            term = load(step)
             for n, column in uses:
                 if factors:
                     b.assign(totals[n], ex.fma(term, factors[column], totals[n]))
@@ -87,7 +99,7 @@ def build_line(frame: Frame, image: Index, y: Index) -> None:
 
     def compute_strip(lanes: Lanes, left: Index) -> None:
         start = left * window.strides[1] - window.before[1]
-        totals = [accumulator(b, operation, DType.f32, lanes.count) for _ in range(strip)]
+        totals = [accumulator(b, operation, dtype, lanes.count) for _ in range(strip)]
         if math.prod(window.taps) <= _MOST_UNROLLED_TAPS:
             for row in range(window.taps[0]):
                 with b.if_(ex.within(top + row * window.dilations[0], x.shape[2])):
@@ -102,6 +114,47 @@ def build_line(frame: Frame, image: Index, y: Index) -> None:
 
     with b.loop("strip", ix.ceildiv(width, strip)) as nth:
         vector_loop(b, channels, frame.lanes, lambda lanes: compute_strip(lanes, nth * strip))
+
+
+class _Words:
+    """Multiplies bytes. Neighbouring inputs of a line share a word, whichever outputs read them.
+
+    So the weights are packed once for each *pattern*: the columns of the window, if any, that a
+    word's inputs lie under.
+    """
+
+    def __init__(self, frame: Frame, readers: Mapping[int, list[tuple[int, int]]]) -> None:
+        self._b, self._dot = frame.b, integer_dot(frame.target)
+        group, filters = self._dot.group, frame.node.inputs[1]
+        channels, _, height, width = (ix.evaluate(size, {}) for size in filters.shape)
+        self._steps = set(readers)
+        #: By a word's first input, and then by output. Column `width` stands for none.
+        self._uses: dict[int, dict[int, list[int]]] = defaultdict(dict)
+        for step, uses in sorted(readers.items()):
+            for n, column in uses:
+                pattern = self._uses[step - step % group].setdefault(n, [width] * group)
+                pattern[step % group] = column
+        patterns = sorted({tuple(p) for each in self._uses.values() for p in each.values()})
+        self._patterns, form = patterns, self._dot.right
+
+        def pack(array: Array) -> Array:
+            taps = np.pad(np.moveaxis(array[:, 0], 0, -1), ((0, 0), (0, 1), (0, 0)))
+            return np.ascontiguousarray(form.pack(taps[:, np.array(patterns)]))
+
+        self._weights = frame.packed(filters, (height, len(patterns), channels), pack, form.stored)
+
+    def add_line(
+        self, lanes: Lanes, totals: list[Var], load: Callable[[int], Expr], tap: Index
+    ) -> None:
+        dot = self._dot
+        zero = ex.splat(ex.as_expr(0, dot.left), lanes.count)
+        for first, uses in self._uses.items():
+            steps = range(first, first + dot.group)
+            word = self._b.let(dot.word([load(x) if x in self._steps else zero for x in steps]))
+            for n, pattern in uses.items():
+                number = self._patterns.index(tuple(pattern))
+                weights = lanes.map(partial(self._weights.load, tap, number))
+                self._b.assign(totals[n], dot.accumulate(totals[n], word, weights))
 
 
 def _choose_strip(frame: Frame, width: Index, stride: int) -> int:
