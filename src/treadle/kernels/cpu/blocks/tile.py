@@ -124,7 +124,7 @@ def tile_function(method: Method, rows: int) -> Function:
     runs, fetched = method.pass_depth // method.run, b.variable(ahead, "fetched")
     with b.loop("pass", stop, start) as nth:
         for _ in range(method.pass_lines):
-            b.prefetch(fetched, 0, level=PREFETCH_LEVEL)
+            b.prefetch(fetched, 0, level=1)
             b.assign(fetched, ex.address(fetched, gap))
         for run in range(runs):
             first = (nth * runs + run) * rows
@@ -137,9 +137,6 @@ def tile_function(method: Method, rows: int) -> Function:
     kind = f"{method.left}_w{form.bits}_{zlib.crc32(repr(form).encode()):08x}"
     parameters = left, scales, sums, panel, start, stop, totals, ahead, gap
     return Function(f"tile_{kind}_{rows}x{method.panel.width}", parameters, b.finish())
-
-
-PREFETCH_LEVEL = 1
 
 
 class _Weights:
