@@ -169,13 +169,17 @@ def compute(
 def _accumulate(op: Op, arrays: Sequence[Array], shape: tuple[int, ...], sizes: Bindings) -> Array:
     x = arrays[0]
     match op:
-        case nodes.Scatter(reducer):
-            result = np.array(x)
+        case nodes.Scatter(reducer) | nodes.Update(reducer):
+            result, (rows, updates) = np.array(x), (each[arrays[1] >= 0] for each in arrays[1:])
             if reducer is None:
-                result[arrays[1]] = arrays[2]
+                result[rows] = updates
             else:
-                _REDUCERS[reducer].at(result, arrays[1], arrays[2])
+                _REDUCERS[reducer].at(result, rows, updates)
             return result
+        case nodes.Sort() | nodes.Merge():
+            run = op.run if isinstance(op, nodes.Sort) else 2 * int(arrays[1])
+            runs = np.split(x, range(run, x.shape[1], run), 1) if run else [x]
+            return np.concatenate([np.sort(each) for each in runs], 1)
         case nodes.Scan(reducer, axis):
             return _REDUCERS[reducer].accumulate(x, axis, dtype=x.dtype)
         case nodes.Reduce(reducer, axes):

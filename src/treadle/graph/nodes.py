@@ -177,6 +177,37 @@ class Scatter(Op):
     """(x [n, m], i64 indices [k], updates [k, m]) -> x with its rows updated, in order."""
 
     reducer: Reducer | None
+    #: No row but the last is updated twice, and nothing reads that one.
+    has_spare_row: bool = False
+
+
+@dataclass(frozen=True)
+class InPlace(Op):
+    """Its kernel writes only what differs from its first operand, whose memory it takes over."""
+
+
+@dataclass(frozen=True)
+class Update(InPlace):
+    """As `Scatter`, but it skips negative indices.
+
+    Without a reducer the others differ. With one, equal indices are neighbours unless it is atomic.
+    """
+
+    reducer: Reducer | None
+    #: For the "max" of signed integers.
+    is_atomic: bool
+
+
+@dataclass(frozen=True)
+class Sort(Op):
+    """(i64 x [n, m]) -> x with each row ascending, or each run of `run` elements in a row."""
+
+    run: int | None = None
+
+
+@dataclass(frozen=True)
+class Merge(Op):
+    """(i64 x [n, m] in sorted runs, their length as a scalar) -> x in runs of twice that."""
 
 
 @dataclass(frozen=True)
@@ -272,7 +303,7 @@ class Attention(Op):
 
 
 @dataclass(frozen=True)
-class Append(Op):
+class Append(InPlace):
     """(cache [p, h, s, d], i64 pages [t], i64 slots [t], *parts [t, h_i, d]) -> the cache.
 
     Row `[pages[i], :, slots[i]]` becomes row `i` of the parts, joined along their heads. No two

@@ -209,6 +209,8 @@ class _Frame:
                 old = self._load(result.type, pointer, offset, None)
                 if operation == "add":
                     self._store(pointer, offset, old + values[0], None)
+                elif operation == "max":
+                    self._store(pointer, offset, np.maximum(old, values[0]), None)
                 elif operation == "exchange" or (values and old[0] == values[0][0]):
                     self._store(pointer, offset, values[-1], None)
                 self._define(result, old)

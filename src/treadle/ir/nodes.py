@@ -209,10 +209,11 @@ class Atomic(Stmt):
     """A sequentially consistent access to one element. `result` gets the value before it.
 
     `load` takes no operand, `compare_exchange` the expected and the new value, the others one.
+    `max` orders no other access, which makes it far quicker on a GPU.
     """
 
     result: Var
-    operation: Literal["load", "exchange", "add", "compare_exchange"]
+    operation: Literal["load", "exchange", "add", "max", "compare_exchange"]
     pointer: Expr
     offset: Index
     operands: tuple[Expr, ...]

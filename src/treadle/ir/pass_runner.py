@@ -13,7 +13,7 @@ from treadle.errors import Error, InputError, InternalError
 #: In order. Each has a result that can be printed.
 PASSES = (
     *("import", "recognize", "regroup", "widen", "decompose", "quantize", "divide", "relayout"),
-    *("late-checks", "project", "plan", "kernels", "legalize", "emit", "llvm"),
+    *("sort", "late-checks", "project", "plan", "kernels", "legalize", "emit", "llvm"),
 )
 #: The passes, and the parts of passes, without which a model is only slower.
 OPTIONAL = (

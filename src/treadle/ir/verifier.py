@@ -13,7 +13,7 @@ from treadle.ir.index import Derived, Index, IndexExpr, Symbol, terms_of
 from treadle.ir.nodes import BOOL, I64, Block, Expr, Function, Stmt, Type, Var
 from treadle.ir.operations import OPERATIONS
 
-_ATOMIC_OPERANDS = {"load": 0, "exchange": 1, "add": 1, "compare_exchange": 2}
+_ATOMIC_OPERANDS = {"load": 0, "exchange": 1, "add": 1, "max": 1, "compare_exchange": 2}
 
 
 class _Invalid(Exception):

@@ -12,7 +12,7 @@ from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Shape
 from treadle.ir.nodes import Expr
 from treadle.ir.operations import identity
-from treadle.kernels import decoding, sums
+from treadle.kernels import decoding, sorting, sums
 from treadle.kernels.frame import Frame
 from treadle.kernels.windows import read_padded, under_tap
 from treadle.loops.vectorize import accumulator, vector_for
@@ -31,6 +31,8 @@ def build(frame: Frame) -> None:
             _scan(frame, frame.node.op)
         case g.Scatter():
             _scatter(frame, frame.node.op)
+        case g.Sort():
+            sorting.sort_rows(frame)
         case g.Concat(axis):
             _run(frame, concat_parts(frame, axis))
         case g.Append():

@@ -28,7 +28,7 @@ def remove_concats(
     free = {x for step in steps if isinstance(step, Group) for x in step.outputs}
     free -= {*outputs, *(x for step in steps if isinstance(step, Node) for x in step.inputs)}
     for step in steps:
-        if isinstance(step, Group) and isinstance(step.root.op, g.Append):
+        if isinstance(step, Group) and isinstance(step.root.op, g.InPlace):
             free -= {step.root.inputs[0], *step.outputs}
     pieces: dict[Value, Piece] = {}
     kept: list[Group | Node] = []

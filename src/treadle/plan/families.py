@@ -42,6 +42,8 @@ from treadle.kernels.gpu import rowwise as gpu_rowwise
 from treadle.kernels.gpu import window as gpu_window
 from treadle.kernels.gpu.blocks.layout import Panels
 from treadle.kernels.gpu.deep import divide_deep_products
+from treadle.kernels.gpu.scatter import divide_scatters
+from treadle.kernels.gpu.sorting import divide_sorts
 from treadle.kernels.group import Chain, Group
 from treadle.kernels.ve import attention as ve_attention
 from treadle.kernels.ve import linear as ve_linear
@@ -49,6 +51,7 @@ from treadle.kernels.ve import rowwise as ve_rowwise
 from treadle.plan.late_checks import check_late
 from treadle.plan.reductions import divide_long_reductions
 from treadle.plan.relayouts import add_relayouts
+from treadle.plan.scans import divide_long_scans
 from treadle.targets import families
 from treadle.targets.target import Target
 
@@ -199,7 +202,8 @@ def _project(machine: Machine, graph: Graph) -> Graph:
 
 
 def _divide(machine: Machine, graph: Graph) -> Graph:
-    return divide_long_reductions(divide_deep_products(graph, machine.target))
+    graph = divide_long_reductions(divide_deep_products(graph, machine.target))
+    return divide_scatters(divide_long_scans(graph))
 
 
 _CPU = Planning(
@@ -224,6 +228,7 @@ _GPU = Planning(
     passes={
         "quantize": _quantize_for_gpu,
         "divide": _divide,
+        "sort": lambda _, graph: divide_sorts(graph),
         "late-checks": lambda _, graph: check_late(graph),
         "project": _project,
     },

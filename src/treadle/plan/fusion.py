@@ -27,7 +27,7 @@ FREE = *VIEWS, g.Iota, g.Sizes
 INLINABLE = *FREE, g.Elementwise, g.Cast, g.Reinterpret, g.Pad, g.Gather
 #: Nodes that the host function runs. Nothing moves across one, as it may guard what follows.
 BARRIERS = g.ReadSize, g.If, g.Loop
-WITHOUT_EPILOGUE = g.Concat, g.Scatter, g.Append
+WITHOUT_EPILOGUE = g.Concat, g.Scatter, g.InPlace
 
 #: Bounds the code for one element, which a chain of shared operands would make exponential.
 MOST_INLINED = 96
@@ -93,7 +93,7 @@ class _Fusion:
             else:
                 self.after[node], self.epilogues[node] = position, []
                 self.place[node.outputs[0]] = node, node.outputs[0]
-                self.stored.update(node.inputs[:1] if isinstance(node.op, g.Append) else ())
+                self.stored.update(node.inputs[:1] if isinstance(node.op, g.InPlace) else ())
 
     def _join_epilogue(self, node: Node) -> None:
         """A node can join the last anchor that it needs, if it needs just one element of it."""

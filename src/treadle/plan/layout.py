@@ -25,7 +25,7 @@ def choose_layouts(graph: Graph, *, rows_keep_layout: bool = False) -> dict[Valu
     for node in graph.nodes:
         if isinstance(node.op, g.If | g.Loop):
             shared.update(node.inputs)
-        elif isinstance(node.op, g.Append):
+        elif isinstance(node.op, g.InPlace):
             shared.add(node.inputs[0])
     for position, node in enumerate(graph.nodes, 1):
         for value in node.outputs:

@@ -26,7 +26,7 @@ from treadle.plan.probes import Probe
 from treadle.plan.selection import Kernels
 from treadle.plan.sites import Sites
 from treadle.plan.sizes import MOST_MAGNITUDE, Risks, bytes_of, bytes_spanned, risks_of
-from treadle.plan.state import appended_in_place, given_outputs, is_append, leaving, may_reuse
+from treadle.plan.state import appended_in_place, given_outputs, is_made_by, leaving, may_reuse
 from treadle.plan.steps import Block, Place
 
 
@@ -206,7 +206,7 @@ class _Run:
             if piece.whole not in self.places:
                 self._use_slot(piece.whole, self.arena.take(bytes_of(piece.whole)))
             return
-        if is_append(value):
+        if is_made_by(value, g.InPlace):
             self._inherit(value, group, ending)
             return
         if value in self.leaving or not self.shared.is_known(*value.shape):
@@ -221,7 +221,7 @@ class _Run:
         self._use_slot(value, slot)
 
     def _inherit(self, value: Value, group: Group, ending: Sequence[Value]) -> None:
-        """Gives the result of an `Append` the memory of its cache, or else a copy of that."""
+        """Gives the result of an `InPlace` the memory of its operand, or else a copy of that."""
         cache = group.root.inputs[0]
         if value in self.in_state:
             self.places[value] = self.places[cache]

@@ -6,18 +6,48 @@ import math
 
 from treadle.graph import match, ops
 from treadle.graph import nodes as g
-from treadle.graph.nodes import Graph, Node, Value
+from treadle.graph.nodes import Graph, Node, Reducer, Value
 from treadle.graph.rewrite import rewrite
+from treadle.ir import index as ix
+from treadle.ir.index import Index
 from treadle.ir.operations import identity
 
 #: A workgroup sums this many terms in less time than another launch takes.
 TERMS_PER_PART = 8192
 #: Enough results to keep every compute unit busy.
 ENOUGH_RESULTS = 512
+#: The terms in a part that may be the work of one wave.
+SHORT_PART = 1024
+#: With up to this many results, terms of an unknown number are likely to be many.
+FEW_RESULTS = 16
 
 
 def divide_long_reductions(graph: Graph) -> Graph:
-    return rewrite(graph, _in_two_steps)
+    return rewrite(graph, _in_two_steps, _open_in_two_steps)
+
+
+def neutral(reducer: Reducer, x: Value) -> Value:
+    return ops.scalar(identity(reducer, x.dtype), x.dtype)
+
+
+def in_parts(x: Value, axis: int, parts: Index, fill: Value) -> Value:
+    """An axis as two: the parts, and the elements of each, of which there is at least one."""
+    size = ix.maximum(ix.ceildiv(x.shape[axis], parts), 1)
+    x = ops.with_length(x, axis, parts * size, fill)
+    return ops.reshape(x, (*x.shape[:axis], parts, size, *x.shape[axis + 1 :]))
+
+
+def _open_in_two_steps(node: Node) -> Value | None:
+    if not isinstance(node.op, g.Reduce) or match.static(node.inputs[0].shape):
+        return None
+    (x,), (result,), reducer, axes = node.inputs, node.outputs, node.op.reducer, node.op.axes
+    results, terms = ix.product(result.shape), ix.product(x.shape[axis] for axis in axes)
+    if not ix.at_most(results, FEW_RESULTS) or ix.at_most(terms, 4 * TERMS_PER_PART):
+        return None
+    kept = [axis for axis in range(len(x.shape)) if axis not in axes]
+    rows = ops.reshape(ops.transpose(x, (*kept, *axes)), (results, terms))
+    parts = in_parts(rows, 1, ix.maximum(ix.ceildiv(terms, SHORT_PART), 1), neutral(reducer, x))
+    return ops.reshape(ops.reduce(ops.reduce(parts, reducer, [2]), reducer, [1]), result.shape)
 
 
 def _in_two_steps(node: Node) -> Value | None:
@@ -33,8 +63,6 @@ def _in_two_steps(node: Node) -> Value | None:
     axis = max(axes, key=lambda axis: min(shape[axis], wanted))
     size = shape[axis]
     parts = next((n for n in range(wanted, wanted // 2, -1) if size % n == 0), min(wanted, size))
-    padding = [-size % parts if other == axis else 0 for other in range(len(shape))]
-    x = ops.pad(x, [0] * len(shape), padding, ops.scalar(identity(reducer, x.dtype), x.dtype))
-    x = ops.reshape(x, (*shape[:axis], parts, -(-size // parts), *shape[axis + 1 :]))
+    x = in_parts(x, axis, parts, neutral(reducer, x))
     partials = ops.reduce(x, reducer, [other + (other >= axis) for other in axes])
     return ops.reshape(ops.reduce(partials, reducer, [axis]), node.outputs[0].shape)

@@ -53,6 +53,8 @@ class Sites:
 def _traffic(group: Group) -> Index:
     if isinstance(group.root.op, g.Append):
         return 2 * ix.total(map(bytes_of, group.root.inputs[3:]))
+    if isinstance(group.root.op, g.Update):
+        return 2 * bytes_of(group.root.inputs[2])
     return ix.total(map(bytes_of, group.tensors))
 
 

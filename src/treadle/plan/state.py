@@ -16,8 +16,8 @@ def given_outputs(model: Model) -> dict[str, Value]:
     return {name: value for name, value in outputs if name not in kept}
 
 
-def is_append(value: Value) -> bool:
-    return value.node is not None and isinstance(value.node.op, g.Append)
+def is_made_by(value: Value, kind: type[g.Op]) -> bool:
+    return value.node is not None and isinstance(value.node.op, kind)
 
 
 def may_reuse(append: Group) -> bool:
@@ -27,8 +27,8 @@ def may_reuse(append: Group) -> bool:
 
 
 def leaving(graph: Graph) -> set[Value]:
-    """The outputs, and the caches that become outputs by being appended to."""
-    return {value for output in graph.outputs for value in _history(output)}
+    """The outputs, and the tensors that become outputs by being changed in place."""
+    return {value for output in graph.outputs for value in _history(output, g.InPlace)}
 
 
 def appended_in_place(
@@ -48,13 +48,13 @@ def appended_in_place(
 
     found: set[Value] = set()
     for state, result in updates.items():
-        *newer, oldest = chain = [*_history(result)]
+        *newer, oldest = chain = [*_history(result, g.Append)]
         if oldest is state and all(map(ends_in_append, chain[1:], newer)):
             found.update(newer)
     return found
 
 
-def _history(value: Value) -> Iterable[Value]:
+def _history(value: Value, kind: type[g.Op]) -> Iterable[Value]:
     yield value
-    while value.node and is_append(value):
+    while value.node and is_made_by(value, kind):
         yield (value := value.node.inputs[0])

@@ -130,7 +130,7 @@ CASES = (
     *_in((F32,), "scatter sum", _scatter, updates=9000, reducer="add"),
     *_in((F32,), "nonzero", lambda t: ops.true_positions(ops.less(t.floats(t.open(50_001)), 0))),
     *_in((F32,), "top-k", lambda t: ops.top_k(t.floats(3, 9000), 40, 1, largest=True)),
-    *_in((F32,), "sort", lambda t: ops.top_k(t.floats(2, 3000), 3000, 1, largest=False)),
+    *_in((F32,), "sort", lambda t: ops.top_k(t.floats(2, 9000), 9000, 1, largest=False)),
     *_in((F32, F16), "rows short", _rows, length=384),
     *_in((F32,), "rows long", _rows, length=4099),
     *_in((F32, F16, BF16, F64), "product ragged", _product, rows=131, depth=77, columns=93),

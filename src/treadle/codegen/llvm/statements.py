@@ -179,6 +179,10 @@ class Statements:
             case "compare_exchange":
                 pair = code.here(f"{{{result}, i1}}", f"cmpxchg {operands} seq_cst {order}")
                 return code.here(result, f"extractvalue {pair}, 0")
+            case "max":
+                opcode = "max" if atomic.result.type.dtype.lowest else "umax"
+                relaxed = order.replace("seq_cst", "monotonic")
+                return code.here(result, f"atomicrmw {opcode} {operands} {relaxed}")
         opcode = "xchg" if atomic.operation == "exchange" else "add"
         return code.here(result, f"atomicrmw {opcode} {operands} {order}")
 

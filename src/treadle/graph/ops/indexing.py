@@ -157,8 +157,9 @@ def true_positions(mask: Value) -> Value:
     ones = cast(mask, DType.i64)
     count = read_size(reduce_all(ones, "add"), "count", 0, size)
     # Each true element goes to its rank among them, and every false one to a spare last row.
-    rows = where(mask, add(scan(ones, "add", 0), -1), size)
-    table = scatter(full((size + 1, 1), 0, DType.i64), rows, iota(size, 0, 2))
+    rows = where(mask, add(scan(ones, "add", 0), -1), count)
+    blank, op = full((count + 1, 1), 0, DType.i64), Scatter(None, has_spare_row=True)
+    table = emit(op, [blank, rows, iota(size, 0, 2)], blank.dtype, blank.shape)
     return reshape(slice_axis(table, 0, 0, count), [count])
 
 

@@ -1,4 +1,4 @@
-"""Sorting, as a network of gathers and selects, which any target runs in parallel."""
+"""Sorting: of numbers as keys that hold their positions, and by any order as a network."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from treadle.graph.folding import full
-from treadle.graph.nodes import Reducer, Value
+from treadle.graph.folding import emit, full
+from treadle.graph.nodes import Reducer, Sort, Value
 from treadle.graph.ops.arithmetic import (
     add,
     both,
@@ -19,6 +19,8 @@ from treadle.graph.ops.arithmetic import (
     is_nan,
     less,
     mul,
+    neg,
+    reinterpret,
     scalar,
     sub,
     where,
@@ -43,12 +45,14 @@ from treadle.ir.operations import NUMBERS
 #: Whether the items of one list of tensors come before those of another. There must be no ties.
 Order: TypeAlias = Callable[[Sequence[Value], Sequence[Value]], Value]
 
-#: In rows this short, comparing all pairs in one kernel costs less than the passes of a network.
+#: In rows this short, comparing all pairs in one kernel costs less than sorting.
 _SHORT_ROW = 32
 #: From this length on, it pays to rule out most of a row before sorting the rest.
 _LONG_ROW = 512
 #: The length of a chunk where the sizes that would choose it are symbolic.
 _USUAL_CHUNK = 32
+#: A key of `Sort` has a signed digit above a position, each of this many bits.
+_DIGIT_BITS = 32
 
 
 def is_below(a: Value, b: Value) -> Value:
@@ -100,7 +104,7 @@ def top_k(x: Value, k: Index, axis: int, *, largest: bool) -> list[Value]:
     rows = flatten(x, -1)
     length = rows.shape[1]
     if at_most(length, _LONG_ROW) or at_most(length, 8 * k):
-        positions = _first_positions(rows, broadcast_to(iota(length), rows.shape), k, largest)
+        positions = _first_positions(rows, None, k, largest)
     else:
         positions = _first_positions(*_candidates(rows, k, largest), k, largest)
     shape = (*x.shape[:-1], k)
@@ -108,13 +112,50 @@ def top_k(x: Value, k: Index, axis: int, *, largest: bool) -> list[Value]:
     return [move_axis(reshape(each, shape), -1, axis) for each in found]
 
 
-def _first_positions(keys: Value, positions: Value, k: Index, largest: bool) -> Value:
+def sort_pairs(digits: Value, positions: Value) -> tuple[Value, Value]:
+    """Sorts the rows of i64 matrices by digits in i32's range, and then by positions in u32's."""
+    keys = elementwise("or", elementwise("shl", digits, _DIGIT_BITS), positions)
+    return _halves(emit(Sort(), [keys], keys.dtype, keys.shape))
+
+
+def _halves(keys: Value) -> tuple[Value, Value]:
+    return elementwise("shr", keys, _DIGIT_BITS), elementwise("and", keys, (1 << _DIGIT_BITS) - 1)
+
+
+def _ordinals(x: Value, largest: bool) -> Value:
+    """Signed integers in the order of the numbers. They fit i32 unless those have 64 bits."""
+    signed = DType.i64 if x.dtype.size == 8 else DType.i32
+    if x.dtype.is_float:
+        bits = reinterpret(x if x.dtype.size == 8 else cast(x, DType.f32), signed)
+        magnitude = elementwise("and", bits, signed.highest)
+        x = where(is_nan(x), signed.highest, where(less(bits, 0), neg(magnitude), magnitude))
+    elif x.dtype in (DType.u32, DType.u64):
+        x = elementwise("xor", cast(x, signed), signed.lowest)
+    return cast(invert(x) if largest else x, DType.i64)
+
+
+def _first_positions(rows: Value, among: Value | None, k: Index, largest: bool) -> Value:
+    """Of the elements at the positions `among`, or of all."""
+    keys = _take_in_rows(rows, among) if among else rows
+    slots = broadcast_to(iota(keys.shape[1]), keys.shape)
+    if at_most(keys.shape[1], _SHORT_ROW):
+        return _first_by_rank(keys, among or slots, k, largest)
+    length = rows.shape[1]
+    require(length, "le", 1 << _DIGIT_BITS, "at most 2^32 elements can be sorted, not ", length)
+    if keys.dtype.size < 8:
+        return slice_axis(sort_pairs(_ordinals(keys, largest), among or slots)[1], 1, 0, k)
+    # By the lower half of each number, and then stably by the upper.
+    lower = sub(_halves(_ordinals(keys, largest))[1], 1 << _DIGIT_BITS - 1)
+    order = sort_pairs(lower, among or slots)[1]
+    upper = _halves(_ordinals(_take_in_rows(rows, order), largest))[0]
+    return _take_in_rows(order, slice_axis(sort_pairs(upper, slots)[1], 1, 0, k))
+
+
+def _first_by_rank(keys: Value, positions: Value, k: Index, largest: bool) -> Value:
     def precedes(a: Sequence[Value], b: Sequence[Value]) -> Value:
         low, high = (b[0], a[0]) if largest else (a[0], b[0])
         return either(is_below(low, high), both(invert(is_below(high, low)), less(a[1], b[1])))
 
-    if not at_most(keys.shape[1], _SHORT_ROW):
-        return slice_axis(sort_by([keys, positions], precedes)[1], 1, 0, k)
     across, down = ([unsqueeze(each, [axis]) for each in (keys, positions)] for axis in (1, 2))
     ranks = reduce(cast(precedes(down, across), DType.i64), "add", [1])
     chosen = where(equal(ranks, iota(k, 1, 3)), across[1], 0)
@@ -122,7 +163,7 @@ def _first_positions(keys: Value, positions: Value, k: Index, largest: bool) -> 
 
 
 def _candidates(rows: Value, k: Index, largest: bool) -> tuple[Value, Value]:
-    """The keys and positions of the k chunks with the best elements, which hold the k best."""
+    """The rows in whole chunks, and the positions in the k chunks that hold the k best."""
     (count, length), dtype = rows.shape, rows.dtype
     size = _USUAL_CHUNK
     if isinstance(length, int) and isinstance(k, int):
@@ -132,9 +173,9 @@ def _candidates(rows: Value, k: Index, largest: bool) -> tuple[Value, Value]:
     rows = with_length(rows, 1, chunks * size, full((), worst, dtype))
     best = reshape(_best(reshape(rows, (count, chunks, size)), largest), (count, chunks))
     kept = minimum(k, chunks)
-    chosen = _first_positions(best, broadcast_to(iota(chunks), best.shape), kept, largest)
+    chosen = _first_positions(best, None, kept, largest)
     positions = reshape(add(mul(unsqueeze(chosen, [2]), size), iota(size)), (count, kept * size))
-    return _take_in_rows(rows, positions), positions
+    return rows, positions
 
 
 def _best(chunks: Value, largest: bool) -> Value:

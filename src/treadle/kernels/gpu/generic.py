@@ -11,8 +11,8 @@ from treadle.ir.index import Index, Shape
 from treadle.ir.nodes import Expr
 from treadle.kernels import decoding
 from treadle.kernels.frame import Frame
-from treadle.kernels.generic import concat_parts, describe, scan_line, update_element
-from treadle.kernels.gpu import grid, reduction
+from treadle.kernels.generic import concat_parts, describe, scan_line
+from treadle.kernels.gpu import grid, reduction, scatter, sorting
 from treadle.kernels.gpu.access import along, contiguity
 from treadle.kernels.gpu.grid import THREADS, Job
 from treadle.kernels.sums import Totals
@@ -29,7 +29,13 @@ def build(frame: Frame) -> None:
         case g.Scan() as op:
             jobs = [_scan(frame, op)]
         case g.Scatter() as op:
-            jobs = [_scatter(frame, op)]
+            jobs = [scatter.by_owners(frame, op)]
+        case g.Update() as op:
+            jobs = [scatter.update(frame, op)]
+        case g.Sort():
+            jobs = [sorting.sort_runs(frame)]
+        case g.Merge():
+            jobs = [sorting.merge_runs(frame)]
         case g.Concat(axis):
             jobs = [_map(frame, part) for part in concat_parts(frame, axis)]
         case g.Append():
@@ -104,27 +110,5 @@ def _scan(frame: Frame, op: g.Scan) -> Job:
     count = ix.product(lines)
     if length == 1 or (axis != minor and grid.estimate(count) >= grid.COLUMNS):
         return grid.for_each(frame, lines, minor, scan_alone)
-    layout = grid.teams_along_rows(frame, count, length)
+    layout = grid.teams_along_rows(frame, count, grid.likely_length(count, length))
     return grid.one_team_each(frame, lines, minor, layout, scan_together)
-
-
-def _scatter(frame: Frame, op: g.Scatter) -> Job:
-    """Each element has one owner, which copies it and then applies its updates in order.
-
-    Every owner reads all the indices, so there are only as many as shorten the copying.
-    """
-    b, (x, rows, _), output = frame.b, frame.node.inputs, frame.buffer(frame.result)
-    height, width, count = map(grid.estimate, (*x.shape, rows.shape[0]))
-    owners = grid.power_of_two(min(height, max(height // count, grid.COLUMNS // width, 1)))
-
-    def own(at: Shape) -> None:
-        owner, column = at
-        with b.loop("turn", ix.ceildiv(x.shape[0] - owner, owners)) as turn:
-            indices = turn * owners + owner, column
-            b.write(output, indices, frame.read(x, indices))
-        with b.loop("update", rows.shape[0]) as update:
-            target = b.symbol(frame.read(rows, (update,)), "row")
-            with b.if_(ex.apply("eq", target % owners, owner)):
-                update_element(frame, op, update, target, column)
-
-    return grid.one_thread_each(frame, (owners, x.shape[1]), 1, own)

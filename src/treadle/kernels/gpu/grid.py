@@ -127,5 +127,11 @@ def estimate(size: Index) -> int:
     return max(ix.evaluate(size, Values(dict.fromkeys(roots_of(size), USUAL_SIZE))), 1)
 
 
+def likely_length(lines: Index, length: Index) -> Index:
+    """A few lines of unknown length are taken to be long, since idle threads then cost nothing."""
+    is_open = not isinstance(length, int) and not ix.at_most(length, THREADS)
+    return 4 * THREADS if is_open and ix.at_most(lines, COLUMNS) else length
+
+
 def power_of_two(least: int) -> int:
     return 1 << max(least - 1, 0).bit_length()

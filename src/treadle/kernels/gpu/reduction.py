@@ -30,7 +30,8 @@ def job(frame: Frame, compute: Compute) -> grid.Job:
     assert isinstance(compute.reduction, Reduction)
     operation, dtype = compute.reduction.operation, frame.result.dtype
     shape, terms, minor = compute.shape, compute.reduction.shape, frame.group.minor[frame.result]
-    rank, results, length = len(shape), ix.product(shape), ix.product(terms)
+    rank, results = len(shape), ix.product(shape)
+    length = grid.likely_length(results, ix.product(terms))
 
     def term(at: Shape) -> Expr:
         return compute.terms(at[:rank], at[rank:])[0]

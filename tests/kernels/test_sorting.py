@@ -1,0 +1,55 @@
+"""Sorts, against NumPy's stable one."""
+
+import numpy as np
+import pytest
+
+from tests.support.graphs import artifact_of, check, model_of, runners
+from treadle.graph import ops
+from treadle.ir.dtypes import DType
+
+
+def extremes(dtype, *shape):
+    """Any bits, with many ties and both zeros."""
+    random = np.random.default_rng(0)
+    pool = random.integers(0, 256, 300 * dtype.size, np.uint8).view(dtype.numpy)
+    pool[:3] = 0, dtype.lowest, dtype.highest
+    if dtype.is_float:
+        pool[3:6] = -0.0, np.nan, -np.nan
+    return random.choice(pool, shape)
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "length", "k", "largest"),
+    [
+        ("cpu", DType.f32, 1000, 1000, True),
+        ("cpu", DType.u32, 77, 50, False),
+        ("cpu", DType.i8, 5000, 40, True),
+        ("cpu", DType.f64, 3000, 40, False),
+        ("cpu", DType.u64, 300, 300, True),
+        ("ve", DType.f16, 100, 100, False),
+        ("sm_80", DType.f32, 9001, 9001, False),
+        ("gfx906", DType.bf16, 40, 40, True),
+        ("gfx1100", DType.i64, 700, 700, True),
+    ],
+    ids=str,
+)
+def test_the_order_is_stable(target, dtype, length, k, largest):
+    x = extremes(dtype, 3, length)
+    model = model_of(lambda x: ops.top_k(x, k, 1, largest=largest)[1], x)
+    with np.errstate(invalid="ignore"):
+        numbers = x.astype(np.float64) if dtype.is_float else x
+    ranks = np.unique(numbers, return_inverse=True)[1].reshape(x.shape)
+    expected = np.argsort(-ranks if largest else ranks, 1, kind="stable")[:, :k]
+    for run in runners(artifact_of(model, target)):
+        np.testing.assert_array_equal(run({"x0": x})["y0"], expected)
+
+
+@pytest.mark.parametrize("target", ["cpu", "sm_80"])
+def test_rows_of_any_length(target):
+    shapes = (2, 0), (0, 9), (1, 1), (90, 33), (2, 2048), (1, 2049), (2, 4500)
+    sizes = [dict(zip("mn", shape, strict=True)) for shape in shapes]
+
+    def sort(x):
+        return ops.sort_pairs(ops.cast(ops.mul(x, 99), DType.i64), ops.iota(x.shape[1], 1, 2))
+
+    check(sort, ("m", "n"), sizes=sizes, target=target)
