@@ -115,9 +115,11 @@ def _attend(frame: Frame) -> None:
     queries = _queries(c, thread, start, lambda row, i: c.query(token, head_of(row), i))
     softmax = _Softmax(c, thread)
     mixed = [b.variable(Const(Type(F32, c.width), 0), "mixed") for _ in queries]
-    stride = parts * c.step
-    with b.loop("step", ix.ceildiv(ix.maximum(position + 1 - first, 0), stride)) as step:
-        own = b.symbol(first + step * stride, "first")
+    stride, following = parts * c.step, b.variable(ex.as_expr(first), "following")
+    # To count the steps would take a division of 64 bits, which is slow.
+    with b.while_(ex.apply("le", following, position)):
+        own = b.symbol(following, "first")
+        b.assign(following, own + stride)
         for n, key in enumerate(keys):
             with b.if_(ex.less(own + n * c.teams, position + 1) if n else None):
                 wide = b.let(ex.convert(key, F32), "key")
