@@ -192,6 +192,7 @@ def _accumulate(op: Op, arrays: Sequence[Array], shape: tuple[int, ...], sizes: 
         case nodes.MatMul():
             return _matmul(x, arrays[1])
         case nodes.Project(epsilon, gate):
+            x = x.astype(np.float32, copy=False)
             if epsilon is not None:
                 x = _accumulate(nodes.Normalize(epsilon, centered=False), [x], x.shape, sizes)
             y = _matmul(math.prod(arrays[2:], start=x), arrays[1].T)

@@ -236,7 +236,8 @@ class Project(Op):
     """(x [*batch, k], packed weights [n, k], gain [*batch, k]?) -> (x * gain) @ transpose(weights).
 
     With `epsilon`, x is first normalized by its root mean square. With `gate`, each pair of columns
-    (a, b) becomes one: gate(a) * b, or a * gate(a) * b if that is "sigmoid". Only a plan makes it.
+    (a, b) becomes one: gate(a) * b, or a * gate(a) * b if that is "sigmoid". The result is f32,
+    though x may be f16 or bf16. Only a plan makes this node.
     """
 
     epsilon: float | None = None

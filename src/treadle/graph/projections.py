@@ -12,8 +12,9 @@ from functools import partial
 import numpy as np
 
 from treadle.graph import match, ops
-from treadle.graph.nodes import Graph, Node, Normalize, Project, Slice, Value
+from treadle.graph.nodes import Cast, Graph, Node, Normalize, Project, Slice, Value
 from treadle.graph.rewrite import readers, rewrite
+from treadle.ir.dtypes import DType
 
 
 def find_projections(graph: Graph, *, takes_normalization: bool) -> Graph:
@@ -32,6 +33,8 @@ def _projection(takes_normalization: bool, node: Node) -> Value | None:
         if isinstance(op, Normalize) and not op.centered:
             inputs = [*match.made_by(normalized, Normalize), weights, *gain]
             return ops.emit(Project(op.epsilon), inputs, result.dtype, result.shape)
+    if (narrow := match.made_by(x, Cast)) and narrow[0].dtype in (DType.f16, DType.bf16):
+        (x,) = narrow
     return ops.emit(Project(), [x, weights], result.dtype, result.shape)
 
 

@@ -9,6 +9,7 @@ from tests.support.graphs import artifact_of, assert_close, kernel_of, model_of,
 from treadle.graph import ops
 from treadle.graph.evaluator import evaluate
 from treadle.graph.nodes import Normalize
+from treadle.ir.dtypes import DType
 from treadle.ir.pass_runner import Passes
 from treadle.plan.program import plan
 from treadle.reports.resources import find_ptxas, resources_of
@@ -71,9 +72,8 @@ def test_one_compile_of_a_layer_serves_any_number_of_rows(chip, name, as_bytes):
 @pytest.mark.parametrize(
     ("name", "rows", "as_bytes", "chip"),
     [
-        (name, (1, 3, 35)[(n + turn) % 3], bool(turn), CHIPS[(n + 2 * turn) % len(CHIPS)])
-        for n, name in enumerate(FORMATS)
-        for turn in range(1 if FORMATS[name].is_half else 2)
+        (name, (1, 3, 35)[n % 3], n % 2 == 0, CHIPS[n % len(CHIPS)])
+        for n, name in enumerate([*FORMATS, "q3_k", "q2_k", "nbits2", "nbits4", "channels", "q8"])
     ],
 )
 def test_every_format(name, rows, as_bytes, chip):
@@ -130,6 +130,18 @@ def test_f16_precision_takes_the_matrix_instruction():
     x = normal(40, 100).astype(np.float16).astype(np.float32)
     run, _ = compiled(lambda x: times(x, matrix), x, chip="sm_80", precision="f16")
     assert_close(run(x), (x @ weights.T).astype(np.float32), 1e-5)
+
+
+@pytest.mark.parametrize(("result", "tolerance"), [(DType.f16, 2e-3), (DType.f32, 1e-5)])
+def test_weights_are_rounded_to_halves_only_where_the_result_is(result, tolerance):
+    matrix, weights = random_matrix(FORMATS["nbits4"], 16, 128)
+    x = normal(40, 128, dtype=np.float16)
+
+    def layer(x):
+        return ops.cast(times(ops.cast(x, DType.f32), matrix), result)
+
+    run, _ = compiled(layer, x, chip="gfx1100")
+    assert_close(run(x), (x @ weights.T).astype(result.numpy), tolerance)
 
 
 @pytest.mark.parametrize(

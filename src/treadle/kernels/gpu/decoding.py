@@ -184,7 +184,7 @@ def _queries(
 
 def _dot(left: Expr, right: Expr) -> Expr:
     pairs = [(join([(left, n)]), join([(right, n)])) for n in range(left.type.lanes)]
-    return reduce(lambda total, pair: ex.fma(*pair, total), pairs[1:], ex.mul(*pairs[0]))
+    return reduce(lambda total, pair: ex.fma(pair[0], pair[1], total), pairs[1:], ex.mul(*pairs[0]))
 
 
 def _add_each(left: Sequence[Expr], right: Sequence[Expr]) -> list[Expr]:
@@ -218,7 +218,7 @@ class _Softmax:
             is_seen = b.let(ex.apply("lt", key, count), "seen")
             product = self.scores.load(key, self._row, mask=ex.both(self._exists, is_seen))
             scores[key] = b.let(ex.select(is_seen, c.capped(product), F32.lowest), "score")
-        own = reduce(partial(ex.apply, "max"), scores.values(), self._largest)
+        own = reduce(partial(ex.apply, "max"), [self._largest, *scores.values()])
         largest = self._team.reduce_by("max", own)
         fading = c.weight(self._largest, largest)
         weights = {key: c.weight(score, largest) for key, score in scores.items()}
@@ -275,8 +275,10 @@ def _merge(frame: Frame) -> None:
         parts, loaded = b.symbol(c.parts, "parts", 1, MOST_PARTS), []
         for part in (first + team.member for first in range(0, MOST_PARTS, MERGERS)):
             row = c.row_of(at[0], at[1], ix.minimum(part, parts - 1), parts)
-            own = [b.let(c.partials.load(row, i)) for i in (at[2], c.features, c.features + 1)]
-            loaded.append((ex.less(part, parts), *own))
+            mixed, score, total = (
+                b.let(c.partials.load(row, i)) for i in (at[2], c.features, c.features + 1)
+            )
+            loaded.append((ex.less(part, parts), mixed, score, total))
         largest = team.reduce_by("max", reduce(partial(ex.apply, "max"), [x[2] for x in loaded]))
         sums = [ex.as_expr(0, F32)] * 2
         for exists, mixed, score, total in loaded:

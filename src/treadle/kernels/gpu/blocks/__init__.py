@@ -29,7 +29,7 @@ def kernels_for(group: Group) -> list[tuple[str, Callable[[Frame], None]]]:
     def exceeds(count: int) -> Index:
         return ix.minimum(ix.maximum(rows - count, 0), 1)
 
-    ranges = [
+    ranges: list[tuple[str, Callable[..., None], Index]] = [
         ("project_row", partial(streaming.build, rows=1), 1 - exceeds(1)),
         (
             "project_rows",

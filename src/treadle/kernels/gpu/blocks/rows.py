@@ -154,7 +154,7 @@ class Rows:
             inside = ex.less(k if self._depth % PIECE else start, self._depth)
             return self._frame.read_or(value, (*self._at, k), ex.both(in_tile, inside), 0)
 
-        return Lanes(self._frame.b, PIECE, start).map(element)
+        return self._frame.b.let(ex.convert(Lanes(self._frame.b, PIECE, start).map(element), F32))
 
     def _rounded(self, piece: Expr, k: Index) -> Expr:
         """The bytes of a piece. Stores its block's factors, which keep a NaN or an infinity."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from treadle.graph.blocks import BlockFormat
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir import nodes as ir
@@ -37,7 +38,7 @@ def build(frame: Frame, wanted: Index) -> None:
     """It has no workgroup if `wanted` is 0, and not 1."""
     b, (layout, pointer) = frame.b, matrix_of(frame)
     block = block_of(layout.format)
-    dtype = DType.i8 if takes_bytes(frame, layout.format) else multiplied_as(frame)
+    dtype = _operand_dtype(frame, layout.format)
     depth, tiling = STEP_BYTES // dtype.size, _choose_tiling(frame, dtype, block)
     high, wide = (
         ix.ceildiv(ix.product(frame.result.shape[:-1]), ROWS),
@@ -89,6 +90,15 @@ def build(frame: Frame, wanted: Index) -> None:
     left.write(
         across * COLUMNS, COLUMNS, lambda row, column: ex.load(shared, row * stride + column)
     )
+
+
+def _operand_dtype(frame: Frame, form: BlockFormat) -> DType:
+    """Weights are rounded to halves only in a model of halves, or at the user's request."""
+    if takes_bytes(frame, form):
+        return DType.i8
+    dtype = multiplied_as(frame)
+    is_asked = frame.machine.precision == dtype.name
+    return dtype if is_asked or all(x.dtype is dtype for x in frame.group.outputs) else F32
 
 
 def _choose_tiling(frame: Frame, dtype: DType, block: int) -> Tiling:
