@@ -7,7 +7,8 @@ import pytest
 
 from treadle import InputError
 from treadle.codegen import cluster
-from treadle.codegen.executor import Failure, open_executor
+from treadle.codegen.executor import open_executor
+from treadle.codegen.protocol import Failure
 
 
 def test_results_errors_and_deaths(tmp_path):

@@ -101,7 +101,7 @@ def test_a_worker_that_keeps_dying(tmp_path, reference, monkeypatch):
 
 def test_a_worker_with_another_compiler():
     with pytest.raises(InternalError, match="Install the same everywhere"):
-        jobs.compile_(jobs.Compile("kernel", "gfx906", "another", ""))
+        jobs.compile_(jobs.Job("kernel", "gfx906", "another", ""))
 
 
 def test_folders_that_are_refused(tmp_path):

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 import treadle
-from tests.support.native import Native
 from tests.support.processors import LEVELS, need_native
 from tests.support.schedules import (
     check_matmul,
@@ -192,13 +191,6 @@ def test_the_compilers_micro_kernel(target):
     a, b, c = whole_numbers(30, 23), whole_numbers(23, 100), np.empty((30, 100), np.float32)
     quick_build(s, [A, B, C], target)(a, b, c)
     np.testing.assert_array_equal(c, a @ b)
-
-
-def test_a_declared_intrinsic_is_a_function_with_a_reference_like_the_compilers_own():
-    intrin, a, b = gemm_intrin(2, 4, 3, strided=False), whole_numbers(2, 3), whole_numbers(3, 4)
-    for function in intrin.function(), intrin.reference():
-        Native([function]).call("gemm", b, a, c := np.empty((2, 4), np.float32))
-        np.testing.assert_array_equal(c, a @ b)
 
 
 @pytest.mark.parametrize(

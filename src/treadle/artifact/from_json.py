@@ -21,6 +21,8 @@ def reader(annotation: Any) -> Callable[[Any], Any]:
     if hasattr(kind, "__dataclass_fields__"):
         fields = {name: reader(each) for name, each in get_type_hints(kind).items()}
         return lambda data: kind(**{x: fields[x](y) for x, y in data.items() if x in fields})
+    if hasattr(kind, "_fields"):
+        return lambda data: kind(*data)
     if parts[1:] == (NoneType,):
         read = reader(parts[0])
         return lambda data: None if data is None else read(data)

@@ -17,7 +17,7 @@ from treadle.errors import InputError
 
 if TYPE_CHECKING:
     from treadle.debug.listing import Listing
-    from treadle.driver.compiler import Build
+    from treadle.driver.compilation import Build
     from treadle.driver.options import Options
     from treadle.targets import MathMode
 

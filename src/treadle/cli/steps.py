@@ -24,7 +24,7 @@ from treadle.targets import parse_target
 
 if TYPE_CHECKING:
     from treadle.data.inputs import FillMode, Inputs
-    from treadle.driver.compiler import Build
+    from treadle.driver.compilation import Build
     from treadle.driver.options import Options
     from treadle.frontends.source import Source
     from treadle.ir.dtypes import Array

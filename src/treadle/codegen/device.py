@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from treadle.codegen.workers import MAX_WORKERS, CompiledObject
+from treadle.codegen.objects import CompiledObject
 from treadle.ir.device import DeviceKernel
 from treadle.ir.nodes import Function, Var
 from treadle.objects.lld import link_shared
+from treadle.system.threads import map_on_threads
 
 
 def device_kernels(
@@ -17,8 +17,7 @@ def device_kernels(
 ) -> list[DeviceKernel]:
     codes = [each.code for each in objects]
     if linker:
-        with ThreadPoolExecutor(MAX_WORKERS) as pool:
-            codes = list(pool.map(partial(link_shared, linker), codes))
+        codes = map_on_threads(partial(link_shared, linker), codes)
     return list(map(_device_kernel, kernels, codes, [each.llvm_ir for each in objects]))
 
 

@@ -18,8 +18,6 @@ from treadle.codegen.process_pool import ProcessPool
 from treadle.codegen.protocol import Failure
 from treadle.system.machine import usable_cores
 
-__all__ = ["Executor", "Failure", "open_executor"]
-
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 

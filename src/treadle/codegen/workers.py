@@ -18,7 +18,6 @@ if TYPE_CHECKING:
     from treadle.ir.nodes import Function
     from treadle.targets.target import MathMode, Target
 
-__all__ = ["CompiledObject", "Compiler", "Jobs", "Pending", "Workers"]
 
 #: Past this, starting a worker costs more than its share of a model's functions.
 MAX_WORKERS = 8

@@ -128,17 +128,9 @@ def _arguments(function: Function, length: int) -> dict[Var | Symbol, Array | in
 
 def _recast_pointers(function: Function) -> set[str]:
     """Scratch memory is bytes that hold floats, which need not agree to the last bit."""
-    names = set()
-
-    def note(node: ir.Expr) -> ir.Expr:
-        if isinstance(node, ir.Reinterpret):
-            pointer = node.value.pointer if isinstance(node.value, ir.Address) else node.value
-            if isinstance(pointer, Var):
-                names.add(pointer.name)
-        return node
-
-    traverse.rewrite(function.body, note)
-    return names
+    recast = [x.value for _, x in traverse.nodes(function.body) if isinstance(x, ir.Reinterpret)]
+    pointers = [each.pointer if isinstance(each, ir.Address) else each for each in recast]
+    return {each.name for each in pointers if isinstance(each, Var)}
 
 
 def _program(

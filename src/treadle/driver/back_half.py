@@ -8,10 +8,11 @@ from typing import BinaryIO
 from treadle.artifact import Code, Writer
 from treadle.codegen.device import device_kernels
 from treadle.codegen.families import host_of, rules_of
+from treadle.codegen.objects import CompiledObject
 from treadle.codegen.polls import with_polls
 from treadle.codegen.reproducer import verify_program
 from treadle.codegen.support import support_functions
-from treadle.codegen.workers import CompiledObject, Compiler
+from treadle.codegen.workers import Compiler
 from treadle.driver import foreign
 from treadle.ir.nodes import Function
 from treadle.ir.program import Program

@@ -22,8 +22,6 @@ from treadle.module import Module, resolve_threads
 from treadle.runtime import check_device
 from treadle.targets import parse_target
 
-__all__ = ["Build", "Progress", "build", "build_program", "compile", "peak_module"]
-
 
 def compile(
     model: ModelLike,

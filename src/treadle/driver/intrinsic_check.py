@@ -16,9 +16,9 @@ from treadle.ir.dtypes import Array, DType
 from treadle.ir.index import Index, Symbol
 from treadle.schedule.axis import Axis
 from treadle.schedule.language.buffers import DeclaredBuffer, decl_buffer
+from treadle.schedule.language.declared import DeclaredIntrinsic
 from treadle.schedule.language.schedule import create_schedule
 from treadle.schedule.language.tensor import ComputeOp, Read, Tensor, placeholder
-from treadle.schedule.program.declared import DeclaredIntrinsic
 from treadle.schedule.refusals import refusal
 from treadle.schedule.terms import Term, rewrite, substitute
 

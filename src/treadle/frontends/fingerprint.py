@@ -2,9 +2,8 @@
 
 import hashlib
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 
-from treadle.system.machine import usable_cores
+from treadle.system.threads import map_on_threads
 
 _HASH_CHUNK_BYTES = 4 << 20
 
@@ -20,7 +19,6 @@ def hash_bytes(files: Sequence[memoryview]) -> str:
         for start in range(0, len(file), _HASH_CHUNK_BYTES)
     ]
     root = hashlib.blake2b(repr([len(file) for file in files]).encode(), digest_size=32)
-    with ThreadPoolExecutor(usable_cores()) as pool:
-        for digest in pool.map(lambda chunk: hashlib.blake2b(chunk).digest(), chunks):
-            root.update(digest)
+    for digest in map_on_threads(lambda chunk: hashlib.blake2b(chunk).digest(), chunks):
+        root.update(digest)
     return root.hexdigest()

@@ -73,12 +73,12 @@ def is_loop_ir(path: str | os.PathLike[str]) -> bool:
     return os.fspath(path).lower().endswith((".tir", ".ir"))
 
 
-def open_onnx(model: OnnxLike) -> _FileSource | _ZooSource:
+def open_onnx(model: OnnxLike) -> OnnxFile | _ZooSource:
     """Opens a path, `hf://ORG/REPO/FILE`, `zoo:NAME`, a `ModelProto` or its serialized bytes."""
     if isinstance(model, str) and model.startswith(zoo.PREFIX):
         return _ZooSource(model, zoo.find(model.removeprefix(zoo.PREFIX)))
     if isinstance(model, str) and model.startswith(hub.PREFIX):
-        return _FileSource(hub.fetch(model))
+        return hub.fetch(model)
     if isinstance(model, str) and model.startswith(("http://", "https://")):
         raise ModelError(
             f"cannot read {model}: it is a web address",
@@ -86,12 +86,12 @@ def open_onnx(model: OnnxLike) -> _FileSource | _ZooSource:
             "hf://ORG/REPO/FILE.",
         )
     if isinstance(model, str | os.PathLike):
-        return _FileSource(OnnxFile.open(Path(model), name=os.fspath(model)))
+        return OnnxFile.open(Path(model), name=os.fspath(model))
     if isinstance(model, bytes | bytearray | memoryview):
-        return _FileSource(OnnxFile(bytes(model), name="the model in memory"))
+        return OnnxFile(bytes(model), name="the model in memory")
     # Whoever holds a ModelProto has imported onnx already.
     if "onnx" in sys.modules and isinstance(model, sys.modules["onnx"].ModelProto):
-        return _FileSource(OnnxFile(_serialize(model), name="the ModelProto"))
+        return OnnxFile(_serialize(model), name="the ModelProto")
     raise ModelError(
         f"cannot read a model from an object of type {type(model).__name__}",
         'Give the path of an ONNX or MLIR file, a ModelProto, its bytes, "hf://ORG/REPO/FILE", '
@@ -112,33 +112,6 @@ def _serialize(proto: ModelProto) -> bytes:
 
 
 @dataclass(frozen=True)
-class _FileSource:
-    file: OnnxFile
-
-    @property
-    def name(self) -> str:
-        return self.file.name
-
-    def fingerprint(self) -> str:
-        return self.file.fingerprint()
-
-    def initialized_inputs(self) -> frozenset[str]:
-        return self.file.initialized_inputs()
-
-    def structure(self) -> ModelProto:
-        """The model without its weights."""
-        return self.file.proto
-
-    def load(self, input_shapes: InputShapes | None = None, binding: Binding = UNBOUND) -> Model:
-        from treadle.frontends.onnx.importer import import_model
-
-        return import_model(self.file.proto, self.file.read_tensor, input_shapes or {}, binding)
-
-    def to_onnx(self) -> ModelProto:
-        return self.file.with_weights()
-
-
-@dataclass(frozen=True)
 class _ZooSource:
     name: str
     make: zoo.Maker
@@ -150,7 +123,8 @@ class _ZooSource:
     def initialized_inputs(self) -> frozenset[str]:
         return frozenset()
 
-    def structure(self) -> ModelProto:
+    @property
+    def proto(self) -> ModelProto:
         return self.make().skeleton
 
     def load(self, input_shapes: InputShapes | None = None, binding: Binding = UNBOUND) -> Model:

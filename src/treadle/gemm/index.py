@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Literal
 
+from treadle.artifact.from_json import reader
 from treadle.errors import ArtifactError
 from treadle.gemm.problem import TRANSPOSES, TYPES, Predicate, Problem, ProblemType, Size
 
@@ -107,13 +108,13 @@ def read_index(folder: Path) -> Index:
             )
         if "checksum" in data and data.pop("checksum") != _checksum(data):
             raise ValueError("it does not match its checksum")
-        index = Index(tuple(map(_table, data["tables"])), dict(data["files"]))
+        index: Index = reader(Index)(data)
         _check(index)
     except OSError as error:
         raise ArtifactError(
             f"cannot read {path}: {error.strerror}. Name a folder that `treadle gemm build` made."
         ) from None
-    except (LookupError, TypeError, ValueError) as error:
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise ArtifactError(
             f"{path} is not the index of a GEMM library, or is damaged ({error!r}). "
             "Build the library again."
@@ -124,17 +125,6 @@ def read_index(folder: Path) -> Index:
 def _checksum(data: dict[str, Any]) -> str:
     """A damaged size of a tile would leave part of a product unwritten."""
     return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()
-
-
-def _table(data: dict[str, Any]) -> Table:
-    def entry(data: dict[str, Any]) -> Entry:
-        predicates = tuple(Predicate(*each) for each in data["predicates"])
-        parts = {"predicates": predicates, "custom": data["custom"] and Custom(**data["custom"])}
-        return Entry(**{**data, **parts, "tile": tuple(data["tile"])})
-
-    rows = tuple(Row(**{**row, "size": tuple(row["size"])}) for row in data["rows"])
-    parts = {"kind": ProblemType(**data["kind"]), "solutions": tuple(map(entry, data["solutions"]))}
-    return Table(**{**data, **parts, "rows": rows})
 
 
 def _check(index: Index) -> None:

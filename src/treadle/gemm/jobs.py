@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 from treadle.artifact.cache import compiler_fingerprint
 from treadle.codegen.backend import compile_module
@@ -11,58 +12,43 @@ from treadle.errors import InternalError
 from treadle.gemm import validation
 from treadle.gemm.kernel import PartSums, build_kernel
 from treadle.gemm.solution import Solution
-from treadle.targets import parse_target
+from treadle.targets import Target, parse_target
+
+Work = TypeVar("Work")
 
 #: Every kernel is generated under this name, so that equal code is equal text.
 _UNNAMED = "treadle_unnamed_kernel"
 
 
 @dataclass(frozen=True)
-class Job:
+class Job(Generic[Work]):
     #: What to call it in an error.
     name: str
     architecture: str
     #: The `compiler_fingerprint` of the build, which a cluster's workers must share.
     compiler: str
+    work: Work
 
-    def check_compiler(self) -> None:
+    def target(self) -> Target:
         if self.compiler != compiler_fingerprint():
             raise InternalError(
                 "The worker has another Treadle or llvmlite. Install the same everywhere."
             )
+        return parse_target(self.architecture)
 
 
-@dataclass(frozen=True)
-class Generate(Job):
-    recipe: Solution | PartSums
-
-
-@dataclass(frozen=True)
-class Compile(Job):
-    llvm_ir: str
-
-
-@dataclass(frozen=True)
-class Validate(Job):
-    subjects: list[validation.Subject]
-
-
-def generate(job: Generate) -> bytes:
+def generate(job: Job[Solution | PartSums]) -> bytes:
     """LLVM IR, which `named` completes."""
-    job.check_compiler()
-    function = build_kernel(job.recipe, _UNNAMED)
-    return lower_to_llvm(function, parse_target(job.architecture), "default").encode()
+    return lower_to_llvm(build_kernel(job.work, _UNNAMED), job.target(), "default").encode()
 
 
 def named(llvm_ir: bytes, name: str) -> str:
     return llvm_ir.decode().replace(_UNNAMED, name)
 
 
-def compile_(job: Compile) -> bytes:
-    job.check_compiler()
-    return compile_module(job.name, job.llvm_ir, parse_target(job.architecture)).code
+def compile_(job: Job[str]) -> bytes:
+    return compile_module(job.name, job.work, job.target()).code
 
 
-def validate(job: Validate) -> list[int | str]:
-    job.check_compiler()
-    return validation.validate(parse_target(job.architecture), job.subjects)
+def validate(job: Job[list[validation.Subject]]) -> list[int | str]:
+    return validation.validate(job.target(), job.work)

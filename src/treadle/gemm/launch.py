@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 
 from treadle.errors import InputError
@@ -16,18 +16,19 @@ from treadle.runtime.drivers import Hip
 from treadle.targets.matrix import accumulator_of
 
 
-class Scratch:
-    """Device memory that lasts as long as a `scratch` block."""
+class Scratch(ExitStack):
+    """Device memory that lasts as long as its `with` block."""
 
     def __init__(self, device: Device) -> None:
-        self._device, self.addresses = device, list[int]()
+        super().__init__()
+        self._device = device
 
     def allocate(self, name: str, size: int) -> Span:
         if not (address := self._device.allocate(max(size, 1))):
             raise InputError(
                 f"the device has no room for the {size} bytes of {name}. Use smaller matrices."
             )
-        self.addresses.append(address)
+        self.callback(self._device.free, address)
         return Span(name, address, size)
 
     def upload(self, name: str, array: Array) -> Span:
@@ -35,16 +36,6 @@ class Scratch:
         if array.size:
             self._device.upload(span.address, array.ctypes.data, span.size)
         return span
-
-
-@contextmanager
-def scratch(device: Device) -> Iterator[Scratch]:
-    memory = Scratch(device)
-    try:
-        yield memory
-    finally:
-        for address in memory.addresses:
-            device.free(address)
 
 
 def device_kernels(

@@ -17,7 +17,7 @@ import numpy as np
 from treadle.artifact.files import StrPath
 from treadle.errors import ArtifactError, InputError, TargetError
 from treadle.gemm.index import Entry, Index, Table, read_index
-from treadle.gemm.launch import device_kernels, launch, scratch, workspace_bytes
+from treadle.gemm.launch import Scratch, device_kernels, launch, workspace_bytes
 from treadle.gemm.problem import MAX_SIZE, Problem, ProblemType
 from treadle.gemm.selection import find_architecture, select
 from treadle.ir.device import Device
@@ -91,7 +91,7 @@ class Library:
 
     def _run(self, table: Table, problem: Problem, stored: dict[str, Array], result: Array) -> None:
         entry, kind = select(table, problem, is_simulated=self._is_simulated).entry, table.kind
-        with self._lock, scratch(device := self._ready(table, entry)) as memory:
+        with self._lock, Scratch(device := self._ready(table, entry)) as memory:
             spans = {
                 name: memory.upload(name, np.ascontiguousarray(array, kind.dtype.numpy))
                 for name, array in stored.items()

@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 from typing import TypeAlias, TypeVar
 
 from treadle.artifact.cache import compiler_fingerprint
-from treadle.codegen.executor import Executor, Failure
+from treadle.codegen.executor import Executor
+from treadle.codegen.protocol import Failure
 from treadle.errors import InternalError, SimulationError
 from treadle.gemm import jobs
 from treadle.gemm.index import Entry
+from treadle.gemm.jobs import Job, Work
 from treadle.gemm.kernel import PartSums
 from treadle.gemm.plan import Plan
 from treadle.gemm.solution import Solution
@@ -19,7 +21,6 @@ from treadle.gemm.validation import Subject
 
 #: Called with a stage, and the fraction of it that is done.
 Progress: TypeAlias = Callable[[str, float], None]
-Job = TypeVar("Job", bound=jobs.Job)
 Result = TypeVar("Result")
 
 #: Starting a simulator costs as much as checking several kernels.
@@ -47,6 +48,10 @@ class Unit:
         return unit
 
     @property
+    def chip(self) -> str:
+        return self.plan.target.name
+
+    @property
     def kernels(self) -> list[str]:
         return list(dict.fromkeys(self.kernel_of.values()))
 
@@ -70,14 +75,14 @@ class Stages:
         self._compiler = compiler_fingerprint()
 
     def llvm_ir(self, unit: Unit, kernel: str) -> str:
-        return jobs.named(self._store[_key("llvm", unit.plan.target.name, kernel)], kernel)
+        return jobs.named(self._store[_key("llvm", unit.chip, kernel)], kernel)
 
     def object(self, unit: Unit, kernel: str) -> bytes:
-        return self._store[_key("object", unit.plan.target.name, kernel)]
+        return self._store[_key("object", unit.chip, kernel)]
 
     def generate(self, units: Sequence[Unit]) -> None:
         work = [
-            jobs.Generate(name, unit.plan.target.name, self._compiler, recipe)
+            Job(name, unit.chip, self._compiler, recipe)
             for unit in units
             for name, recipe in unit.recipes.items()
             if self._lacks("llvm", unit, name)
@@ -87,7 +92,7 @@ class Stages:
         for unit in units:
             first: dict[str, str] = {}
             for name in unit.recipes:
-                code = digest(self._store[_key("llvm", unit.plan.target.name, name)])
+                code = digest(self._store[_key("llvm", unit.chip, name)])
                 unit.kernel_of[name] = first.setdefault(code, name)
 
     def compile(self, units: Sequence[Unit]) -> int:
@@ -99,8 +104,7 @@ class Stages:
             if self._lacks("object", unit, name)
         ]
         work = (
-            jobs.Compile(name, unit.plan.target.name, self._compiler, self.llvm_ir(unit, name))
-            for unit, name in missing
+            Job(name, unit.chip, self._compiler, self.llvm_ir(unit, name)) for unit, name in missing
         )
         for job, code in self._run("compiling", jobs.compile_, work, len(missing)):
             self._store[_key("object", job.architecture, job.name)] = code
@@ -116,7 +120,7 @@ class Stages:
             batches += [(unit, names[start : start + _VALIDATED_TOGETHER]) for start in starts]
         work = (self._validation(unit, names) for unit, names in batches)
         for job, verdicts in self._run("validating", jobs.validate, work, len(batches)):
-            for subject, verdict in zip(job.subjects, verdicts, strict=True):
+            for subject, verdict in zip(job.work, verdicts, strict=True):
                 if isinstance(verdict, str):
                     raise SimulationError(
                         f"the kernel {subject.entry.name} for {job.architecture} is wrong "
@@ -128,24 +132,26 @@ class Stages:
         for unit in units:
             for name in unit.kernels:
                 if name != unit.part_sums:
-                    unit.validated[name] = int(
-                        self._store[_key("sizes", unit.plan.target.name, name)]
-                    )
+                    unit.validated[name] = int(self._store[_key("sizes", unit.chip, name)])
 
-    def _validation(self, unit: Unit, names: list[str]) -> jobs.Validate:
+    def _validation(self, unit: Unit, names: list[str]) -> Job[list[Subject]]:
         plan, subjects = unit.plan, []
         for name in names:
             texts = {each: self.llvm_ir(unit, each) for each in (name, unit.part_sums) if each}
             mapping = plan.solutions[name].tiling.mapping
             subjects.append(Subject(plan.kind, unit.entry(name), mapping, unit.part_sums, texts))
-        return jobs.Validate(", ".join(names), plan.target.name, self._compiler, subjects)
+        return Job(", ".join(names), plan.target.name, self._compiler, subjects)
 
     def _lacks(self, what: str, unit: Unit, name: str) -> bool:
-        return self._store.get(_key(what, unit.plan.target.name, name)) is None
+        return self._store.get(_key(what, unit.chip, name)) is None
 
     def _run(
-        self, stage: str, function: Callable[[Job], Result], work: Iterable[Job], count: int
-    ) -> Iterator[tuple[Job, Result]]:
+        self,
+        stage: str,
+        function: Callable[[Job[Work]], Result],
+        work: Iterable[Job[Work]],
+        count: int,
+    ) -> Iterator[tuple[Job[Work], Result]]:
         for done, (job, result) in enumerate(self._executor.run(function, work), 1):
             if isinstance(result, Failure):
                 cause = result.cause.strip().split("\n")

@@ -9,7 +9,7 @@ import numpy as np
 
 from treadle.errors import InputError, TargetError
 from treadle.gemm.index import Entry, Row, Table
-from treadle.gemm.launch import Scratch, device_kernels, launch, scratch, workspace_bytes
+from treadle.gemm.launch import Scratch, device_kernels, launch, workspace_bytes
 from treadle.gemm.problem import Problem, Size, first_failed
 from treadle.gemm.ranking import fastest_first, operations
 from treadle.ir.device import Device, Span
@@ -67,7 +67,7 @@ def _fastest(device: Device, table: Table, size: Size) -> tuple[float, int]:
         for n, e in enumerate(table.solutions)
         if not first_failed(e.predicates, problem.simplified())
     }
-    with scratch(device) as memory:
+    with Scratch(device) as memory:
         dtypes = {"a": kind.dtype, "b": kind.dtype, "d": kind.result_dtype}
         spans = {
             name: _random(device, memory, name, dtype, problem.extent(kind, name))

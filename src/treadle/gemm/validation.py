@@ -9,7 +9,7 @@ import numpy as np
 
 from treadle.errors import SimulationError
 from treadle.gemm.index import Entry
-from treadle.gemm.launch import device_kernels, launch, scratch, workspace_bytes
+from treadle.gemm.launch import Scratch, device_kernels, launch, workspace_bytes
 from treadle.gemm.problem import SIZE_NAMES, Problem, ProblemType, first_failed
 from treadle.gemm.solution import allowed_values
 from treadle.ir.device import Device
@@ -116,7 +116,7 @@ def _compare(device: Device, subject: Subject, problem: Problem) -> None:
     # The gaps in D must stay as they were.
     expected, found = arrays["d"].copy(), np.empty_like(arrays["d"])
     view("d", expected)[...] = (problem.alpha * product + problem.beta * c).astype(expected.dtype)
-    with scratch(device) as memory:
+    with Scratch(device) as memory:
         spans = {matrix: memory.upload(matrix, array) for matrix, array in arrays.items()}
         if problem.c_is_d:
             spans["c"] = spans["d"]

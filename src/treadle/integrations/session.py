@@ -210,7 +210,7 @@ class InferenceSession:
 
     @functools.cached_property
     def _proto(self) -> ModelProto:
-        return self._source.structure()
+        return self._source.proto
 
     def _describe(self, info: ValueInfoProto) -> NodeArg:
         from onnx import TensorProto

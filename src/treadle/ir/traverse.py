@@ -42,6 +42,12 @@ def map_blocks(statement: Stmt, change: Callable[[Block], Block]) -> Stmt:
     return statement
 
 
+def map_statements(block: Block, change: Callable[[Stmt], Stmt | None]) -> Block:
+    """Replaces every statement, outermost first. One that becomes None is left out."""
+    changed = filter(None, map(change, block))
+    return tuple(map_blocks(each, lambda inner: map_statements(inner, change)) for each in changed)
+
+
 def statements(block: Block) -> Iterator[Stmt]:
     """Every statement at any depth, in the order of the text."""
     for statement in block:

@@ -8,10 +8,10 @@ from treadle.kernels.cpu.tiling import choose_tile
 from treadle.schedule.axis import reduce_axis
 from treadle.schedule.language import ir_builder, reducers
 from treadle.schedule.language.buffers import DeclaredBuffer, decl_buffer
+from treadle.schedule.language.declared import DeclaredIntrinsic, decl_tensor_intrin
 from treadle.schedule.language.functions import Call, size_var, var
 from treadle.schedule.language.statements import Statement
 from treadle.schedule.language.tensor import compute, placeholder
-from treadle.schedule.program.declared import DeclaredIntrinsic, decl_tensor_intrin
 from treadle.schedule.refusals import refusal
 from treadle.schedule.terms import Term, TermLike, as_term
 from treadle.targets import parse_target

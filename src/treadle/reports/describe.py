@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -12,7 +11,7 @@ from treadle.artifact import Artifact, Manifest, formula
 from treadle.data.calls import signature
 from treadle.ir.program import ArenaMap, Tenant, TensorInfo
 from treadle.reports.resources import resources_of
-from treadle.targets import host
+from treadle.system.threads import map_on_threads
 
 
 def describe(artifact: Artifact, sizes: Mapping[str, int]) -> dict[str, Any]:
@@ -25,11 +24,11 @@ def describe(artifact: Artifact, sizes: Mapping[str, int]) -> dict[str, Any]:
     }
     for site in manifest.sites:
         kernels[site.kernel]["sources"] += site.sources
-    with ThreadPoolExecutor(host.default_threads()) as pool:  # each may wait for ptxas
-        used = pool.map(partial(resources_of, target=manifest.target), artifact.kernels)
-        for kernel, resources in zip(manifest.kernels, used, strict=True):
-            kernels[kernel.name] |= {"code": kernel.code, "threads": kernel.workgroup}
-            kernels[kernel.name] |= vars(resources)
+    # Each may wait for ptxas.
+    used = map_on_threads(partial(resources_of, target=manifest.target), artifact.kernels)
+    for kernel, resources in zip(manifest.kernels, used, strict=True):
+        kernels[kernel.name] |= {"code": kernel.code, "threads": kernel.workgroup}
+        kernels[kernel.name] |= vars(resources)
     return {
         "target": manifest.target.name,
         "math": manifest.math,

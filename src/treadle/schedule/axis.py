@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from treadle.ir import index as ix
@@ -43,7 +42,6 @@ class Range(NamedTuple):
     extent: Size
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Axis(Variable):
     """Runs through `range(start, start + extent)`."""
 
@@ -59,23 +57,14 @@ class Axis(Variable):
         return Axis(I32, (), symbol, start, extent, is_reduction, ())
 
     @property
-    def var(self) -> Axis:
-        return self
-
-    @property
     def dom(self) -> Range:
         return Range(as_size(self.start), as_size(self.extent))
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class ThreadAxis(Variable):
     """One dimension of a device's grid, to which `bind` ties a loop."""
 
     thread_tag: str
-
-    @property
-    def var(self) -> ThreadAxis:
-        return self
 
 
 def reduce_axis(dom: tuple[Size, Size] | Range, name: str = "rv") -> Axis:

@@ -150,19 +150,11 @@ class Stage:
         """The extent of every axis, when some of the computation's own have others than usual."""
         extents = {axis: roots.get(axis, axis.extent) for axis in (*self.axes, *self.reduce_axes)}
         for relation in self.relations:
-            if not roots:
-                made = (
-                    [relation.fused]
-                    if isinstance(relation, Fuse)
-                    else [relation.outer, relation.inner]
-                )
-                extents.update((axis, axis.extent) for axis in made)
-            elif isinstance(relation, Fuse):
+            if isinstance(relation, Fuse):
                 extents[relation.fused] = ix.product(extents[axis] for axis in relation.parents)
             else:
-                other, fixed = (relation.outer, relation.inner)[
-                    :: 1 if relation.fixes_inner else -1
-                ]
+                fixed = relation.inner if relation.fixes_inner else relation.outer
+                other = relation.outer if relation.fixes_inner else relation.inner
                 extents[fixed] = fixed.extent
                 extents[other] = ix.ceildiv(extents[relation.parent], fixed.extent)
         return extents

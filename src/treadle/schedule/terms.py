@@ -10,9 +10,9 @@ from __future__ import annotations
 import operator
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import reduce
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, dataclass_transform
 
 import numpy as np
 
@@ -75,8 +75,15 @@ class Arithmetic:
         raise NotImplementedError
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Term(Arithmetic):
+@dataclass_transform(eq_default=False, frozen_default=True, field_specifiers=(field,))
+class Node:
+    """Each subclass is a frozen dataclass that keeps the `==` and the `repr` that it inherits."""
+
+    def __init_subclass__(cls) -> None:
+        dataclass(cls, frozen=True, eq=False, repr=False)
+
+
+class Term(Node, Arithmetic):
     type: Type
     operands: tuple[Term, ...]
 
@@ -129,7 +136,6 @@ class Term(Arithmetic):
 _TERM_LIKE = Term, int, float, np.generic
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Literal(Term):
     """A number in every lane. A scalar of int32 or int64 is an `IndexTerm` instead."""
 
@@ -143,7 +149,6 @@ class Literal(Term):
         return repr(self.value)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class IndexTerm(Term):
     index: Index
 
@@ -159,7 +164,6 @@ class IndexTerm(Term):
         return ix.show(self.index)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Variable(IndexTerm):
     """A size, a stride or a whole-number argument."""
 
@@ -169,8 +173,11 @@ class Variable(IndexTerm):
     def name(self) -> str:
         return self.index.name
 
+    @property
+    def var(self) -> Variable:
+        return self
 
-@dataclass(frozen=True, eq=False, repr=False)
+
 class Named(Term):
     """A value that is given elsewhere and is not an index: an argument, or a buffer's address."""
 
@@ -184,7 +191,6 @@ class Named(Term):
         return self.name
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Operation(Term):
     """One of `ir.operations`. `select` reads no memory for the operand that it does not choose."""
 
@@ -212,7 +218,6 @@ class Operation(Term):
         return super().__repr__()
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Cast(Term):
     """Converts each lane, or repeats a scalar in every lane."""
 
@@ -220,7 +225,6 @@ class Cast(Term):
         return f"{self.dtype}({self.operands[0]})"
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Reinterpret(Term):
     """The same bits as another type."""
 

@@ -7,21 +7,18 @@ from __future__ import annotations
 
 import errno
 import os
-import threading
 from collections.abc import Callable
-from contextlib import suppress
 from typing import BinaryIO, TypeAlias
 
 from zlib_ng import zlib_ng
 
-from treadle.system import calls, machine
+from treadle.system import calls
+from treadle.system.threads import map_on_threads
 
 #: A thread takes one at a time, so that no two wait for the same page fault.
 _HUGE_PAGE = calls.HUGE_PAGE
 #: Small enough to be still in the second-level cache when its checksum is taken.
 _PIECE = 256 << 10
-#: Memory is the limit beyond this.
-_MOST_THREADS = 8
 
 #: Fills a buffer with the bytes from an offset on.
 _Fill: TypeAlias = Callable[[memoryview, int], None]
@@ -32,19 +29,17 @@ class Snapshot:
 
     def __init__(self, size: int, fill: _Fill) -> None:
         memory = calls.map_pages(size, huge=True)
-        starts = range(0, size, _HUGE_PAGE)
-        #: Of each huge page.
-        self._checksums = [0] * len(starts)
 
-        def read(start: int) -> None:
+        def read(start: int) -> int:
             checksum = 0
             for offset in range(start, min(start + _HUGE_PAGE, size), _PIECE):
                 piece = memory[offset : offset + _PIECE]
                 fill(piece, offset)
                 checksum = zlib_ng.crc32(piece, checksum)
-            self._checksums[start // _HUGE_PAGE] = checksum
+            return checksum
 
-        _for_each(read, starts)
+        #: Of each huge page.
+        self._checksums = map_on_threads(read, range(0, size, _HUGE_PAGE))
         self.data = memory.toreadonly()
 
     @staticmethod
@@ -88,28 +83,3 @@ class Snapshot:
             else:
                 checksum = zlib_ng.crc32(part, checksum)
         return checksum
-
-
-def _for_each(work: Callable[[int], None], items: range) -> None:
-    """Not an executor, which refuses work once the main thread has ended."""
-    waiting = iter(items)
-    errors: list[BaseException] = []
-
-    def serve() -> None:
-        try:
-            while not errors and (item := next(waiting, None)) is not None:
-                work(item)
-        except BaseException as error:
-            errors.append(error)
-
-    helpers = []
-    with suppress(RuntimeError):  # the system has no more threads to give
-        for _ in range(min(machine.usable_cores(), _MOST_THREADS, len(items) // 2) - 1):
-            helper = threading.Thread(target=serve, name="treadle-read")
-            helper.start()
-            helpers.append(helper)
-    serve()
-    for helper in helpers:
-        helper.join()
-    if errors:
-        raise errors[0]

@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from treadle.codegen.executor import Executor, Failure
-from treadle.codegen.protocol import Job
-from treadle.codegen.workers import CompiledObject, Compiler, Jobs
+from treadle.codegen.executor import Executor
+from treadle.codegen.objects import CompiledObject
+from treadle.codegen.protocol import Failure, Job
+from treadle.codegen.workers import Compiler, Jobs
 from treadle.driver.back_half import emit
 from treadle.errors import Error, InternalError
 from treadle.ir.nodes import Function

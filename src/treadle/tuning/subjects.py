@@ -17,7 +17,8 @@ from treadle.codegen.executor import open_executor
 from treadle.data.given import Given, fit
 from treadle.data.inputs import example_inputs
 from treadle.debug.check import TOLERANCES
-from treadle.driver import compiler, scheduled
+from treadle.driver import scheduled
+from treadle.driver.compilation import Progress
 from treadle.driver.options import Options, checked
 from treadle.errors import InputError, TargetError
 from treadle.frontends.source import ModelLike, open_source
@@ -54,7 +55,7 @@ def tune(
     trials: int | None = None,
     time_limit: float | None = None,
     scheduler: str | None = None,
-    progress: compiler.Progress | None = None,
+    progress: Progress | None = None,
 ) -> Outcome:
     """Searches for a model's fastest kernels, for `treadle.compile(..., tuning_records=records)`.
 
@@ -90,7 +91,7 @@ def tune_schedule(
     trials: int | None = None,
     time_limit: float | None = None,
     scheduler: str | None = None,
-    progress: compiler.Progress | None = None,
+    progress: Progress | None = None,
 ) -> scheduled.BuiltFunction:
     """Builds the fastest schedule that a template gives, as measured on copies of `arguments`.
 
@@ -130,7 +131,7 @@ def _search(
     budget: Budget,
     start: float,
     scheduler: str | None,
-    progress: compiler.Progress | None,
+    progress: Progress | None,
 ) -> Outcome:
     records, report = _resumed(path, subject, precision), progress or (lambda stage, done: None)
     records.save(path)

@@ -88,9 +88,8 @@ def _expressions(function: Function) -> list[Expr]:
             found.append(node)
         return node
 
-    for statement in traverse.statements(function.body):
-        _map_expressions(statement, lambda old, _: note(old))
-    return list(dict.fromkeys(found))
+    traverse.rewrite(function.body, note)
+    return found
 
 
 def _map_expressions(statement: Stmt, rule: Callable[[Expr, Expr], Expr]) -> Stmt:
@@ -106,18 +105,7 @@ def _map_expressions(statement: Stmt, rule: Callable[[Expr, Expr], Expr]) -> Stm
 
 
 def _map_statements(function: Function, change: Callable[[Stmt], Stmt]) -> Function:
-    def block(statements: Block) -> Block:
-        return tuple(map(visit, statements))
-
-    def visit(old: Stmt) -> Stmt:
-        match new := change(old):
-            case ir.For() | ir.While():
-                return replace(new, body=block(new.body))
-            case ir.If():
-                return replace(new, then=block(new.then), otherwise=block(new.otherwise))
-        return new
-
-    return replace(function, body=block(function.body))
+    return replace(function, body=traverse.map_statements(function.body, change))
 
 
 def _with_expressions(function: Function, kept: Collection[Expr], by_operand: bool) -> Function:

@@ -221,5 +221,4 @@ def _numbered(symbols: Sequence[Symbol]) -> dict[Symbol, int]:
 
 
 def _without(block: Block, dropped: Collection[Stmt]) -> Block:
-    kept = [each for each in block if each not in dropped]
-    return tuple(traverse.map_blocks(each, lambda inner: _without(inner, dropped)) for each in kept)
+    return traverse.map_statements(block, lambda each: None if each in dropped else each)

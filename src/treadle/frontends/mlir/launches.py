@@ -22,18 +22,10 @@ from treadle.loops.predication import has_meeting
 def launch(
     unit: Unit, b: Builder, context: Expr, kernel: Function, tasks: Index, arguments: Sequence[Expr]
 ) -> None:
-    if not checks.can_fail(kernel.body):
-        _launch(unit, b, context, kernel, tasks, arguments)
-        return
-    record = checks.new_record(unit, b)
-    kernel = checks.in_kernel(unit, kernel, can_return=not any(map(has_meeting, kernel.body)))
-    _launch(unit, b, context, kernel, tasks, [*arguments, record])
-    checks.pass_on(b, context, record)
-
-
-def _launch(
-    unit: Unit, b: Builder, context: Expr, kernel: Function, tasks: Index, arguments: Sequence[Expr]
-) -> None:
+    record = checks.new_record(unit, b) if checks.can_fail(kernel.body) else None
+    if record:
+        kernel = checks.in_kernel(unit, kernel, can_return=not any(map(has_meeting, kernel.body)))
+        arguments = [*arguments, record]
     name, site = unit.add_kernel(kernel), len(unit.sites)
     is_checked = unit.target.family.has_simulator
     pointers = [x for x in arguments if isinstance(x, Var) and x.type.scope and is_checked]
@@ -41,6 +33,8 @@ def _launch(
     extents = tuple(unit.extents[x] for x in pointers) or (0,) * bool(kernel.workgroup)
     unit.sites.append(LaunchSite(name, (b.source,), None, tuple(f"%{x.name}" for x in pointers)))
     b.add(ir.Launch(context, name, tasks, tuple(arguments), site, extents, source=b.source))
+    if record:
+        checks.pass_on(b, context, record)
 
 
 @contextmanager

@@ -118,11 +118,8 @@ def _with_private_allocas(unit: Unit, body: Block) -> Block:
     defined = {each.variable for each in traverse.statements(body) if isinstance(each, ir.Let)}
     own: dict[Expr, Expr] = {x: private for x, private in unit.on_stack.items() if x in defined}
 
-    def without_casts(block: Block) -> Block:
-        kept = [each for each in block if not unit.is_stack_pointer(each)]
-        return tuple(traverse.map_blocks(each, without_casts) for each in kept)
-
-    return traverse.rewrite(without_casts(body), lambda node: own.get(node, node))
+    body = traverse.map_statements(body, lambda x: None if unit.is_stack_pointer(x) else x)
+    return traverse.rewrite(body, lambda node: own.get(node, node))
 
 
 def to_threads(unit: Unit, b: Builder, function: Function, nest: Sequence[ir.For]) -> bool:

@@ -1,6 +1,6 @@
 """Conversions and checks of what a model says: element types and operators' arguments."""
 
-from onnx import TensorProto
+from onnx import TensorProto, helper
 
 from treadle.errors import ModelError
 from treadle.graph import match, ops
@@ -9,21 +9,7 @@ from treadle.ir.dtypes import DType
 from treadle.ir.index import Index
 from treadle.ir.operations import INTEGERS
 
-_DTYPES: dict[int, DType] = {
-    TensorProto.BOOL: DType.bool_,
-    TensorProto.INT8: DType.i8,
-    TensorProto.INT16: DType.i16,
-    TensorProto.INT32: DType.i32,
-    TensorProto.INT64: DType.i64,
-    TensorProto.UINT8: DType.u8,
-    TensorProto.UINT16: DType.u16,
-    TensorProto.UINT32: DType.u32,
-    TensorProto.UINT64: DType.u64,
-    TensorProto.FLOAT16: DType.f16,
-    TensorProto.BFLOAT16: DType.bf16,
-    TensorProto.FLOAT: DType.f32,
-    TensorProto.DOUBLE: DType.f64,
-}
+_DTYPES = {int(helper.np_dtype_to_tensor_dtype(each.numpy)): each for each in DType}
 
 
 def element_type(code: int) -> DType:
@@ -34,10 +20,6 @@ def element_type(code: int) -> DType:
             f"supported; those that are: {', '.join(map(str, DType))}"
         )
     return _DTYPES[code]
-
-
-def element_code(dtype: DType) -> int:
-    return next(code for code, each in _DTYPES.items() if each is dtype)
 
 
 def as_float(x: Value) -> Value:

@@ -6,7 +6,7 @@ import math
 import os
 import posixpath
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from treadle.errors import ModelError
+from treadle.frontends.binding import UNBOUND, Binding
 from treadle.frontends.fingerprint import hash_bytes
 from treadle.frontends.onnx import impostors, wire
 from treadle.system.snapshots import Snapshot
@@ -22,6 +23,7 @@ from treadle.system.snapshots import Snapshot
 if TYPE_CHECKING:
     from onnx import AttributeProto, GraphProto, ModelProto, TensorProto
 
+    from treadle.graph.nodes import Model
     from treadle.ir.dtypes import Array
 
 
@@ -85,6 +87,13 @@ class OnnxFile:
         """A hash of the model's bytes and of its external data."""
         return hash_bytes([self._data, *map(self._external_file, self.external_locations)])
 
+    def load(
+        self, input_shapes: Mapping[str, Sequence[int]] | None = None, binding: Binding = UNBOUND
+    ) -> Model:
+        from treadle.frontends.onnx.importer import import_model
+
+        return import_model(self.proto, self.read_tensor, input_shapes or {}, binding)
+
     def read_tensor(self, tensor: TensorProto) -> Array:
         """The data of a tensor of `proto`."""
         from onnx import helper, numpy_helper
@@ -104,7 +113,7 @@ class OnnxFile:
                 "The file is damaged: download or export it again.",
             ) from error
 
-    def with_weights(self) -> ModelProto:
+    def to_onnx(self) -> ModelProto:
         """A copy of `proto` whose tensors hold their own data."""
         from onnx import ModelProto, numpy_helper
 

@@ -10,7 +10,6 @@ from onnx.defs import OpSchema
 
 from treadle.errors import ModelError
 from treadle.frontends.names import printable
-from treadle.frontends.onnx.arguments import element_code
 from treadle.frontends.onnx.definitions import all_nodes
 from treadle.graph.nodes import Value
 
@@ -52,7 +51,7 @@ def _type_of(x: Value | None) -> TypeProto:
     if x is None:
         return TypeProto()
     shape = [size if isinstance(size, int) else None for size in x.shape]
-    return helper.make_tensor_type_proto(element_code(x.dtype), shape)
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype.numpy), shape)
 
 
 def instantiate(function: FunctionProto, call: NodeProto) -> Sequence[NodeProto]:

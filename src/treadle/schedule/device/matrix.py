@@ -14,11 +14,11 @@ from treadle.ir.nodes import Expr
 from treadle.schedule.axis import reduce_axis
 from treadle.schedule.language import ir_builder, reducers
 from treadle.schedule.language.buffers import DeclaredBuffer, decl_buffer
+from treadle.schedule.language.declared import DeclaredIntrinsic, decl_tensor_intrin
 from treadle.schedule.language.functions import var
 from treadle.schedule.language.stages import TensorStage
 from treadle.schedule.language.statements import Statement
 from treadle.schedule.language.tensor import compute, placeholder
-from treadle.schedule.program.declared import DeclaredIntrinsic, decl_tensor_intrin
 from treadle.schedule.refusals import refusal
 from treadle.targets import parse_target
 from treadle.targets.matrix import INSTRUCTIONS, Layout, MatrixInstruction

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -26,9 +26,9 @@ from treadle.schedule.lower import Positions, Surroundings
 from treadle.schedule.nest import Loop
 from treadle.schedule.program.placement import Placed, Placement, unenforced
 from treadle.schedule.program.realize import Realizer
+from treadle.schedule.program.translate import Translator
 from treadle.schedule.ranges import span
 from treadle.schedule.refusals import refusal
-from treadle.schedule.terms import Term
 from treadle.schedule.workgroup import Team
 from treadle.targets.matrix import MatrixInstruction
 from treadle.targets.target import Target
@@ -43,14 +43,12 @@ class DeviceRealizer(Realizer):
     def __init__(
         self,
         placement: Placement,
-        workspace: DeviceWorkspace,
+        translator: Translator,
         target: Target,
-        arguments: Mapping[Tensor, Buffer],
-        scalars: Mapping[Term, Expr],
         sizes: Iterable[Symbol],
         sharing: Sharing,
     ) -> None:
-        super().__init__(placement, workspace, target, arguments, scalars, sizes)
+        super().__init__(placement, translator, target, sizes)
         assert target.gpu
         self._sharing, self._gpu = sharing, target.gpu
         #: The loops whose iterations run side by side.

@@ -17,7 +17,7 @@ from treadle.ir.nodes import Expr, Var
 from treadle.ir.program import LaunchSite
 from treadle.loops.outlining import outline
 from treadle.schedule.device.sharing import BLOCK_TAGS, THREAD_TAGS
-from treadle.schedule.program.workspace import HostWorkspace, fixed_count
+from treadle.schedule.program.workspace import Workspace
 from treadle.schedule.refusals import refusal
 
 #: Of one thread. Every chip can give a thread a stack of this size.
@@ -44,7 +44,7 @@ class Grid:
         )
 
 
-class DeviceWorkspace(HostWorkspace):
+class DeviceWorkspace(Workspace):
     """Its arena is on the device, so only its kernels may touch a tensor."""
 
     def __init__(
@@ -64,7 +64,11 @@ class DeviceWorkspace(HostWorkspace):
             slot = self._in_arena(owner, dtype, count, name)
             self._spans[slot] = ix.maximum(count, 0) * dtype.size
             return slot
-        fixed, is_private = fixed_count(count, name, self.b.source), scope in ("global", "local")
+        if not isinstance(count, int):
+            cause = f"Its size, {count}, is not fixed."
+            remedy = "Use a fixed size. For a stage, compute it at a loop whose tile has one."
+            raise refusal(f"allocate {name}", cause, remedy, self.b.source)
+        fixed, is_private = max(count, 0), scope in ("global", "local")
         if is_private and self.grid:
             return self.b.allocate(dtype, [fixed], name).pointer
         pointer = Var(ir.pointer_to(dtype, "private" if is_private else "shared"), name)

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from treadle.ir import index as ix
+from treadle.ir.buffer import dense_strides
 from treadle.ir.index import Index, Shape, Symbol
 from treadle.ir.nodes import Type, pointer_to
 from treadle.schedule.axis import Size, as_index, as_shape, as_size
@@ -22,7 +21,7 @@ from treadle.schedule.language.statements import (
 )
 from treadle.schedule.language.tensor import Op, Tensor, element_type
 from treadle.schedule.refusals import caller, refusal
-from treadle.schedule.terms import Named, Term, TermLike, as_term, index_term, parse_type
+from treadle.schedule.terms import Named, Node, Term, TermLike, as_term, index_term, parse_type
 
 SCOPES = ("global", "shared", "shared.dyn", "local", "warp")
 
@@ -33,12 +32,7 @@ def checked_scope(scope: object, action: str) -> str:
     return str(scope)
 
 
-def compact_strides(extents: Sequence[Index]) -> Shape:
-    return tuple(ix.product(extents[n + 1 :]) for n in range(len(extents)))
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class DeclaredBuffer:
+class DeclaredBuffer(Node):
     """What some code expects of the memory that it is given. Its variables take what they find."""
 
     name: str
@@ -58,7 +52,7 @@ class DeclaredBuffer:
 
     @property
     def steps(self) -> Shape:
-        return self.declared_strides or compact_strides(self.extents)
+        return self.declared_strides or dense_strides(self.extents)
 
     @property
     def shape(self) -> tuple[Size, ...]:
@@ -162,7 +156,6 @@ def buffer_for(tensor: Tensor, given: object, action: str, **defaults: Any) -> D
     return given
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class ExternOp(Op):
     inputs: tuple[Tensor, ...]
     #: For the inputs and then the results.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 import math
 import operator
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import partial, reduce
 
 import ml_dtypes
@@ -34,7 +34,6 @@ from treadle.schedule.terms import (
 )
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Call(Term):
     """Of a C function, of an LLVM intrinsic, or of a function in loop IR."""
 
@@ -47,7 +46,6 @@ class Call(Term):
         return self.callee if isinstance(self.callee, str) else self.callee.name
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Shuffled(Term):
     """The chosen lanes of its operands, laid end to end."""
 

@@ -7,11 +7,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from treadle.ir import index as ix
+from treadle.ir.buffer import dense_strides
 from treadle.ir.index import Index, Shape
 from treadle.ir.nodes import BOOL, Type, pointer_to
 from treadle.schedule.axis import ThreadAxis, as_index, as_shape
 from treadle.schedule.language import statements as st
-from treadle.schedule.language.buffers import DeclaredBuffer, checked_scope, compact_strides
+from treadle.schedule.language.buffers import DeclaredBuffer, checked_scope
 from treadle.schedule.language.functions import as_condition
 from treadle.schedule.language.reducers import as_tuple
 from treadle.schedule.refusals import refusal
@@ -149,7 +150,7 @@ class IRBuilder:
         scope = checked_scope(scope or "global", action)
         extents, data = as_shape(shape, action), Named(pointer_to(type_.dtype), (), name)
         self.emit(st.Allocation(BOOL, (), data, ix.product(extents) * type_.lanes, scope))
-        return Pointer(self, data, type_, compact_strides(extents))
+        return Pointer(self, data, type_, dense_strides(extents))
 
     def buffer_ptr(self, buf: DeclaredBuffer) -> Pointer:
         return Pointer(self, buf.data, Type(buf.data.type.dtype), buf.steps, buf.offset)

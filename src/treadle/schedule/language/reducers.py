@@ -38,7 +38,6 @@ class Reduced:
     initial: tuple[Term, ...]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Reduce(Term):
     """One result of a reduction. It is good only as the whole body of a `compute`."""
 

@@ -9,8 +9,8 @@ from typing import Generic, TypeVar
 
 from treadle.ir.index import Index
 from treadle.schedule.axis import Axis, Size, ThreadAxis, as_index
-from treadle.schedule.intrinsic import TensorIntrinsic
 from treadle.schedule.language.buffers import checked_scope
+from treadle.schedule.language.declared import DeclaredIntrinsic
 from treadle.schedule.language.functions import as_condition
 from treadle.schedule.language.tensor import ComputeOp, Op, ScanOp, Tensor
 from treadle.schedule.refusals import caller, refusal
@@ -59,7 +59,7 @@ class TensorStage(Stage):
     def redefine(self, op: Op) -> None:
         """Computes the same tensors in another way, with fresh loops."""
         self.op = op
-        self.intrinsic: AtLoop[TensorIntrinsic] | None = None
+        self.intrinsic: AtLoop[DeclaredIntrinsic] | None = None
         self.prefetches: list[AtLoop[tuple[Tensor, Index]]] = []
         self.auto_unrolls: list[AtLoop[int]] = []
         self.threads: dict[ThreadAxis, Axis] = {}
@@ -146,7 +146,7 @@ class TensorStage(Stage):
             )
             raise refusal(action, "There is no such pragma.", f"Use one of {known}.")
 
-    def tensorize(self, var: Axis, tensor_intrin: TensorIntrinsic) -> None:
+    def tensorize(self, var: Axis, tensor_intrin: DeclaredIntrinsic) -> None:
         """Replaces this loop and those inside it, wherever they make a full tile."""
         self.position(var, "tensorize")
         self.intrinsic = AtLoop(var, tensor_intrin, caller())

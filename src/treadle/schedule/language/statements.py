@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from treadle.ir.index import Index, Shape, Symbol
 from treadle.ir.nodes import BOOL, Type
@@ -21,29 +21,24 @@ from treadle.schedule.terms import (
 )
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class AddressOf(Term):
     """Operands: a pointer and an offset."""
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Fetch(Term):
     """Consecutive elements of memory. Operands: a pointer and an offset."""
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Statement(Term):
     """By itself, runs its operands in turn. It has no value, and is a term so that it is walked."""
 
     source: str = field(default_factory=caller, kw_only=True)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Write(Statement):
     """Operands: a pointer, an offset and a value."""
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Repeat(Statement):
     """Operands: the start, the stop and the body."""
 
@@ -51,24 +46,20 @@ class Repeat(Statement):
     kind: str
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class While(Statement):
     """Operands: the condition and the body."""
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Branch(Statement):
     """Operands: the condition, and one or two bodies."""
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Definition(Statement):
     """Gives a name to its operand's present value, for the rest of the block."""
 
     variable: Named
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Allocation(Statement):
     """Uninitialised memory, for the rest of the block."""
 
@@ -77,7 +68,6 @@ class Allocation(Statement):
     scope: str
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class ThreadScope(Statement):
     """Its operand is run at each position along an axis of the grid."""
 
@@ -86,7 +76,6 @@ class ThreadScope(Statement):
     extent: Index
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Barrier(Statement):
     """Waits for the workgroup's threads, which then see what each has stored."""
 

@@ -17,6 +17,7 @@ from treadle.schedule.refusals import caller, refusal
 from treadle.schedule.terms import (
     Arithmetic,
     IndexTerm,
+    Node,
     Term,
     as_term,
     axis_symbols,
@@ -27,8 +28,7 @@ from treadle.schedule.terms import (
 )
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Tensor(Arithmetic):
+class Tensor(Node, Arithmetic):
     op: Op
     value_index: int
     extents: Shape
@@ -86,7 +86,6 @@ class _Row:
         return f"{self.tensor.name}{list(self.indices)}"
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Read(Term):
     """An element of a tensor. The operands are its indices."""
 
@@ -100,8 +99,7 @@ def reads_in(terms: Iterable[Term]) -> list[Read]:
     return [each for each in walk(terms) if isinstance(each, Read)]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Op:
+class Op(Node):
     """What defines one or more tensors."""
 
     name: str
@@ -138,7 +136,6 @@ class PlaceholderOp(Op):
     """Its result is given by the caller."""
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class ComputeOp(Op):
     """Each result is one of `terms`, or with a combiner, its terms combined over `reduce_axis`."""
 
@@ -177,7 +174,6 @@ class ComputeOp(Op):
         return replace(self, terms=terms, conditions=conditions, initial=initial)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class ScanOp(Op):
     """Each result starts with the rows of `init`, and goes on with those of `update`."""
 

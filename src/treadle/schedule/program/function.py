@@ -27,7 +27,8 @@ from treadle.schedule.program.bounds import Faults
 from treadle.schedule.program.placement import Placement, every_loop
 from treadle.schedule.program.realize import Realizer
 from treadle.schedule.program.safety import check_reads, check_store_predicate, has_doubtful_reads
-from treadle.schedule.program.workspace import HostWorkspace
+from treadle.schedule.program.translate import Translator
+from treadle.schedule.program.workspace import Workspace
 from treadle.schedule.refusals import refusal
 from treadle.schedule.terms import Named, Term, Variable, axis_symbols
 from treadle.targets.target import Target
@@ -81,15 +82,12 @@ def lower_schedule(
     pointers = {x: var for x, var in variables.items() if isinstance(var, Var)}
     storage = {x: Buffer(pointers[x], x.extents, each.steps) for x, each in declared.items()}
     scalars = {x: var for x, var in pointers.items() if isinstance(x, Term)}
-    workspace: HostWorkspace
     if sharing:
-        workspace = DeviceWorkspace(b, name, frozenset(sizes), list(storage.values()))
-        realizer: Realizer = DeviceRealizer(
-            placement, workspace, target, storage, scalars, sizes, sharing
-        )
+        workspace: Workspace = DeviceWorkspace(b, name, frozenset(sizes), list(storage.values()))
     else:
-        workspace = HostWorkspace(b, name, frozenset(sizes))
-        realizer = Realizer(placement, workspace, target, storage, scalars, sizes)
+        workspace = Workspace(b, name, frozenset(sizes))
+    given = placement, Translator(workspace, target.vector_bytes, storage, {}, scalars), target
+    realizer = DeviceRealizer(*given, sizes, sharing) if sharing else Realizer(*given, sizes)
     ops = [each.origin_op for each in schedule.stages if isinstance(each.origin_op, ComputeOp)]
     faults = Faults(b, any(map(has_doubtful_reads, ops)))
     workspace.faults = faults if bounds_checks else None
@@ -102,7 +100,8 @@ def lower_schedule(
     function = Function(name, (workspace.context, *variables.values(), *hidden), b.finish(), ir.I64)
     requirements.append((MOST_BYTES - workspace.most_bytes, "Its buffers would not fit in memory."))
     needed = ix.symbols_of(*(each for each, _ in requirements))
-    _check_defined([*traverse.free_variables(function.body), *needed], function, action)
+    used = *traverse.free_variables(function.body), *needed
+    _refuse_unknown([each for each in used if each not in function.parameters], action)
 
     written = {each for stage in placement.placed for each in stage.tensors}
 
@@ -173,10 +172,6 @@ def _sizes(
     sizes = dict.fromkeys(each for each in (*variables, *indices) if isinstance(each, Symbol))
     _refuse_unknown([each for each in ix.symbols_of(*indices) if each not in sizes], action)
     return list(sizes)
-
-
-def _check_defined(used: Iterable[Var | Symbol], function: Function, action: str) -> None:
-    _refuse_unknown([each for each in used if each not in function.parameters], action)
 
 
 def _refuse_unknown(variables: Sequence[Var | Symbol], action: str) -> None:

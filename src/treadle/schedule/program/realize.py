@@ -13,17 +13,16 @@ from treadle.ir.buffer import Buffer
 from treadle.ir.index import Index, Shape, Symbol
 from treadle.ir.nodes import Expr
 from treadle.schedule.language.buffers import DeclaredBuffer, ExternOp
+from treadle.schedule.language.declared import DeclaredIntrinsic
 from treadle.schedule.language.statements import Statement
 from treadle.schedule.language.tensor import ComputeOp, Tensor
 from treadle.schedule.lower import Positions, Surroundings, Tensorized, lower_nest
 from treadle.schedule.nest import Iteration, Loop, Window
 from treadle.schedule.program.binding import Memory, Refuse, bind
 from treadle.schedule.program.bounds import reach
-from treadle.schedule.program.declared import DeclaredIntrinsic
 from treadle.schedule.program.matching import Match, match
 from treadle.schedule.program.placement import Placed, Placement, every_loop, unenforced
 from treadle.schedule.program.translate import Translator
-from treadle.schedule.program.workspace import Workspace
 from treadle.schedule.ranges import span
 from treadle.schedule.refusals import refusal
 from treadle.schedule.terms import Term
@@ -52,20 +51,15 @@ class Tile:
 
 class Realizer:
     def __init__(
-        self,
-        placement: Placement,
-        workspace: Workspace,
-        target: Target,
-        arguments: Mapping[Tensor, Buffer],
-        scalars: Mapping[Term, Expr],
-        sizes: Iterable[Symbol],
+        self, placement: Placement, translator: Translator, target: Target, sizes: Iterable[Symbol]
     ) -> None:
-        self._placement, self._workspace, self._target = placement, workspace, target
-        self.b, self._arguments = workspace.b, arguments
+        """The translator knows the arguments, and nothing else yet."""
+        self._placement, self._workspace, self._target = placement, translator.workspace, target
+        self.b, self._arguments = self._workspace.b, translator.storage
         self._sizes: dict[Symbol, Index] = {each: each for each in sizes}
         #: Where each tensor is at this point of the code.
-        self._storage = dict(arguments)
-        self._translator = Translator(workspace, target.vector_bytes, self._storage, {}, scalars)
+        self._storage = dict(translator.storage)
+        self._translator = replace(translator, storage=self._storage)
         self._scopes = {x: stage.scope for stage in placement.placed for x in stage.tensors}
         #: The bytes to which some intrinsic or extern needs each tensor aligned.
         self.alignments: dict[Tensor, int] = {}

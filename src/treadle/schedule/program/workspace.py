@@ -24,46 +24,16 @@ MOST_BYTES_ON_STACK, STACK_SHARE_BYTES = 16 << 10, 256 << 10
 
 
 class Workspace:
-    """Of a function that has no context, and so has only its stack and its own thread."""
+    """Of a host function, which has an arena and launches kernels."""
 
-    def __init__(self, b: Builder) -> None:
+    def __init__(self, b: Builder, name: str, sizes: frozenset[Symbol]) -> None:
+        """`sizes` are the symbols that are known on entry."""
         self.b = b
         self.callees: dict[str, Function] = {}
         #: The line that first calls each function that is defined elsewhere.
         self.externs: dict[str, str] = {}
         #: None if accesses are not to be checked.
         self.faults: Faults | None = None
-
-    def allocate(
-        self, owner: object, dtype: DType, count: Index, name: str, scope: str = "global"
-    ) -> Expr:
-        """Uninitialised memory for the rest of the block. An owner has one piece at a time."""
-        return self.b.allocate(dtype, [fixed_count(count, name, self.b.source)], name).pointer
-
-    @contextmanager
-    def parallel(self, name: str, stop: Index, start: Index) -> Iterator[Index]:
-        with self.b.loop(name, stop, start) as position:
-            yield position
-
-    @contextmanager
-    def bound(self, tag: str, extents: Sequence[tuple[str, Index]]) -> Iterator[Index]:
-        """The scope of a thread axis. `extents` has its own, then those of the scopes inside."""
-        open_loop = self.parallel if tag.startswith("blockIdx") else self.b.loop
-        with open_loop(tag, ix.maximum(extents[0][1], 0), 0) as position:
-            yield position
-
-    def barrier(self) -> None:
-        cause = "Only the threads of a GPU's workgroup can wait for each other."
-        remedy = "Build for a GPU, and put it after a scope_attr that gives a thread_extent."
-        raise refusal("place a barrier", cause, remedy, self.b.source)
-
-
-class HostWorkspace(Workspace):
-    """Of a host function, which has an arena and launches kernels."""
-
-    def __init__(self, b: Builder, name: str, sizes: frozenset[Symbol]) -> None:
-        """`sizes` are the symbols that are known on entry."""
-        super().__init__(b)
         self.context = Var(ir.pointer_to(DType.i64), "context")
         self.sites: list[LaunchSite] = []
         self._name, self._sizes, self._stack_bytes = name, sizes, 0
@@ -76,11 +46,12 @@ class HostWorkspace(Workspace):
     def allocate(
         self, owner: object, dtype: DType, count: Index, name: str, scope: str = "global"
     ) -> Expr:
+        """Uninitialised memory for the rest of the block. An owner has one piece at a time."""
         size = _aligned_bytes(dtype, count)
         room = min(MOST_BYTES_ON_STACK, STACK_SHARE_BYTES - self._stack_bytes)
-        if isinstance(size, int) and size <= room:
+        if isinstance(count, int) and isinstance(size, int) and size <= room:
             self._stack_bytes += size
-            return super().allocate(owner, dtype, count, name)
+            return self.b.allocate(dtype, [max(count, 0)], name).pointer
         return self._in_arena(owner, dtype, count, name)
 
     def _in_arena(self, owner: object, dtype: DType, count: Index, name: str) -> Expr:
@@ -100,7 +71,7 @@ class HostWorkspace(Workspace):
         """Makes the body a kernel, with a task for each iteration. Inside one, it is a loop."""
         b = self.b
         if self._thread is not None or stop - start == 1:
-            with super().parallel(name, stop, start) as position:
+            with b.loop(name, stop, start) as position:
                 yield position
             return
         source, task, thread = b.source, Symbol(name, 0, stop - start - 1), Symbol("thread")
@@ -127,6 +98,18 @@ class HostWorkspace(Workspace):
         b.add(ir.Launch(self.context, kernel, tasks, arguments, len(self.sites), source=source))
         self.sites.append(LaunchSite(kernel, (source,), None))
 
+    @contextmanager
+    def bound(self, tag: str, extents: Sequence[tuple[str, Index]]) -> Iterator[Index]:
+        """The scope of a thread axis. `extents` has its own, then those of the scopes inside."""
+        open_loop = self.parallel if tag.startswith("blockIdx") else self.b.loop
+        with open_loop(tag, ix.maximum(extents[0][1], 0), 0) as position:
+            yield position
+
+    def barrier(self) -> None:
+        cause = "Only the threads of a GPU's workgroup can wait for each other."
+        remedy = "Build for a GPU, and put it after a scope_attr that gives a thread_extent."
+        raise refusal("place a barrier", cause, remedy, self.b.source)
+
     @property
     def most_bytes(self) -> Index:
         """Of the arena, for any number of threads."""
@@ -151,13 +134,6 @@ class HostWorkspace(Workspace):
             b.add(
                 ir.Let(slot, ex.reinterpret(ex.address(arena, start), slot.type), source=b.source)
             )
-
-
-def fixed_count(count: Index, name: str, source: str) -> int:
-    if not isinstance(count, int):
-        remedy = "Use a fixed size. For a stage, compute it at a loop whose tile has one."
-        raise refusal(f"allocate {name}", f"Its size, {count}, is not fixed.", remedy, source)
-    return max(count, 0)
 
 
 def _aligned_bytes(dtype: DType, count: Index) -> Index:

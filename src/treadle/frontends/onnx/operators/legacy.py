@@ -1,6 +1,7 @@
 """The meanings that operators had before opset 7, in terms of their later ones."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from onnx import TensorProto
 
@@ -49,20 +50,10 @@ def selu(x: Value, *, alpha: float = 1.6732, gamma: float = 1.0507) -> Value:
     return activations.selu(x, alpha=alpha, gamma=gamma)
 
 
-@operator("Gemm", since=1)
-def gemm(
-    a: Value,
-    b: Value,
-    c: Value,
-    *,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    broadcast: int = 0,
-    transA: int = 0,
-    transB: int = 0,
-) -> Value:
-    y = linear.gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
-    if not broadcast and beta != 0:
+@operator("Gemm", since=1, shares=linear.gemm)
+def gemm(a: Value, b: Value, c: Value, *, broadcast: int = 0, **attributes: Any) -> Value:
+    y = linear.gemm(a, b, c, **attributes)
+    if not broadcast and attributes.get("beta") != 0:
         ops.with_shape(c, y.shape, "without broadcast=1, C")
     return y
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeAlias
 
 from treadle.frontends.onnx.arguments import constant_int, constant_ints
@@ -82,19 +83,16 @@ def log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
     return ops.cast(ops.add(log_sum(ops.exp(ops.sub(y, peak)), axes), peak), x.dtype)
 
 
-@operator("ArgMax", since=1)
-def arg_max(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
-    position = ops.position_of(x, "max", axis, last=bool(select_last_index))
+def _position(
+    extreme: Reducer, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+) -> Value:
+    position = ops.position_of(x, extreme, axis, last=bool(select_last_index))
     return position if keepdims else ops.squeeze(position, [axis])
 
 
-@operator("ArgMin", since=1)
-def arg_min(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
-    position = ops.position_of(x, "min", axis, last=bool(select_last_index))
-    return position if keepdims else ops.squeeze(position, [axis])
-
-
-def _running(x: Value, reducer: Reducer, along: Value, exclusive: int, reverse: int) -> Value:
+def _running(
+    reducer: Reducer, x: Value, along: Value, *, exclusive: int = 0, reverse: int = 0
+) -> Value:
     rank = len(x.shape)
     axis = ops.checked_axis(constant_int(along, "the axis"), rank)
     x = ops.flip(x, axis) if reverse else x
@@ -105,11 +103,7 @@ def _running(x: Value, reducer: Reducer, along: Value, exclusive: int, reverse: 
     return ops.flip(x, axis) if reverse else x
 
 
-@operator("CumSum", since=11)
-def running_sum(x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
-    return _running(x, "add", axis, exclusive, reverse)
-
-
-@operator("CumProd", since=26)
-def running_product(x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
-    return _running(x, "mul", axis, exclusive, reverse)
+operator("ArgMax", since=1)(partial(_position, "max"))
+operator("ArgMin", since=1)(partial(_position, "min"))
+operator("CumSum", since=11)(partial(_running, "add"))
+operator("CumProd", since=26)(partial(_running, "mul"))

@@ -6,27 +6,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from treadle.ir import index as ix
-from treadle.ir.buffer import Buffer
-from treadle.ir.builder import Builder
-from treadle.ir.index import Symbol
-from treadle.ir.nodes import Var
-from treadle.schedule.compute import Compute
-from treadle.schedule.intrinsic import TensorIntrinsic
 from treadle.schedule.language.buffers import DeclaredBuffer, buffer_for
 from treadle.schedule.language.statements import Statement, as_statement
 from treadle.schedule.language.tensor import ComputeOp, PlaceholderOp, Tensor
-from treadle.schedule.program.translate import Translator
-from treadle.schedule.program.workspace import Workspace
 from treadle.schedule.refusals import refusal
-
-#: For a vectorized loop in an intrinsic that stands alone. Every target has vectors this wide.
-_VECTOR_BYTES = 16
 
 
 @dataclass(frozen=True)
-class DeclaredIntrinsic(TensorIntrinsic):
-    """Its parameters are its buffers' pointers, and then their variables."""
+class DeclaredIntrinsic:
+    """Code for a small tile, with a tensor expression that says what it computes."""
+
+    name: str
 
     op: ComputeOp
     #: For its inputs and then its results.
@@ -66,26 +56,7 @@ def decl_tensor_intrin(
     whole, reset, update = _statements(fcompute(*sides), action)
     if whole is None and not op.combiner:
         raise refusal(action, "It is no reduction, so it has nothing to update.", "Return a body.")
-
-    pointers = {each.data: Var(each.data.type, each.name) for each in buffers.values()}
-    storage = {
-        tensor: Buffer(pointers[each.data], each.extents, each.steps, each.offset)
-        for tensor, each in buffers.items()
-    }
-    sizes = [n for each in buffers.values() for n in (*each.extents, *each.steps, each.offset)]
-    symbols = sorted(ix.symbols_of(*sizes), key=lambda symbol: symbol.key)
-
-    def translator(b: Builder) -> Translator:
-        return Translator(Workspace(b), _VECTOR_BYTES, storage).given(values=pointers.items())
-
-    def meaning(b: Builder) -> Compute:
-        return translator(b).compute(op, op.outputs, op.conditions)
-
-    def body(b: Builder) -> None:
-        translator(b).run(as_statement([reset, update]) if whole is None else whole)
-
-    parameters: tuple[Var | Symbol, ...] = (*pointers.values(), *symbols)
-    return DeclaredIntrinsic(name, parameters, meaning, body, op, buffers, whole, reset, update)
+    return DeclaredIntrinsic(name, op, buffers, whole, reset, update)
 
 
 def _statements(code: Any, action: str) -> list[Statement | None]:
