@@ -6,7 +6,7 @@ from tests.support.native import Native
 from tests.support.processors import LEVELS
 from treadle.codegen.lower import lower_to_llvm
 from treadle.graph import ops
-from treadle.kernels.cpu.tile import Tile, tile_intrinsic
+from treadle.kernels.cpu.tile import Tile, tile_function
 from treadle.kernels.cpu.tiling import choose_tile
 from treadle.plan.program import plan
 from treadle.targets import parse_target
@@ -16,17 +16,16 @@ from treadle.targets import parse_target
 @pytest.mark.parametrize("is_stranded", [False, True])
 def test_the_tile_computes_what_it_says(accumulate, is_stranded):
     loop = {"unrolled": 3, "is_exact": False, "is_stranded": is_stranded}
-    intrinsic = tile_intrinsic(Tile(5, 2, 4, 12, near_prefetch=16, streams=(2,), **loop))
+    function = tile_function(Tile(5, 2, 4, 12, near_prefetch=16, streams=(2,), **loop))
     a, panel = normal(200), normal(3, 7, 12)
     rows, segments = np.array([40, 0, 7, 7, 90]), np.array([0, 50, 21])
     left = a[rows[:, None, None] + segments[:, None] + np.arange(7)]
     expected = normal(5, 10)
     expected[:, :8] = accumulate * expected[:, :8] + np.tensordot(left, panel[..., :8])
-    for function in (intrinsic.function(), intrinsic.reference()):
-        c = normal(5, 10)
-        arguments = a, rows, segments, 3, 7, panel, c, 10, accumulate, panel, 1
-        Native([function]).call(intrinsic.name, *arguments)
-        np.testing.assert_allclose(c, expected, atol=1e-5)
+    c = normal(5, 10)
+    arguments = a, rows, segments, 3, 7, panel, c, 10, accumulate, panel, 1
+    Native([function]).call(function.name, *arguments)
+    np.testing.assert_allclose(c, expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["x86-64-v2", "x86-64-v3", "x86-64-v4", "aarch64"])

@@ -32,7 +32,7 @@ class Bench:
 
 def search(bench, records=None, trials=100):
     records = records or Records(Conditions("cpu", 64, "f32", "default", 1))
-    return Search(bench, records, lambda: None).run(Budget(trials), 0, lambda *_: None), records
+    return Search(bench, records, lambda: None).run(Budget(trials), lambda *_: None), records
 
 
 def test_it_combines_the_choices_that_win():

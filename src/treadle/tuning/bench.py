@@ -10,8 +10,10 @@ from treadle.codegen.executor import Executor
 from treadle.codegen.objects import CompiledObject
 from treadle.codegen.protocol import Failure, Job
 from treadle.codegen.workers import Compiler, Jobs
+from treadle.debug.check import TOLERANCES
 from treadle.driver.back_half import emit
 from treadle.errors import Error, InternalError
+from treadle.ir.dtypes import DType
 from treadle.ir.nodes import Function
 from treadle.ir.program import Program
 from treadle.ir.text import show
@@ -30,7 +32,7 @@ class Subject:
     target: Target
     math: MathMode
     threads: int
-    tolerance: float = 0
+    precision: str = "f32"
 
 
 class Bench:
@@ -55,7 +57,8 @@ class Bench:
     def race(self, seconds: float) -> Times | str:
         subject = self._subject
         entrants = self._default, self._candidate
-        race = Race(*entrants, subject.arguments, subject.threads, seconds, subject.tolerance)
+        tolerance = TOLERANCES[DType.bf16] if subject.precision == "bf16" else 0
+        race = Race(*entrants, subject.arguments, subject.threads, seconds, tolerance)
         ((_, result),) = self._runner.run(run_race, [race])
         return result.cause if isinstance(result, Failure) else result
 

@@ -9,7 +9,7 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from treadle.artifact.records import History, Records, Trial
 from treadle.errors import InputError
@@ -28,6 +28,8 @@ _TRIAL_SECONDS, _FINAL_SECONDS = 0.4, 2.0
 class Budget:
     trials: float = math.inf
     seconds: float = math.inf
+    #: When the time began to count.
+    start: float = field(default_factory=time.monotonic)
 
 
 @dataclass(frozen=True)
@@ -59,11 +61,10 @@ class Search:
         }
         self._trials = self._faults = 0
 
-    def run(self, budget: Budget, start: float, report: Callable[[str, float], None]) -> Outcome:
-        """`start` is when the time began to count."""
+    def run(self, budget: Budget, report: Callable[[str, float], None]) -> Outcome:
 
         def spent() -> float:
-            elapsed = time.monotonic() - start + _FINAL_SECONDS
+            elapsed = time.monotonic() - budget.start + _FINAL_SECONDS
             return max(_share(self._trials, budget.trials), _share(elapsed, budget.seconds))
 
         pending: list[dict[str, Picks]] = []

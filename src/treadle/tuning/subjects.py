@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import os
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from math import inf
 from pathlib import Path
@@ -16,14 +15,13 @@ from treadle.artifact.records import Conditions, Records
 from treadle.codegen.executor import open_executor
 from treadle.data.given import Given, fit
 from treadle.data.inputs import example_inputs
-from treadle.debug.check import TOLERANCES
 from treadle.driver import scheduled
 from treadle.driver.compilation import Progress
 from treadle.driver.options import Options, checked
 from treadle.errors import InputError, TargetError
 from treadle.frontends.source import ModelLike, open_source
 from treadle.graph.passes import optimize
-from treadle.ir.dtypes import Array, DType
+from treadle.ir.dtypes import Array
 from treadle.ir.program import Program
 from treadle.kernels.choices import Choices, Tuning
 from treadle.module import resolve_threads
@@ -62,7 +60,7 @@ def tune(
     The file is written after every trial, and a search resumes from it. Inputs that are not given
     are made up. `scheduler` is the address of a Dask cluster on which to compile the candidates.
     """
-    start, budget, machine = time.monotonic(), _budget(trials, time_limit), _runnable(target)
+    budget, machine = _budget(trials, time_limit), _runnable(target)
     options = checked(Options(target, input_shapes, precision, math), machine)
     mode = cast(MathMode, math)
     graph = optimize(open_source(model).load(options.input_shapes), mode)
@@ -75,9 +73,8 @@ def tune(
     def lower(tuning: Tuning) -> Program:
         return plan(graph, machine, mode, precision, tuning=tuning)
 
-    tolerance = TOLERANCES[DType.bf16] if precision == "bf16" else 0
-    subject = Subject(lower, arrays, machine, mode, resolve_threads(threads, machine), tolerance)
-    return _search(subject, precision, records, budget, start, scheduler, progress)
+    subject = Subject(lower, arrays, machine, mode, resolve_threads(threads, machine), precision)
+    return _search(subject, records, budget, scheduler, progress)
 
 
 def tune_schedule(
@@ -98,7 +95,7 @@ def tune_schedule(
     `template(choose)` returns a schedule and its tensors, and calls `choose(name, options)` for
     each decision. The first option is the default. `trials=0` builds what the records hold.
     """
-    start, budget, machine = time.monotonic(), _budget(trials, time_limit), _runnable(target)
+    budget, machine = _budget(trials, time_limit), _runnable(target)
     shapes = (str(list(getattr(each, "shape", ()))) for each in arguments)
     description = f"{name or getattr(template, '__name__', 'template')} {' '.join(shapes)}"
 
@@ -117,33 +114,31 @@ def tune_schedule(
 
     subject = Subject(lower, list(arguments), machine, "default", resolve_threads(threads, machine))
     if trials == 0:
-        picks = _resumed(records, subject, "f32").picks
+        picks = _resumed(records, subject).picks
     else:
-        picks = _search(subject, "f32", records, budget, start, scheduler, progress).picks
+        picks = _search(subject, records, budget, scheduler, progress).picks
     best = scheduled_with(Choices(picks.get(description, {})))
     return scheduled.build(*best, target=target, threads=threads)
 
 
 def _search(
     subject: Subject,
-    precision: str,
     path: StrPath,
     budget: Budget,
-    start: float,
     scheduler: str | None,
     progress: Progress | None,
 ) -> Outcome:
-    records, report = _resumed(path, subject, precision), progress or (lambda stage, done: None)
+    records, report = _resumed(path, subject), progress or (lambda stage, done: None)
     records.save(path)
     report("Building the default", 0)
     with open_executor(scheduler=scheduler) as compiling, open_executor(1) as running:
         with TemporaryDirectory(prefix="treadle-tune-") as folder:
             bench = Bench(subject, compiling, running, Path(folder))
-            return Search(bench, records, lambda: records.save(path)).run(budget, start, report)
+            return Search(bench, records, lambda: records.save(path)).run(budget, report)
 
 
-def _resumed(path: StrPath, subject: Subject, precision: str) -> Records:
-    target = subject.target
+def _resumed(path: StrPath, subject: Subject) -> Records:
+    target, precision = subject.target, subject.precision
     now = Conditions(target.cpu, target.vector_bytes, precision, subject.math, subject.threads)
     records = Records.open(path) if os.path.exists(path) else Records(now)
     if records.conditions != now:

@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable
+from functools import partial, reduce
 from operator import attrgetter
 
 from treadle.codegen.llvm.code import Code
 from treadle.codegen.llvm.syntax import Value, integer
 from treadle.ir import index as ix
-from treadle.ir.index import Atom, Derived, Index, Monomial, Symbol
+from treadle.ir.index import Atom, Derived, Index, Monomial
 from treadle.ir.intervals import wrapped
 
 _depth = attrgetter("depth")
-
-
-def bind(code: Code, symbol: Symbol, value: Value) -> None:
-    code.remember(symbol, value)
 
 
 def emit_index(code: Code, index: Index) -> Value:
@@ -88,10 +85,7 @@ def _term(code: Code, atoms: Monomial, factor: int) -> Value:
 
 
 def _sum(code: Code, terms: Iterable[Value]) -> Value:
-    total, *others = terms
-    for other in others:
-        total = code.binary("add", total, other)
-    return total
+    return reduce(partial(code.binary, "add"), terms)
 
 
 def _atom(code: Code, atom: Atom) -> Value:

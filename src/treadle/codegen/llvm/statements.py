@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from treadle.codegen.llvm.code import Code, Scope, phi_of
 from treadle.codegen.llvm.expressions import Expressions
-from treadle.codegen.llvm.indices import bind, emit_address, emit_index
+from treadle.codegen.llvm.indices import emit_address, emit_index
 from treadle.codegen.llvm.memory import emit_store
 from treadle.codegen.llvm.syntax import Value, integer, type_of
 from treadle.ir import abi, traverse
@@ -30,7 +30,7 @@ class Statements:
 
     def define(self, variable: Var | Symbol, value: Value) -> None:
         if isinstance(variable, Symbol):
-            bind(self.code, variable, value)
+            self.code.remember(variable, value)
         else:
             self.variables[variable] = value
 

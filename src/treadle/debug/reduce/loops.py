@@ -42,7 +42,9 @@ def reduce_loops(
     """None if there is no fault. `report` is told the lines of each smaller text."""
     with Workers(1) as workers:
         trial = Trial(options, workers, device, tolerance)
-        judges = [_by_command(test)] if test else [_by_compiling(trial), _by_running(trial)]
+        judges = [_by_compiling(trial), _by_running(trial)]
+        if test:
+            judges = [lambda functions: test.fault(".tir", show(functions).encode())]
         for judge in judges:
             start = time.monotonic()
             if fault := judge(functions):
@@ -109,10 +111,6 @@ def _invalidity(functions: Functions) -> str | None:
     except InternalError as error:
         return gist(str(error))
     return None
-
-
-def _by_command(test: Command) -> Judge:
-    return lambda functions: test.fault(".tir", show(functions).encode())
 
 
 def _by_compiling(trial: Trial) -> Judge:

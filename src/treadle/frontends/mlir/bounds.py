@@ -1,4 +1,4 @@
-"""Refuses an access of the host's that is sure to be out of bounds. Nothing checks it later."""
+"""Refuses, at compile time, an access of the host's that is sure to be out of bounds."""
 
 from __future__ import annotations
 

@@ -16,11 +16,9 @@ from treadle.ir import expr as ex
 from treadle.ir import nodes as ir
 from treadle.ir.builder import Builder
 from treadle.ir.dtypes import DType
-from treadle.ir.index import Index, Shape, Symbol
+from treadle.ir.index import Index, Symbol
 from treadle.ir.nodes import Expr, Function, Type, Var
 from treadle.kernels.cpu.dots import F32, Dot
-from treadle.schedule.compute import Compute, Reduction
-from treadle.schedule.intrinsic import TensorIntrinsic
 
 #: How far ahead a panel is brought from the second-level cache into the first, in its rows.
 NEAR_PREFETCH_ROWS = 8
@@ -137,7 +135,8 @@ def _offset(b: Builder, table: Expr, position: Index) -> Symbol:
     return b.symbol(ex.load(table, position), "offset", low=None)
 
 
-def tile_intrinsic(tile: Tile) -> TensorIntrinsic:
+@cache
+def tile_function(tile: Tile) -> Function:
     """c[i, j] (+)= sum over s and k of a[row_offsets[i] + segment_offsets[s] + k] * panel[s, k, j].
 
     The offsets let a row be any pixel of an image, and a segment one row of a filter. Meanwhile
@@ -152,41 +151,16 @@ def tile_intrinsic(tile: Tile) -> TensorIntrinsic:
     streams = [(Var(ir.pointer_to(DType.u8), "ahead"), Symbol("step")) for _ in tile.streams]
     lanes, adding = tile.lanes, ex.less(0, accumulate)
 
-    def meaning(b: Builder) -> Compute:
-        def term(i: Shape, r: Shape) -> Expr:
-            def element(word: Expr, dtype: DType) -> Expr:
-                bits = ex.reinterpret(word, Type(DType.u32))
-                shift = ex.convert(ex.as_expr(r[2] * 8 * dtype.size), DType.u32)
-                own = ex.convert(ex.apply("shr", bits, shift), DType[f"u{8 * dtype.size}"])
-                return ex.convert(ex.reinterpret(own, Type(dtype)), dot.total)
-
-            left = _offset(b, row_offsets, i[0]) + _offset(b, segment_offsets, r[0]) + r[1]
-            right = (r[0] * depth + r[1]) * tile.panel_width + i[1]
-            weight = element(dot.right.load(panel, right, 1, None), dot.right.dtype)
-            return ex.mul(element(ex.load(a, left), dot.left), weight)
-
-        def store(i: Shape, total: Expr) -> None:
-            place = i[0] * c_stride + i[1]
-            b.store(c, place, ex.add(total, ex.load(c, place, mask=adding)))
-
-        reduction = Reduction("add", dot.total, (segments, depth, dot.group))
-        return Compute((tile.rows, tile.vectors * lanes), term, store, reduction)
-
-    def body(b: Builder) -> None:
-        sums = zero_sums(b, tile)
-        rows = [b.let(ex.address(a, _offset(b, row_offsets, row))) for row in range(tile.rows)]
-        add_products(b, tile, sums, Factors(rows, segment_offsets, segments, depth, panel), streams)
-        # Last, so that each call is a chain of its own, which rounds at the size of its own sums.
-        with b.if_(adding):
-            for offset, total in _placed(sums, c_stride):
-                b.assign(total, ex.add(total, ex.load(c, offset, lanes)))
-        store_sums(b, sums, c, c_stride)
+    b = Builder(tile.name)
+    sums = zero_sums(b, tile)
+    rows = [b.let(ex.address(a, _offset(b, row_offsets, row))) for row in range(tile.rows)]
+    add_products(b, tile, sums, Factors(rows, segment_offsets, segments, depth, panel), streams)
+    # Last, so that each call is a chain of its own, which rounds at the size of its own sums.
+    with b.if_(adding):
+        for offset, total in _placed(sums, c_stride):
+            b.assign(total, ex.add(total, ex.load(c, offset, lanes)))
+    store_sums(b, sums, c, c_stride)
 
     parameters = (a, row_offsets, segment_offsets, segments, depth, panel, c, c_stride, accumulate)
     prefetched = tuple(each for stream in streams for each in stream)
-    return TensorIntrinsic(tile.name, (*parameters, *prefetched), meaning, body)
-
-
-@cache
-def tile_function(tile: Tile) -> Function:
-    return tile_intrinsic(tile).function()
+    return Function(tile.name, (*parameters, *prefetched), b.finish())

@@ -1,6 +1,7 @@
 """Softmax and the normalizations."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from treadle.frontends.onnx.arguments import element_type
 from treadle.frontends.onnx.registry import operator
@@ -28,25 +29,16 @@ def hardmax(x: Value, *, axis: int = -1) -> Value:
     return ops.cast(ops.equal(positions, ops.position_of(x, "max", axis)), x.dtype)
 
 
-def _as_rows(x: Value, axis: int) -> Value:
+def _over_flattened(function: Callable[[Value], Value], x: Value, *, axis: int = 1) -> Value:
     """Before opset 13, every axis from `axis` on counts as one."""
     axis = ops.checked_axis(axis, len(x.shape))
-    return ops.reshape(x, (*x.shape[:axis], product(x.shape[axis:])))
+    rows = ops.reshape(x, (*x.shape[:axis], product(x.shape[axis:])))
+    return ops.reshape(function(rows), x.shape)
 
 
-@operator("Softmax", since=1)
-def softmax_over_flattened(x: Value, *, axis: int = 1) -> Value:
-    return ops.reshape(softmax(_as_rows(x, axis)), x.shape)
-
-
-@operator("LogSoftmax", since=1, in_f32=True)
-def log_softmax_over_flattened(x: Value, *, axis: int = 1) -> Value:
-    return ops.reshape(normalization.log_softmax(_as_rows(x, axis)), x.shape)
-
-
-@operator("Hardmax", since=1)
-def hardmax_over_flattened(x: Value, *, axis: int = 1) -> Value:
-    return ops.reshape(hardmax(_as_rows(x, axis)), x.shape)
+softmax_over_flattened = operator("Softmax", since=1)(partial(_over_flattened, softmax))
+operator("LogSoftmax", since=1, in_f32=True)(partial(_over_flattened, normalization.log_softmax))
+operator("Hardmax", since=1)(partial(_over_flattened, hardmax))
 
 
 def _stashed(x: Value, stash_type: int) -> Value:

@@ -17,21 +17,6 @@ from treadle.ir.operations import FLOATS
 _OLD_MODES = {"bilinear": "linear", "nearest": "nearest", "bicubic": "cubic"}
 
 
-@operator("GridSample", since=16)
-def grid_sample_of_images(
-    x: Value,
-    grid: Value,
-    *,
-    align_corners: int = 0,
-    mode: str = "bilinear",
-    padding_mode: str = "zeros",
-) -> Value:
-    ops.check_choice("mode", mode, _OLD_MODES)
-    return grid_sample(
-        x, grid, align_corners=align_corners, mode=_OLD_MODES[mode], padding_mode=padding_mode
-    )
-
-
 @operator("GridSample", since=20)
 def grid_sample(
     x: Value,
@@ -64,6 +49,12 @@ def grid_sample(
         )
     y = sample(as_float(x), ops.iota(batch, 0, len(space) + 1), axes)
     return ops.cast(ops.move_axis(y, -1, 1), x.dtype)
+
+
+@operator("GridSample", since=16, shares=grid_sample)
+def grid_sample_of_images(x: Value, grid: Value, *, mode: str = "bilinear", **shared: Any) -> Value:
+    ops.check_choice("mode", mode, _OLD_MODES)
+    return grid_sample(x, grid, mode=_OLD_MODES[mode], **shared)
 
 
 @operator("AffineGrid", since=20, in_f32=True)
