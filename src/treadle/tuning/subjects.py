@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import os
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from math import inf
 from pathlib import Path
@@ -17,7 +16,8 @@ from treadle.codegen.executor import open_executor
 from treadle.data.given import Given, fit
 from treadle.data.inputs import example_inputs
 from treadle.debug.check import TOLERANCES, tolerance_of
-from treadle.driver import compiler, scheduled
+from treadle.driver import scheduled
+from treadle.driver.compilation import Progress
 from treadle.driver.front_halves import model_of
 from treadle.driver.options import Options, checked
 from treadle.errors import InputError, TargetError
@@ -56,14 +56,14 @@ def tune(
     trials: int | None = None,
     time_limit: float | None = None,
     scheduler: str | None = None,
-    progress: compiler.Progress | None = None,
+    progress: Progress | None = None,
 ) -> Outcome:
     """Searches for a model's fastest kernels, for `treadle.compile(..., tuning_records=records)`.
 
     The file is written after every trial, and a search resumes from it. Inputs that are not given
     are made up. `scheduler` is the address of a Dask cluster on which to compile the candidates.
     """
-    start, budget, machine = time.monotonic(), _budget(trials, time_limit), _runnable(target)
+    budget, machine = _budget(trials, time_limit), _runnable(target)
     options = checked(Options(target, input_shapes, precision, math, weights=weights), machine)
     mode = cast(MathMode, math)
     graph = optimize(model_of(open_source(model), options), mode)
@@ -77,8 +77,9 @@ def tune(
         return plan(graph, machine, mode, precision, tuning=tuning)
 
     tolerance = TOLERANCES[DType.bf16] if precision == "bf16" else tolerance_of(graph, None) or 0
-    subject = Subject(lower, arrays, machine, mode, resolve_threads(threads, machine), tolerance)
-    return _search(subject, precision, records, budget, start, scheduler, progress)
+    threads = resolve_threads(threads, machine)
+    subject = Subject(lower, arrays, machine, mode, threads, precision, tolerance)
+    return _search(subject, records, budget, scheduler, progress)
 
 
 def tune_schedule(
@@ -92,14 +93,14 @@ def tune_schedule(
     trials: int | None = None,
     time_limit: float | None = None,
     scheduler: str | None = None,
-    progress: compiler.Progress | None = None,
+    progress: Progress | None = None,
 ) -> scheduled.BuiltFunction:
     """Builds the fastest schedule that a template gives, as measured on copies of `arguments`.
 
     `template(choose)` returns a schedule and its tensors, and calls `choose(name, options)` for
     each decision. The first option is the default. `trials=0` builds what the records hold.
     """
-    start, budget, machine = time.monotonic(), _budget(trials, time_limit), _runnable(target)
+    budget, machine = _budget(trials, time_limit), _runnable(target)
     shapes = (str(list(getattr(each, "shape", ()))) for each in arguments)
     description = f"{name or getattr(template, '__name__', 'template')} {' '.join(shapes)}"
 
@@ -118,33 +119,31 @@ def tune_schedule(
 
     subject = Subject(lower, list(arguments), machine, "default", resolve_threads(threads, machine))
     if trials == 0:
-        picks = _resumed(records, subject, "f32").picks
+        picks = _resumed(records, subject).picks
     else:
-        picks = _search(subject, "f32", records, budget, start, scheduler, progress).picks
+        picks = _search(subject, records, budget, scheduler, progress).picks
     best = scheduled_with(Choices(picks.get(description, {})))
     return scheduled.build(*best, target=target, threads=threads)
 
 
 def _search(
     subject: Subject,
-    precision: str,
     path: StrPath,
     budget: Budget,
-    start: float,
     scheduler: str | None,
-    progress: compiler.Progress | None,
+    progress: Progress | None,
 ) -> Outcome:
-    records, report = _resumed(path, subject, precision), progress or (lambda stage, done: None)
+    records, report = _resumed(path, subject), progress or (lambda stage, done: None)
     records.save(path)
     report("Building the default", 0)
     with open_executor(scheduler=scheduler) as compiling, open_executor(1) as running:
         with TemporaryDirectory(prefix="treadle-tune-") as folder:
             bench = Bench(subject, compiling, running, Path(folder))
-            return Search(bench, records, lambda: records.save(path)).run(budget, start, report)
+            return Search(bench, records, lambda: records.save(path)).run(budget, report)
 
 
-def _resumed(path: StrPath, subject: Subject, precision: str) -> Records:
-    target = subject.target
+def _resumed(path: StrPath, subject: Subject) -> Records:
+    target, precision = subject.target, subject.precision
     now = Conditions(target.cpu, target.vector_bytes, precision, subject.math, subject.threads)
     records = Records.open(path) if os.path.exists(path) else Records(now)
     if records.conditions != now:
