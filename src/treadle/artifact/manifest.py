@@ -74,6 +74,8 @@ class Manifest:
     arena: ArenaMap[Formula] | None = None
     #: Sizes that the formulas of `sites` and `arena` know by name, each after those that it needs.
     derived_sizes: tuple[tuple[str, Formula], ...] = ()
+    #: The members that hold `Program.attachments`, under their own names.
+    attachments: tuple[str, ...] = ()
     state: tuple[TensorInfo, ...] = ()
 
     @property

@@ -64,6 +64,7 @@ class Artifact:
                 self.support = tuple(_read(archive, name) for name in self.manifest.support)
                 self.kernels = tuple(_read_kernel(archive, each) for each in self.manifest.kernels)
                 self.llvm_ir = tuple(_read(archive, x).decode() for x in self.manifest.llvm_ir)
+                self.attachments = {x: _read(archive, x) for x in self.manifest.attachments}
                 self.weights = self._checked_weights(archive.getinfo(WEIGHTS))
         except _MALFORMED as error:
             raise ArtifactError(

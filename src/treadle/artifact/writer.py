@@ -78,6 +78,7 @@ class Writer:
             operators=program.operators,
             arena=_stored(program.arena),
             derived_sizes=_derived_sizes(program),
+            attachments=_write_members(archive, "{}", program.attachments),
         )
         archive.writestr(_member(MANIFEST), manifest.to_json())
 

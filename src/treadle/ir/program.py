@@ -129,5 +129,7 @@ class Program:
     imports: Mapping[str, str] = field(default_factory=dict)
     #: The names that a user's code calls and does not define, each with a line that calls it.
     externs: Mapping[str, str] = field(default_factory=dict)
+    #: Files that travel in the artifact and that no code reads, such as a tokenizer.
+    attachments: Mapping[str, bytes] = field(default_factory=dict)
     #: Tensors that the caller keeps from one call to the next, and that a call updates.
     state: tuple[TensorInfo, ...] = ()
