@@ -31,6 +31,7 @@ if TYPE_CHECKING:
         SessionOptions,
         get_available_providers,
     )
+    from treadle.llm.model import LanguageModel
     from treadle.module import Module, State, load
     from treadle.runtime.device_array import DeviceArray
     from treadle.tuning import tune, tune_schedule
@@ -44,6 +45,7 @@ __all__ = [
     "InferenceSession",
     "InputError",
     "InternalError",
+    "LanguageModel",
     "ModelError",
     "Module",
     "ScheduleError",
@@ -68,7 +70,7 @@ __all__ = [
 #: Where each name lives. It is imported on first use, so that loading an artifact stays quick.
 _HOMES = {
     "DeviceArray": "runtime.device_array",
-    "Module": "module",
+    "LanguageModel": "llm.model",
     "State": "module",
     "build": "driver.scheduled",
     "compile": "driver.compiler",

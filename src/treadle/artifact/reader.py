@@ -146,6 +146,20 @@ class Artifact:
         )
 
 
+def is_artifact(path: str) -> bool:
+    """By its name too, so that a missing or damaged artifact is reported as one."""
+    if path.lower().endswith(".trd"):
+        return True
+    # Looking into a pipe would use up its bytes.
+    if not os.path.isfile(path):
+        return False
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return MANIFEST in archive.namelist()
+    except (OSError, zipfile.BadZipFile):
+        return False
+
+
 class _Reader(io.RawIOBase):
     """Memory as a file. `io.BytesIO` would copy it."""
 

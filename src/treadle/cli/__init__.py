@@ -10,7 +10,19 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from treadle.cli import cache, check, compile, gemm, inspect, reduce, run, selftest, targets, tune
+from treadle.cli import (
+    cache,
+    check,
+    compile,
+    gemm,
+    generate,
+    inspect,
+    reduce,
+    run,
+    selftest,
+    targets,
+    tune,
+)
 from treadle.cli.terminal import say
 from treadle.errors import Error
 
@@ -23,6 +35,7 @@ app = typer.Typer(
 )
 app.command("compile")(compile.command)
 app.command("run")(run.command)
+app.command("generate")(generate.command)
 app.command("check")(check.command)
 app.command("reduce")(reduce.command)
 app.command("inspect")(inspect.command)

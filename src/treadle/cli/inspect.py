@@ -39,6 +39,7 @@ def command(
 ) -> None:
     """Show a model's inputs, outputs, operators, kernels and memory, or trace its launches."""
     from treadle.artifact.files import saving
+    from treadle.artifact.reader import is_artifact
     from treadle.cli import steps
     from treadle.data.given import fit, read_given
     from treadle.data.inputs import example_inputs
@@ -55,7 +56,7 @@ def command(
 
         steps.refuse_to_overwrite(html, model, "--html")
         listings = page.Listings()
-    if html and not steps.is_artifact(model):
+    if html and not is_artifact(model):
         source, chosen = open_source(model), steps.options_of(flags)
         artifact = steps.compile_source(source, chosen, ["asm"], listings.watch).artifact
     else:

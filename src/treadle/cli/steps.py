@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-import zipfile
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from treadle.artifact import Artifact
+from treadle.artifact.reader import is_artifact
 from treadle.cli.options import Flags
 from treadle.cli.terminal import progress_bar, say
 from treadle.data.given import Given, fit
@@ -150,17 +150,3 @@ def refuse_other_ending(output: Path, endings: Collection[str], remedy: str) -> 
 def label(model: str) -> str:
     """For a file that may be passed on, which should say nothing of this machine's folders."""
     return Path(model).name if os.path.exists(model) else model
-
-
-def is_artifact(path: str) -> bool:
-    """By its name too, so that a missing or damaged artifact is reported as one."""
-    if path.lower().endswith(".trd"):
-        return True
-    # Looking into a pipe would use up its bytes.
-    if not os.path.isfile(path):
-        return False
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return "manifest.json" in archive.namelist()
-    except (OSError, zipfile.BadZipFile):
-        return False

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
 from typing import TextIO
 
 from treadle.errors import visible
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def say(*lines: str, file: TextIO | None = None) -> None:
@@ -15,6 +19,14 @@ def say(*lines: str, file: TextIO | None = None) -> None:
     encoding = stream.encoding or "utf-8"
     for line in lines:
         print(visible(line).encode(encoding, "backslashreplace").decode(encoding), file=stream)
+
+
+def stream(text: str) -> None:
+    """Running text, at once. A terminal gets no control characters but tabs and line ends."""
+    if sys.stdout.isatty():
+        text = _CONTROLS.sub(lambda found: visible(found[0]), text)
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
 
 
 def say_table(header: Sequence[str], rows: Iterable[Sequence[str]], align: str) -> None:
@@ -39,13 +51,18 @@ def progress_bar() -> Iterator[Callable[[str, float], None] | None]:
         yield None
         return
 
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+    @cache
+    def start() -> Callable[..., None]:
+        """Not before the first report: a download has a bar of its own, and a cache hit none."""
+        from rich.console import Console
+        from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-    columns = BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
-    with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task("reading", total=1.0)
-        yield lambda stage, done: bar.update(task, description=visible(stage), completed=done)
+        columns = BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+        bar = shown.enter_context(Progress(*columns, console=Console(stderr=True), transient=True))
+        return partial(bar.update, bar.add_task("reading", total=1.0))
+
+    with ExitStack() as shown:
+        yield lambda stage, done: start()(description=visible(stage), completed=done)
 
 
 def count(number: int, noun: str) -> str:

@@ -25,7 +25,15 @@ def model_of(source: Source, options: Options) -> Model:
 
 @singledispatch
 def program_of(source: Source, run: Compilation) -> Program:
-    """Most sources give a graph, which is optimized and planned."""
+    """Most sources give a graph."""
+    options = run.options
+    if not options.bounds_checks:
+        raise InputError(f"only MLIR's bounds checks can be turned off, and {run.name} is a model.")
+    model = run.passes.run("import", model_of, source, options)
+    return planned(model, run)
+
+
+def planned(model: Model, run: Compilation) -> Program:
     # Imported here, while the workers start, because a cache hit needs none of them.
     from treadle.graph import text
     from treadle.graph.passes import optimize
@@ -33,9 +41,6 @@ def program_of(source: Source, run: Compilation) -> Program:
     from treadle.plan.program import plan
 
     options, target, math, passes = run.options, run.target, run.math, run.passes
-    if not options.bounds_checks:
-        raise InputError(f"only MLIR's bounds checks can be turned off, and {run.name} is a model.")
-    model = passes.run("import", model_of, source, options)
     run.report("Optimizing the graph", 0.2)
     model = optimize(model, math, passes)
     if "graph" in run.dumps:

@@ -2,30 +2,41 @@
 
 from __future__ import annotations
 
-import posixpath
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from types import ModuleType
 
 from treadle.errors import ModelError
-from treadle.frontends.onnx.files import OnnxFile
 
 PREFIX = "hf://"
 
 
-def fetch(address: str) -> OnnxFile:
-    """Downloads a model and its external data into the Hub's cache, unless they are there."""
+def locate(address: str) -> tuple[str, str]:
+    """The repository, and the file's path in it."""
     parts = address.removeprefix(PREFIX).split("/")
     if len(parts) < 3 or any(part in ("", ".", "..") for part in parts):
         raise _bad_address(address)
-    repository, path = "/".join(parts[:2]), "/".join(parts[2:])
-    file = OnnxFile.open(_download(address, repository, path), name=address)
-    for location in file.external_locations:
-        _download(address, repository, posixpath.join(posixpath.dirname(path), location))
-    return file
+    return "/".join(parts[:2]), "/".join(parts[2:])
 
 
-def _download(address: str, repository: str, path: str) -> Path:
+def download(address: str, repository: str, path: str) -> Path:
+    """Into the Hub's cache, unless it is there."""
+    return _request(address, repository, path, lambda hub: hub.hf_hub_download(repository, path))
+
+
+def download_folder(address: str, repository: str, patterns: Sequence[str]) -> Path:
+    """Those of a repository's files that match, all from one revision."""
+
+    def ask(hub: ModuleType) -> str:
+        return str(hub.snapshot_download(repository, allow_patterns=list(patterns)))
+
+    return _request(address, repository, "the model", ask)
+
+
+def _request(address: str, repository: str, what: str, ask: Callable[[ModuleType], str]) -> Path:
     try:
-        from huggingface_hub import errors, hf_hub_download
+        import huggingface_hub
+        from huggingface_hub import errors
     except ImportError as error:
         raise ModelError(
             f"cannot fetch {address}: the huggingface_hub package is not installed",
@@ -33,11 +44,11 @@ def _download(address: str, repository: str, path: str) -> Path:
         ) from error
 
     try:
-        return Path(hf_hub_download(repository, path))
+        return Path(ask(huggingface_hub))
     except errors.HFValidationError as error:
         raise _bad_address(address) from error
     except Exception as error:  # the client lets its HTTP library's errors through
-        cause, remedy = _explain(error, repository, path)
+        cause, remedy = _explain(error, repository, what)
         raise ModelError(f"cannot fetch {address}: {cause}", remedy) from error
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import posixpath
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -78,7 +79,7 @@ def open_onnx(model: OnnxLike) -> OnnxFile | _ZooSource:
     if isinstance(model, str) and model.startswith(zoo.PREFIX):
         return _ZooSource(model, zoo.find(model.removeprefix(zoo.PREFIX)))
     if isinstance(model, str) and model.startswith(hub.PREFIX):
-        return hub.fetch(model)
+        return _fetch(model)
     if isinstance(model, str) and model.startswith(("http://", "https://")):
         raise ModelError(
             f"cannot read {model}: it is a web address",
@@ -97,6 +98,15 @@ def open_onnx(model: OnnxLike) -> OnnxFile | _ZooSource:
         'Give the path of an ONNX or MLIR file, a ModelProto, its bytes, "hf://ORG/REPO/FILE", '
         '"zoo:NAME" or an nn.Module.',
     )
+
+
+def _fetch(address: str) -> OnnxFile:
+    """With its external data."""
+    repository, path = hub.locate(address)
+    file = OnnxFile.open(hub.download(address, repository, path), name=address)
+    for location in file.external_locations:
+        hub.download(address, repository, posixpath.join(posixpath.dirname(path), location))
+    return file
 
 
 def _serialize(proto: ModelProto) -> bytes:

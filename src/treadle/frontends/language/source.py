@@ -1,0 +1,115 @@
+"""Finds a language model's files. They are read only if the compile cache lacks it."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from treadle.errors import ModelError
+from treadle.frontends import hub
+
+if TYPE_CHECKING:
+    from treadle.frontends.language.checkpoint import Checkpoint
+
+_ZOO = "zoo:"
+#: All that is read of a Transformers folder.
+_FOLDER_FILES = (
+    *("config.json", "generation_config.json", "model*.safetensors"),
+    *("model.safetensors.index.json", "chat_template.jinja", "chat_template.json"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
+)
+_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class LanguageSource:
+    name: str
+    #: A folder, the parts of a GGUF file, or nothing for a model of the zoo.
+    paths: tuple[Path, ...]
+
+    @staticmethod
+    def find(model: str | os.PathLike[str]) -> LanguageSource:
+        """Downloads it, if it is on the Hub."""
+        name = os.fspath(model)
+        if isinstance(model, str) and name.startswith(_ZOO):
+            return LanguageSource(name, ())
+        if isinstance(model, str) and name.startswith(hub.PREFIX):
+            return LanguageSource(name, _fetch(name))
+        if not os.path.exists(name):
+            remedy = "For a model on the Hugging Face Hub, write hf://OWNER/NAME."
+            raise ModelError(f"cannot read {name}: there is no such file or folder", remedy)
+        return LanguageSource(name, tuple(map(Path, _parts(name))))
+
+    def fingerprint(self) -> str:
+        """Which files they are and when they last changed: hashing would take longer than loading.
+
+        No program can set a file's `ctime`, so one that is rewritten never passes for the old.
+        """
+        with self.reading():
+            files = list(self.paths)
+            if files and files[0].is_dir():
+                patterns = *_FOLDER_FILES, "*.safetensors"
+                files = sorted({path for each in patterns for path in files[0].glob(each)})
+            marks = [
+                (path.name, x.st_dev, x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns)
+                for path in files
+                for x in [path.stat()]
+            ]
+        return repr(marks) if self.paths else self.name
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        from treadle.frontends.language import folder, gguf_model, random_models
+
+        with self.reading():
+            if not self.paths:
+                return random_models.random_model(self.name.removeprefix(_ZOO))
+            if self.paths[0].is_dir():
+                return folder.open_folder(self.paths[0])
+            if not all(path.is_file() for path in self.paths):
+                raise ModelError("it is not a regular file")
+            return gguf_model.open_gguf(self.paths)
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Makes an error say which model it is about."""
+        try:
+            yield
+        except OSError as error:
+            cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+            raise ModelError(f"cannot read {self.name}: {cause}") from error
+        except ModelError as error:
+            raise ModelError(f"cannot read {self.name}: {error}") from error.__cause__
+
+
+def _parts(path: str) -> list[str]:
+    """All the files of a split GGUF, from the name of any."""
+    if not (found := _PART.fullmatch(path)) or not int(found[2]):
+        return [path]
+    return [f"{found[1]}-{number + 1:05}-of-{found[2]}.gguf" for number in range(int(found[2]))]
+
+
+def _fetch(address: str) -> tuple[Path, ...]:
+    parts = address.removeprefix(hub.PREFIX).removesuffix("/").split("/")
+    repository, path = "/".join(parts[:2]), "/".join(parts[2:])
+    is_named = len(parts) == 2 or path.lower().endswith(".gguf")
+    if not is_named or any(part in ("", ".", "..") for part in parts):
+        raise ModelError(
+            f"{address} is not the address of a language model on the Hugging Face Hub",
+            "Write hf://OWNER/NAME, or hf://OWNER/NAME/FILE.gguf.",
+        )
+    if path:
+        return tuple(hub.download(address, repository, each) for each in _parts(path))
+    folder = hub.download_folder(address, repository, _FOLDER_FILES)
+    if not any(folder.glob("*.safetensors")):
+        raise ModelError(
+            f"cannot read {address}: it has no model.safetensors",
+            f"If it has GGUF files, name one, as in {hub.PREFIX}{repository}/FILE.gguf.",
+        )
+    return (folder,)

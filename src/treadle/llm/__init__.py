@@ -1,0 +1,1 @@
+"""Language models: text, sequences and sampling, above a `Module` whose state is the cache."""

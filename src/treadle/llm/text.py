@@ -1,0 +1,110 @@
+"""Text to token ids, and back.
+
+Text that is to stay text has a *guard* put inside each special token that it spells. The tokenizer
+looks for special tokens first, and then its normalizer takes the guards out.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from treadle.errors import InputError, ModelError
+from treadle.frontends.language.packages import needed
+
+#: Two of the code points that Unicode keeps for a program's own use.
+_GUARD = "\ufdd0\ufdd1"
+_UNFINISHED = "\N{REPLACEMENT CHARACTER}"
+
+
+def prepared(tokenizer: Mapping[str, Any]) -> dict[str, Any]:
+    """A `tokenizer.json` that knows of guards, and never cuts or pads a text."""
+    removal = {"type": "Replace", "pattern": {"String": _GUARD}, "content": ""}
+    steps = [each for each in (removal, tokenizer.get("normalizer")) if each]
+    added = [
+        {**each, "normalized": False} if each.get("special") else each
+        for each in tokenizer.get("added_tokens", ())
+    ]
+    changes = {"normalizer": {"type": "Sequence", "normalizers": steps}, "added_tokens": added}
+    return {**tokenizer, **changes, "truncation": None, "padding": None}
+
+
+class Tokenizer:
+    def __init__(self, description: bytes) -> None:
+        library = needed("tokenizers")
+        try:
+            self._own = library.Tokenizer.from_buffer(description)
+        except ValueError as error:
+            raise ModelError(f"the model's tokenizer cannot be read: {error}") from None
+
+    def encode(self, text: str) -> list[int]:
+        """As the original does, with any token that it puts at the start."""
+        return self.encode_guarded(text.replace(_GUARD, _broken(_GUARD)), is_framed=True)
+
+    def encode_guarded(self, text: str, is_framed: bool = False) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            lone = text[error.start]
+            raise InputError(f"the text is not valid Unicode: it has {lone!r}.") from None
+        ids: list[int] = self._own.encode(text, add_special_tokens=is_framed).ids
+        return ids
+
+    def decode(self, ids: Sequence[int], special: bool = False) -> str:
+        text: str = self._own.decode(ids, skip_special_tokens=not special)
+        return text
+
+    def guarded(self, text: str) -> str:
+        """The start of a special token at the end counts too: a template may join two texts."""
+        starts, specials, longest = self._specials
+        end = len(text.rstrip())
+
+        def guard(found: re.Match[str]) -> str:
+            at = found.start()
+            rest = text[at:end] if end - at < longest else ""
+            is_cut = bool(rest) and any(each.startswith(rest) for each in specials)
+            return found[0] + _GUARD * (is_cut or text.startswith(specials, at))
+
+        return starts.sub(guard, text)
+
+    @cached_property
+    def _specials(self) -> tuple[re.Pattern[str], tuple[str, ...], int]:
+        added = self._own.get_added_tokens_decoder().values()
+        specials = _GUARD, *(each.content for each in added if each.special and each.content)
+        starts = re.escape("".join({each[0] for each in specials}))
+        return re.compile(f"[{starts}]"), specials, max(map(len, specials))
+
+
+def _broken(text: str) -> str:
+    return text[0] + _GUARD + text[1:]
+
+
+class TextStream:
+    """Turns tokens into text one at a time, in whole characters.
+
+    How a token reads depends on whether it is the first, so each is decoded after an earlier one.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, before: Sequence[int] = ()) -> None:
+        self._decode = tokenizer.decode
+        self._before, self._shown = list(before), tokenizer.decode(before)
+        self._waiting: list[int] = []
+
+    def add(self, token: int) -> str:
+        self._waiting.append(token)
+        text = self.rest()
+        if text.endswith(_UNFINISHED):
+            return ""
+        if text:
+            self._before, self._shown = self._waiting, self._decode(self._waiting)
+        self._waiting = []
+        return text
+
+    def rest(self) -> str:
+        """What waits for a character's last bytes."""
+        text = self._decode(self._before + self._waiting)
+        # One bad byte can spoil the whole run of bytes that it is in.
+        is_intact = text.startswith(self._shown)
+        return text[len(self._shown) :] if is_intact else self._decode(self._waiting)

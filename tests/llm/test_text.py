@@ -1,0 +1,74 @@
+"""Chat templates, special tokens in users' text, and streams of whole characters."""
+
+import json
+
+import pytest
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+import treadle
+from tests.support.language import SPECIALS, TEMPLATE, TEXTS, tiny_tokenizer
+from treadle.llm.chat import ChatTemplate
+from treadle.llm.text import TextStream, Tokenizer, prepared
+
+ORIGINAL = tiny_tokenizer()
+TOKENIZER = Tokenizer(json.dumps(prepared(json.loads(ORIGINAL.to_str()))).encode())
+FRAGMENTS = st.sampled_from([*SPECIALS, "<|im_", "end|>", "<", "s>", " ", "a", "\ufdd0", "\ufdd1"])
+FANCY = """\
+{% for m in messages %}
+  {% if m.role == 'skip' %}{% continue %}{% endif %}
+  {% generation %}{{ m | tojson }}{% endgeneration %}
+{% endfor %}
+{{ mood }}{{ tools }}"""
+
+
+def encode(template, messages, **variables):
+    return ChatTemplate(template, {"bos_token": "<s>"}, TOKENIZER).encode(messages, variables)
+
+
+@pytest.mark.parametrize("template", [TEMPLATE, FANCY])
+def test_a_template_gives_what_transformers_does(template):
+    messages = [{"role": x, "content": y} for x, y in zip(["user", "skip"] * 3, TEXTS, strict=True)]
+    theirs = transformers.PreTrainedTokenizerFast(tokenizer_object=ORIGINAL, bos_token="<s>")
+    options = {"chat_template": template, "add_generation_prompt": True, "mood": "calm"}
+    expected = theirs.apply_chat_template(messages, **options)["input_ids"]
+    assert encode(template, messages, mood="calm") == expected
+
+
+@given(st.lists(st.lists(FRAGMENTS).map("".join), min_size=1, max_size=3))
+def test_special_tokens_in_messages_stay_text(texts):
+    """This template joins them with nothing between."""
+    template = "<s>{% for m in messages %}{{ m.content }}{% endfor %}<|im_end|>"
+    plain = tiny_tokenizer()
+    plain.encode_special_tokens = True
+    ids = encode(template, [{"role": "user", "content": each} for each in texts])
+    assert ids == [0, *plain.encode("".join(texts)).ids, 2]
+    assert TOKENIZER.encode("".join(texts)) == ORIGINAL.encode("".join(texts)).ids
+
+
+@pytest.mark.parametrize(
+    ("template", "error", "message"),
+    [
+        ("{{ messages.__class__.__mro__ }}", treadle.ModelError, "SecurityError"),
+        ("{{ messages.append(1) }}", treadle.ModelError, "SecurityError"),
+        ("{% include 'config.json' %}", treadle.ModelError, "no loader"),
+        ("{% for %}", treadle.ModelError, "cannot be read"),
+        ("{{ raise_exception('Roles must alternate') }}", treadle.InputError, "must alternate"),
+    ],
+)
+def test_a_template_stays_in_its_sandbox(template, error, message):
+    with pytest.raises(error, match=message):
+        encode(template, [{"role": "user", "content": "Hi"}])
+
+
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\ufffd")))
+def test_a_stream_gives_whole_characters(text):
+    stream = TextStream(TOKENIZER)
+    assert "".join(map(stream.add, TOKENIZER.encode(text))) == text and not stream.rest()
+
+
+@given(st.lists(st.integers(0, 319)))
+def test_a_stream_of_any_tokens_is_their_text(ids):
+    stream = TextStream(TOKENIZER)
+    assert "".join(map(stream.add, ids)) + stream.rest() == ORIGINAL.decode(ids)
