@@ -1,7 +1,8 @@
 """Each test runs the compiled graph too, so a fusion that is wrong cannot pass."""
 
-from tests.support.graphs import check, weights
+from tests.support.graphs import artifact_of, check, model_of, weights
 from treadle.graph import ops
+from treadle.ir.dtypes import DType
 
 SQUARE = (32, 32)
 
@@ -20,6 +21,15 @@ def test_an_epilogue_has_several_outputs():
 
 def test_a_sum_of_two_products_joins_the_later():
     assert check(lambda x: ops.add(dense(x), dense(x, seed=2)), SQUARE) == ["matmul"] * 2
+
+
+def test_halves_that_a_later_kernel_widens_are_stored_as_halves():
+    def graph(x):
+        first = ops.cast(dense(x), DType.f16)
+        return ops.add(ops.cast(first, DType.f32), dense(x, seed=2))
+
+    assert check(graph, SQUARE, tolerance=1e-3) == ["matmul"] * 2
+    assert artifact_of(model_of(graph, SQUARE)).manifest.sites[0].result.startswith("f16")
 
 
 def test_a_node_that_needs_two_elements_of_a_result_is_not_its_epilogue():

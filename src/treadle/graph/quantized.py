@@ -77,8 +77,10 @@ class WeightRange:
 
 
 def is_byte_product(node: Node) -> bool:
-    """Whether `narrow_products` made the node. No other product mixes dtypes."""
-    return isinstance(node.op, MatMul | Conv) and node.inputs[1].dtype is not node.outputs[0].dtype
+    """Whether `narrow_products` made the node. No other product of integers mixes dtypes."""
+    if not isinstance(node.op, MatMul | Conv):
+        return False
+    return node.inputs[1].dtype is not node.outputs[0].dtype and node.outputs[0].dtype.is_integer
 
 
 def weight_range(node: Node) -> WeightRange | None:

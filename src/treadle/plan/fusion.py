@@ -62,6 +62,7 @@ class _Fusion:
 
     def steps(self, epilogues: bool) -> list[Group | Node]:
         self._grow_epilogues(epilogues)
+        self._widen_where_read()
         self._store_shared_values()
         self._store_large_expressions()
         self._store_costly_views()
@@ -131,6 +132,18 @@ class _Fusion:
             return False
         size = result.shape[self.minor[result]]
         return size % x.shape[self.minor[x]] == 0 or size % self.lanes == 0
+
+    def _widen_where_read(self) -> None:
+        """Halves that one later kernel takes as f32 are stored as they are, in half the bytes."""
+        for epilogue in self.epilogues.values():
+            for node in [each for each in epilogue if isinstance(each.op, g.Cast)]:
+                (x,), (result,) = node.inputs, node.outputs
+                is_widening = x.dtype.is_float and x.dtype.size == 2 < result.dtype.size
+                if is_widening and result not in self.stored and len(self.readers[result]) == 1:
+                    (reader,) = self.readers[result]
+                    if isinstance(reader.op, g.Elementwise) and reader not in epilogue:
+                        epilogue.remove(node)
+                        del self.place[result]
 
     def _store_shared_values(self) -> None:
         """From the last node to the first, so that each knows the kernels that will read it."""

@@ -13,6 +13,7 @@ from treadle.graph.evaluator import evaluate
 from treadle.graph.folding import constant
 from treadle.ir.dtypes import DType
 from treadle.kernels.choices import Tuning
+from treadle.targets import ptx
 
 F16, BF16 = DType.f16, DType.bf16
 TOLERANCE = {F16: 2e-3, BF16: 1.6e-2}
@@ -158,3 +159,12 @@ def test_blocks_that_are_masked_are_skipped():
 
     everything = np.ones((1, 1, 256, 256), bool)
     assert flops(np.tril(everything)) < 0.7 * flops(everything)
+
+
+@pytest.mark.simulator
+def test_the_simulator_shows_a_copy_that_is_not_awaited(monkeypatch):
+    name_of = ptx.name_of
+    monkeypatch.setattr(ptx, "name_of", lambda key, *n: name_of(key, *[each + 1 for each in n]))
+    inputs = {"x0": halves(16, 64), "x1": halves(16, 16)}
+    (run,) = runners(artifact_of(model_of(dense, *inputs.values()), "sm_80"))
+    assert np.isnan(run(inputs)["y0"]).all()

@@ -10,7 +10,7 @@ from treadle.codegen.llvm.syntax import Value
 from treadle.codegen.objects import LlvmText
 from treadle.errors import SimulationError, whence
 from treadle.ir.device import TABLE, DeviceKernel
-from treadle.sim.gpu import ptx, races, scheduler
+from treadle.sim.gpu import copies, ptx, races, scheduler
 from treadle.sim.gpu.batches import Batch, gather_batches
 from treadle.sim.gpu.matrix import MatrixWriter
 from treadle.sim.gpu.records import Cause, Core, Region, Scope, Tally, Thread
@@ -212,6 +212,8 @@ class _KernelRewriter(Rewriter):
                 self._exchange(instruction, value, lane.text)
             case "llvm.nvvm.shfl.sync.idx.i32", [Value(text="-1"), value, lane, Value(text="31")]:
                 self._exchange(instruction, value, lane.text)
+            case name, _ if copies.is_of_copies(name):
+                copies.write_call(out, call)
             case "ptx.load_rows" | "ptx.load_columns", _:
                 ptx.load_matrices(
                     out, _THREAD, self._site("a load of matrices", source), call, result

@@ -1,7 +1,8 @@
 """What NVIDIA's copies, `ldmatrix` and `wgmma` mean, restated from the PTX ISA.
 
-Each becomes plain loads and stores where it can, so that it is checked as they are. What a GPU does
-asynchronously is here done at once, so a wait that is missing goes unnoticed.
+Each becomes plain loads and stores where it can, so that it is checked as they are. A thread's copy
+leaves NaN behind until it is awaited. Bulk copies and products happen at once, so a missing wait
+for one of those goes unnoticed.
 """
 
 from __future__ import annotations
@@ -9,23 +10,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from treadle.codegen.llvm.syntax import Value, global_name
-from treadle.sim.gpu import scheduler
+from treadle.sim.gpu import copies, scheduler
 from treadle.sim.gpu.records import Thread
 from treadle.sim.llvm.text import Call, Function, Instruction, lanes_of, read_call
 from treadle.sim.llvm.writer import Writer
 
-ZEROS = "%zeros"
+_ZEROS = "%zeros"
 _PIECE = "<8 x i16>"
 #: They only order, hasten or await what has here been done already.
-_WAITS = (
-    "commit_copies",
-    "await_copies",
-    "await_inputs",
-    "new_flag",
-    "await_flag",
-    "publish",
-    "prefetch",
-)
+_WAITS = "await_inputs", "new_flag", "await_flag", "publish"
 
 
 def spell_out(function: Function) -> None:
@@ -35,7 +28,7 @@ def spell_out(function: Function) -> None:
         instructions, block[:] = list(block), []
         for each in instructions:
             if each.opcode == "call" and '@"ptx.' in each.rest:
-                has_copies |= '"ptx.copy"' in each.rest
+                has_copies |= copies.is_of_copies(read_call(each.rest).callee)
                 stem = f"%ptx.{label}.{len(block)}"
                 for result, text in _spelled(each, read_call(each.rest), stem):
                     block.append(Instruction(result, *text.split(" ", 1), each.source))
@@ -43,8 +36,9 @@ def spell_out(function: Function) -> None:
                 block.append(each)
     if has_copies:
         next(iter(function.blocks.values()))[:0] = (
-            Instruction(ZEROS, "alloca", "[16 x i8], align 16"),
-            Instruction("", "store", f"{_PIECE} zeroinitializer, ptr {ZEROS}, align 16"),
+            Instruction(_ZEROS, "alloca", "[16 x i8], align 16"),
+            Instruction("", "store", f"{_PIECE} zeroinitializer, ptr {_ZEROS}, align 16"),
+            *copies.NEW_RING,
         )
 
 
@@ -53,9 +47,10 @@ def _spelled(instruction: Instruction, call: Call, stem: str) -> Iterator[tuple[
     match key, call.arguments:
         case "copy", [destination, source, size]:
             yield f"{stem}.reads", f"icmp ne {size}, 0"
-            yield f"{stem}.from", f"select i1 {stem}.reads, {source}, ptr {ZEROS}"
+            yield f"{stem}.from", f"select i1 {stem}.reads, {source}, ptr {_ZEROS}"
             yield stem, f"load {_PIECE}, ptr {stem}.from, align 16"
-            yield "", f"store {_PIECE} {stem}, {destination}, align 16"
+            yield "", f"store {_PIECE} splat (i16 -1), {destination}, align 16"
+            yield "", f'call void @"ptx.copy"({destination}, {_PIECE} {stem})'
         case "load_rows" | "load_columns", [row]:
             yield stem, f"load {_PIECE}, {row}, align 16"
             yield result, f"call {call.returns} {global_name(call.callee)}({_PIECE} {stem})"
