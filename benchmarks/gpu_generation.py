@@ -11,12 +11,12 @@ import sys
 import time
 
 import numpy as np
-from treadle.frontends.language.decoder import decoder_model
-from treadle.frontends.language.source import LanguageSource
 
 import treadle
 from benchmarks.gpu import burst
 from benchmarks.report import Table, milliseconds
+from treadle.frontends.language.decoder import decoder_model
+from treadle.frontends.language.source import LanguageSource
 from treadle.graph.evaluator import evaluate
 from treadle.graph.nodes import Constant, Packed
 from treadle.plan.sizes import bytes_of
