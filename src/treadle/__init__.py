@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from treadle import gemm, onnx_backend, te, tir, zoo
     from treadle.driver.compiler import compile
     from treadle.driver.scheduled import build, lower
+    from treadle.integrations.io_binding import IOBinding, OrtValue
     from treadle.integrations.session import (
         ExecutionMode,
         GraphOptimizationLevel,
@@ -42,12 +43,14 @@ __all__ = [
     "Error",
     "ExecutionMode",
     "GraphOptimizationLevel",
+    "IOBinding",
     "InferenceSession",
     "InputError",
     "InternalError",
     "LanguageModel",
     "ModelError",
     "Module",
+    "OrtValue",
     "ScheduleError",
     "SessionOptions",
     "SimulationError",
@@ -70,7 +73,9 @@ __all__ = [
 #: Where each name lives. It is imported on first use, so that loading an artifact stays quick.
 _HOMES = {
     "DeviceArray": "runtime.device_array",
+    "IOBinding": "integrations.io_binding",
     "LanguageModel": "llm.model",
+    "OrtValue": "integrations.io_binding",
     "State": "module",
     "build": "driver.scheduled",
     "compile": "driver.compiler",

@@ -11,6 +11,7 @@ import itertools
 import threading
 from collections import Counter
 from ctypes import c_int, c_uint, c_void_p
+from dataclasses import replace
 from typing import NamedTuple
 
 from tests.support.driver_library import NAME_OFFSET, build_library, signature_of
@@ -75,16 +76,21 @@ class StandIn:
         self._homes, self._limits, self._defaults, self._streams = {}, {}, {}, []
         self._thread, self._lock = threading.local(), threading.RLock()
         self._handles = itertools.count(1 << 50, 16)
+        self._served, self._signatures = {}, {}
         self.serve(kernels)
         self._handler = _HANDLER(self._handle)
         slot = c_void_p.in_dll(ctypes.CDLL(str(path)), "handler")
         slot.value = ctypes.cast(self._handler, c_void_p).value
 
     def serve(self, kernels):
-        """These are the kernels that may be loaded."""
-        self.kernels = kernels
-        self.simulator.load(kernels)
-        self._signatures = {k.name: signature_of(k.code, self.vendor) for k in kernels}
+        """These kernels may be loaded too. Each gets a name of its own in the simulator."""
+        new = [each for each in kernels if each.code not in self._served]
+        for kernel in new:
+            name = f"{kernel.name}_{len(self._served)}"
+            text = kernel.llvm_ir.replace(f"@{kernel.name}(", f"@{name}(")
+            self._served[kernel.code] = kernel.name, replace(kernel, name=name, llvm_ir=text)
+            self._signatures[name] = signature_of(kernel.code, self.vendor)
+        self.simulator.load([self._served[each.code][1] for each in new])
 
     @property
     def current(self):
@@ -225,11 +231,11 @@ class StandIn:
             length = _word(image + 0x28).value + 64 * _word(image + 0x3C, ctypes.c_uint16).value
         code = ctypes.string_at(image, length if self.vendor == "amd" else -1)
         _word(result).value = handle = self.calls["load"] << 40
-        [self.modules[handle]] = [kernel for kernel in self.kernels if kernel.code == code]
+        self.modules[handle] = self._served[code][1]
         self._homes[handle + 1] = self._here
 
     def function(self, result, module, name):
-        assert ctypes.string_at(name).decode() == self.modules[module].name
+        assert ctypes.string_at(name).decode() == self._served[self.modules[module].code][0]
         _word(result).value = module + 1
 
     def set_attribute(self, function, attribute, value):

@@ -15,6 +15,7 @@ import numpy as np
 from treadle.driver.compiler import compile
 from treadle.errors import Error, InputError, InternalError, ModelError
 from treadle.frontends.source import OnnxLike, open_onnx
+from treadle.integrations.io_binding import IOBinding, OrtValue, run_in_place, type_name
 from treadle.ir.dtypes import Array
 from treadle.module import Module
 from treadle.targets import installed
@@ -146,15 +147,26 @@ class InferenceSession:
             if not isinstance(input_feed, Mapping) or list not in map(type, input_feed.values()):
                 raise
             return self.run(output_names, {n: self._converted(n, x) for n, x in input_feed.items()})
-        if not output_names:
-            return [*outputs.values()]
-        try:
-            return [outputs[name] for name in output_names]
-        except KeyError as error:
-            raise InputError(
-                f"the model has no output {error.args[0]!r}. Give a list of names from "
-                f"{list(outputs)}, or None for all."
-            ) from None
+        return _named(outputs, output_names)
+
+    def io_binding(self) -> IOBinding:
+        """Says where the tensors of `run_with_iobinding` are, so that they can stay on a GPU."""
+        return IOBinding(self.module)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: object = None) -> None:
+        if iobinding._module is not self.module:
+            raise InputError("the binding is another session's. Use this one's io_binding().")
+        iobinding._run()
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: object = None,
+    ) -> list[OrtValue]:
+        """As `run`. The outputs stay on the session's device."""
+        inputs = {name: value._array for name, value in input_dict_ort_values.items()}
+        return [*map(OrtValue, _named(run_in_place(self.module, inputs, {}), output_names))]
 
     def get_inputs(self) -> list[NodeArg]:
         """The inputs that a run must give."""
@@ -191,14 +203,15 @@ class InferenceSession:
         """The options that the session was made with."""
         return self._options
 
-    def _compile(self, gpus: Sequence[str], threads: int | None) -> tuple[str, Module]:
+    def _compile(self, gpus: Mapping[str, int | None], threads: int | None) -> tuple[str, Module]:
         """A GPU is tried at once: its driver may refuse the code, or lack room for the weights."""
         build = functools.partial(
             compile, self._source, input_shapes=self._fixed_shapes(), threads=threads
         )
-        for provider, following in zip(gpus, [*gpus[1:], _CPU], strict=False):
+        for provider, following in zip(gpus, [*gpus, _CPU][1:], strict=False):
             try:
-                module = build(_GPUS[provider][0])
+                kind, number = _GPUS[provider][0], gpus[provider]
+                module = build(kind, device=None if number is None else f"{kind}:{number}")
                 _ = module.device
                 return provider, module
             except (InputError, InternalError, ModelError):
@@ -213,8 +226,6 @@ class InferenceSession:
         return self._source.proto
 
     def _describe(self, info: ValueInfoProto) -> NodeArg:
-        from onnx import TensorProto
-
         tensor = info.type.tensor_type
         shape = [
             each.dim_value
@@ -222,8 +233,7 @@ class InferenceSession:
             else self._dimensions.get(each.dim_param, each.dim_param or None)
             for each in tensor.shape.dim
         ]
-        element = TensorProto.DataType.Name(tensor.elem_type).lower()
-        return NodeArg(info.name, f"tensor({element})", shape)
+        return NodeArg(info.name, type_name(tensor.elem_type), shape)
 
     def _fixed_shapes(self) -> dict[str, Any]:
         """An input with a dimension that is still open stays as it is."""
@@ -237,14 +247,28 @@ class InferenceSession:
             raise InputError(f"input {name!r} is not an array: {error}") from error
 
 
+def _named(outputs: Mapping[str, Any], output_names: Sequence[str] | None) -> list[Any]:
+    if not output_names:
+        return [*outputs.values()]
+    try:
+        return [outputs[name] for name in output_names]
+    except KeyError as error:
+        raise InputError(
+            f"the model has no output {error.args[0]!r}. Give a list of names from "
+            f"{list(outputs)}, or None for all."
+        ) from None
+
+
 def _is_available(provider: str) -> bool:
     if provider in _GPUS:
         return bool(installed.usable_chips(_GPUS[provider][1]))
     return provider == _CPU
 
 
-def _gpus_before_cpu(providers: Sequence[Any], options: Sequence[Mapping[str, Any]]) -> list[str]:
-    """Those that are available, in the order given."""
+def _gpus_before_cpu(
+    providers: Sequence[Any], options: Sequence[Mapping[str, Any]]
+) -> dict[str, int | None]:
+    """Those that are available, in the order given, each with any `device_id`."""
     if isinstance(providers, str):
         raise InputError(f"providers is a string. Give a list, as in [{providers!r}].")
     available: dict[str, Mapping[str, Any]] = {}
@@ -260,11 +284,6 @@ def _gpus_before_cpu(providers: Sequence[Any], options: Sequence[Mapping[str, An
                 f"Available providers: '{', '.join(get_available_providers())}'",
                 stacklevel=3,
             )
-    gpus = list(itertools.takewhile(_GPUS.__contains__, available))
-    for name in gpus:
-        if number := int(available[name].get("device_id", 0)):
-            raise InputError(
-                f"device_id is {number}, but Treadle runs on the first GPU. "
-                "Choose another with CUDA_VISIBLE_DEVICES or HIP_VISIBLE_DEVICES."
-            )
-    return gpus
+    gpus = itertools.takewhile(_GPUS.__contains__, available)
+    numbers = {name: available[name].get("device_id") for name in gpus}
+    return {name: None if number is None else int(number) for name, number in numbers.items()}

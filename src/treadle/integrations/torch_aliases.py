@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from treadle.errors import InputError
-from treadle.frontends.torch.tensors import to_array
+from treadle.frontends.torch.tensors import outline
 from treadle.runtime.arguments import overlap
 
 
@@ -24,7 +24,7 @@ def check_apart(arguments: Sequence[Any], changed: Sequence[int]) -> None:
         near = [
             n for n, (low, high) in spans.items() if low < end and start < high and n != written
         ]
-        if any(overlap(to_array(arguments[written]), to_array(arguments[n])) for n in near):
+        if any(overlap(outline(arguments[written]), outline(arguments[n])) for n in near):
             raise OverlapError(
                 "the model writes to a tensor that shares memory with another, but PyTorch does "
                 "not know that they do. Make both as views of one tensor, or clone one."

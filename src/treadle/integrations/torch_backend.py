@@ -20,7 +20,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext, tracing
 from torch._inductor import config as inductor
 from torch._subclasses import FakeTensorMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from treadle.driver.compiler import compile
 from treadle.errors import InputError, ModelError
@@ -139,7 +139,8 @@ class _CompiledGraph:
         settings: Mapping[str, Any],
     ) -> None:
         """`frozen` and `changed` are positions of inputs: those to compile in, and to write."""
-        self._aten, self._changed, self._settings = aten, changed, settings
+        self._aten, self._changed, self._gpu = aten, changed, _gpu_of(aten)
+        self._settings = settings if self._gpu is None else _settings_on(self._gpu, settings)
         self._placeholders = aten.graph.find_nodes(op="placeholder")
         computed, self._finish = split(aten.graph, eager)
         self._outputs = {f"output_{n}": node for n, node in enumerate(computed)}
@@ -166,7 +167,8 @@ class _CompiledGraph:
             name: np.int64(arguments[n]) if order is None else borrow(arguments[n], order)
             for name, (n, order) in self._inputs.items()
         }
-        return self._finish(arguments, list(module.run(inputs).values()))
+        stream = None if self._gpu is None else torch.cuda.current_stream(self._gpu).cuda_stream
+        return self._finish(arguments, list(module.run(inputs, stream=stream).values()))
 
     def _module_for(self, weights: Sequence[torch.Tensor]) -> Module:
         key = tuple(map(id, weights))
@@ -194,6 +196,23 @@ class _CompiledGraph:
             "PyTorch's graph", self._aten, inputs, frozen, self._outputs, in_memory_order=True
         )
         return compile(source, **{"threads": torch.get_num_threads(), **self._settings})
+
+
+def _gpu_of(aten: fx.GraphModule) -> int | None:
+    examples = tree_leaves([node.meta.get("val") for node in aten.graph.nodes])
+    numbers = {x.device.index or 0 for x in examples if isinstance(x, torch.Tensor) and x.is_cuda}
+    if len(numbers) > 1:
+        raise ModelError(
+            f"the graph has tensors on the GPUs {sorted(numbers)}, but a module runs on one",
+            "Compile each GPU's part of the model by itself.",
+        )
+    return min(numbers, default=None)
+
+
+def _settings_on(gpu: int, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """PyTorch calls AMD's GPUs "cuda" too."""
+    kind = "rocm" if torch.version.hip else "cuda"
+    return {"target": kind, "device": f"{kind}:{gpu}", **settings}
 
 
 def _forget(graph: weakref.ref[_CompiledGraph], key: tuple[int, ...]) -> None:

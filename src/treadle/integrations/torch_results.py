@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import fx
 from torch.utils._sympy.interp import sympy_interp
@@ -17,6 +18,7 @@ from treadle.frontends.torch.sizes import expression_of
 from treadle.frontends.torch.strided import is_view
 from treadle.frontends.torch.tensors import memory_order, to_tensor
 from treadle.ir.dtypes import Array
+from treadle.runtime.device_array import DeviceArray
 
 #: Strides and an offset.
 Layout: TypeAlias = tuple[tuple[Any, ...], Any]
@@ -86,9 +88,9 @@ class _Finish:
         else:
             array = self.call(operator.getitem, self._arrays, len(self.computed))
             self.computed.append(node)
-            order = memory_order(node.meta["val"])
+            order = memory_order(example := node.meta["val"])
             axes = tuple(map(order.index, range(len(order))))
-            made = self.call(_laid_out, array, axes, self.layout(node.meta["val"]))
+            made = self.call(_laid_out, array, axes, self.layout(example), example.is_cuda)
         self._made[node] = made
         return made
 
@@ -134,9 +136,15 @@ def _is_size(node: fx.Node) -> bool:
     return not is_tensor and "unbacked_bindings" not in node.meta
 
 
-def _laid_out(array: Array, axes: Sequence[int], layout: Layout) -> torch.Tensor:
+def _laid_out(
+    array: Array | DeviceArray, axes: Sequence[int], layout: Layout, is_cuda: bool
+) -> torch.Tensor:
     """Only a tensor with gaps between its elements, which is rare, is copied."""
-    dense, (strides, offset) = to_tensor(array.transpose(axes)), layout
+    if is_cuda:
+        dense = torch.from_dlpack(array).permute(axes)
+    else:
+        dense = to_tensor(np.asarray(array).transpose(axes))
+    strides, offset = layout
     if not offset and dense.stride() == strides:
         return dense
     steps = zip(dense.shape, dense.stride(), strides, strict=True)
@@ -154,7 +162,8 @@ def _in_new_storage(
         reach = sum((size - 1) * step for size, step in zip(x.shape, layout[0], strict=True))
         return int((layout[1] + reach + 1) * x.itemsize if x.numel() else 0)
 
-    storage, copies = torch.UntypedStorage(max(map(end, tensors, layouts))), []
+    size, copies = max(map(end, tensors, layouts)), []
+    storage = torch.UntypedStorage(size, device=tensors[0].device)
     for x, (strides, offset) in zip(tensors, layouts, strict=True):
         copies.append(x.new_empty(0).set_(storage, offset, x.shape, strides))
         distinct = tuple(slice(None if stride else 1) for stride in strides)

@@ -23,11 +23,12 @@ _count_of_writes = operator.attrgetter("_version")
 class WeightWatch:
     """PyTorch counts a tensor's writes, but not those through `.data` or NumPy.
 
-    So the elements themselves are compared too, as far as a call can afford.
+    So the elements themselves are compared too, as far as a call can afford. On a GPU it cannot.
     """
 
     def __init__(self, weights: Sequence[torch.Tensor]) -> None:
-        arrays = [to_array(weight) for weight in weights]
+        arrays = [to_array(weight) for weight in weights if not weight.is_cuda]
+        self._kept = [weight.detach() for weight in weights if weight.is_cuda]
         is_small = sum(array.nbytes for array in arrays) <= WHOLE_BYTES
         # These views also keep the memory, so that its address cannot come to mean another.
         self._views = arrays if is_small else [_sample(array) for array in arrays]

@@ -52,9 +52,11 @@ class DeviceArray:
                 "Free some of its memory."
             )
         lease = Lease(Lender(driver, is_open=False), address, array.nbytes)
-        driver.upload(address, array.ctypes.data, array.nbytes)
-        stream = driver.api.default_stream
-        return DeviceArray(driver, address, array.dtype, array.shape, stream, lease)
+        made = DeviceArray(
+            driver, address, array.dtype, array.shape, driver.api.default_stream, lease
+        )
+        made.fill_from_host(array)
+        return made
 
     @property
     def nbytes(self) -> int:
@@ -70,6 +72,12 @@ class DeviceArray:
         array = np.empty(self.shape, self.dtype)
         self._driver.move("DtoH", array.ctypes.data, self.address, array.nbytes, self.stream)
         return array
+
+    def fill_from_host(self, array: Array) -> None:
+        """Copies in an array of the same dtype and shape, and waits."""
+        assert (array.dtype, array.shape) == (self.dtype, self.shape)
+        array = np.asarray(array, order="C")
+        self._driver.move("HtoD", self.address, array.ctypes.data, self.nbytes, self.stream)
 
     def use_on(self, stream: int) -> None:
         """Makes what that stream does from now on see the elements."""

@@ -108,6 +108,10 @@ class Driver(ABC):
             if waits:
                 self._call("StreamSynchronize", c_void_p(stream))
 
+    def wait(self, stream: int) -> None:
+        with self._current():
+            self._call("StreamSynchronize", c_void_p(stream))
+
     def order(self, first: int, second: int) -> None:
         """Makes the second stream's later work wait for what the first has now."""
         event = c_void_p()

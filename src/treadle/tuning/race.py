@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import os
+import threading
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from treadle.debug.check import TOLERANCES, relative_error
-from treadle.errors import Error
+from treadle.errors import Error, TargetError
 from treadle.ir.dtypes import Array, DType
 from treadle.module import Module, load
 from treadle.runtime.timing import sample, seconds_of
@@ -26,6 +28,8 @@ WHOLE = ""
 _FEWEST_ROUNDS = 5
 #: A candidate is stopped after this many times the default's time, plus these seconds.
 _PATIENCE, _GRACE_SECONDS = 100, 10
+#: After a kernel's fault, a GPU's driver refuses all further work from the process.
+_has_faulted = threading.Event()
 
 
 @dataclass(frozen=True)
@@ -57,15 +61,23 @@ class Times:
 
 def run_race(race: Race) -> Times | str:
     """Gives the times, or what was wrong with the candidate."""
-    entrants = race.default, race.candidate
+    if _has_faulted.is_set():
+        os._exit(1)  # The job then has its second try, in a new worker.
     try:
-        default, candidate = modules = [load(e.artifact, threads=race.threads) for e in entrants]
-        expected: list[Array] = []
-        usual = seconds_of(lambda: expected.extend(_results(default, race.arguments)))
-        with dying_after(int(_PATIENCE * usual) + _GRACE_SECONDS):
-            found = _results(candidate, race.arguments)
+        return _race(race)
     except Error as error:
+        if isinstance(error, TargetError):
+            _has_faulted.set()
         return str(error)
+
+
+def _race(race: Race) -> Times | str:
+    entrants = race.default, race.candidate
+    default, candidate = modules = [load(e.artifact, threads=race.threads) for e in entrants]
+    expected: list[Array] = []
+    usual = seconds_of(lambda: expected.extend(_results(default, race.arguments)))
+    with dying_after(int(_PATIENCE * usual) + _GRACE_SECONDS):
+        found = _results(candidate, race.arguments)
     for ours, theirs in zip(found, expected, strict=True):
         allowed = max(TOLERANCES.get(DType.of(theirs), 0), race.tolerance)
         if (difference := relative_error(ours, theirs)) > allowed:
@@ -105,6 +117,5 @@ def _turn(module: Module, entrant: Entrant, arguments: Arguments) -> dict[str, f
             for name in (WHOLE, entrant.description_of[launch.kernel]):
                 seconds[name] += launch.seconds
         return seconds
-    module(*(copies := _copies(arguments)))
-    names = WHOLE, *entrant.description_of.values()
-    return dict.fromkeys(names, seconds_of(lambda: module(*copies)))
+    timing = module.time_evaluator(module.entry_name, number=1)(*_copies(arguments))
+    return dict.fromkeys((WHOLE, *entrant.description_of.values()), timing.mean)

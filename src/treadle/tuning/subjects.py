@@ -29,7 +29,7 @@ from treadle.kernels.choices import Choices, Tuning
 from treadle.module import resolve_threads
 from treadle.plan.program import describe, plan
 from treadle.schedule.language.schedule import Schedule
-from treadle.targets import MathMode, Target, host, parse_target
+from treadle.targets import MathMode, Target, host, installed, parse_target
 from treadle.tuning.bench import Bench, Subject
 from treadle.tuning.search import Budget, Outcome, Search
 
@@ -76,7 +76,9 @@ def tune(
     def lower(tuning: Tuning) -> Program:
         return plan(graph, machine, mode, precision, tuning=tuning)
 
-    tolerance = TOLERANCES[DType.bf16] if precision == "bf16" else tolerance_of(graph, None) or 0
+    tolerance = tolerance_of(graph, None) or 0
+    if precision in ("f16", "bf16"):
+        tolerance = max(tolerance, TOLERANCES[DType[precision]])
     threads = resolve_threads(threads, machine)
     subject = Subject(lower, arrays, machine, mode, threads, precision, tolerance)
     return _search(subject, records, budget, scheduler, progress)
@@ -165,9 +167,13 @@ def _budget(trials: int | None, seconds: float | None) -> Budget:
 
 def _runnable(name: str) -> Target:
     target = parse_target(name)
-    if not host.can_run(target):
+    if not (
+        target.cpu in installed.usable_chips(target.gpu.vendor)
+        if target.gpu
+        else host.can_run(target)
+    ):
         raise TargetError(
-            f"cannot tune for {target.name}, because candidates are timed on this machine's CPU. "
-            "Tune on a machine of that kind, or compile with the defaults."
+            f"cannot tune for {target.name}, because candidates are timed on this machine, which "
+            "has none. Tune on a machine of that kind, or compile with the defaults."
         )
     return target

@@ -24,27 +24,42 @@ def element_type(dtype: torch.dtype) -> DType:
 
 
 def to_array(tensor: torch.Tensor) -> Array:
-    if not tensor.is_cpu or tensor.layout is not torch.strided:
+    """That of a GPU's tensor is a copy."""
+    if not (tensor.is_cpu or tensor.is_cuda) or tensor.layout is not torch.strided:
         raise InputError(
             f"a tensor is on {tensor.device} with the layout {tensor.layout}, but Treadle takes "
-            "dense tensors on the CPU. Convert the model and its inputs with .cpu() or .to_dense()."
+            "dense tensors on the CPU or a GPU. Convert them with .cpu(), .cuda() or .to_dense()."
         )
-    tensor = tensor.detach().resolve_neg()
+    tensor = tensor.detach().resolve_neg().cpu()
     # NumPy's DLPack has no bfloat16, so that crosses as integers.
     if element_type(tensor.dtype) is DType.bf16:
         return np.from_dlpack(tensor.view(torch.int16)).view(DType.bf16.numpy)
     return np.from_dlpack(tensor)
 
 
-def borrow(tensor: torch.Tensor, order: tuple[int, ...]) -> Array:
+def borrow(tensor: torch.Tensor, order: tuple[int, ...]) -> Array | torch.Tensor:
     """A transposed array that is valid only while the tensor keeps its memory.
 
     A model has hundreds of weights, and DLPack takes ten times as long for each.
     """
+    if tensor.is_cuda and tensor.layout is torch.strided:
+        is_ready = order == tuple(sorted(order)) and tensor.is_contiguous() and not tensor.is_neg()
+        # Only DLPack's C interface takes a parameter as it is.
+        if is_ready and hasattr(tensor, "__dlpack_c_exchange_api__"):
+            return tensor
+        return tensor.detach().resolve_neg().permute(order).contiguous()
     is_plain = tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_neg()
     if not (is_plain and (address := tensor.data_ptr())):
         return to_array(tensor).transpose(order)
     return _array_at(address, tensor.dtype, tensor.shape, tensor.stride(), order)
+
+
+def outline(tensor: torch.Tensor) -> Array:
+    """An array with a tensor's addresses, on any device. Its elements must not be touched."""
+    if tensor.is_cpu or not tensor.numel():
+        return to_array(tensor)
+    order = tuple(range(tensor.ndim))
+    return _array_at(tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), order)
 
 
 @functools.lru_cache(maxsize=4096)

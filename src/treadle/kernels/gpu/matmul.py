@@ -36,7 +36,13 @@ def build_product(frame: Frame, fused: FusedProduct) -> None:
     widths = (of_right, of_left, of_result) if is_turned else (of_left, of_right, of_result)
     sizes = product.batch, product.rows, product.columns, product.depth
     tiling = gemm.choose_tiling(
-        frame.target, dtype, sizes, product.along_depth, widths, may_flush(frame)
+        frame.target,
+        dtype,
+        sizes,
+        product.along_depth,
+        widths,
+        may_flush(frame),
+        frame.machine.choices,
     )
     if fused.weights:
         weights = packed(frame, fused, tiling.tile[0 if is_turned else 1], tiling.depth)

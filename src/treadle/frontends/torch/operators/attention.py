@@ -69,6 +69,41 @@ def flash_attention(
     return [attend(result, q, k, v, attn_mask, dropout_p, is_causal, scale)]
 
 
+@aten("_scaled_dot_product_flash_attention")
+def flash_attention_on_gpu(
+    result: Result,
+    q: Value,
+    k: Value,
+    v: Value,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    return_debug_mask: bool = False,
+    scale: float | None = None,
+) -> list[Value]:
+    """Its causal mask ends at the last key, but PyTorch picks it only for as many as queries."""
+    if is_causal:
+        ops.require(
+            q.shape[-2], "eq", k.shape[-2], "causal flash attention needs as many keys as queries"
+        )
+    return [attend(result, q, k, v, None, dropout_p, is_causal, scale)]
+
+
+@aten("_scaled_dot_product_efficient_attention", "_scaled_dot_product_cudnn_attention")
+def biased_attention_on_gpu(
+    result: Result,
+    q: Value,
+    k: Value,
+    v: Value,
+    attn_bias: Value | None,
+    compute_log_sumexp: bool,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    return_debug_mask: bool = False,
+    scale: float | None = None,
+) -> list[Value]:
+    return [attend(result, q, k, v, attn_bias, dropout_p, is_causal, scale)]
+
+
 def _linear(x: Value, weights: Value, bias: Value) -> Value:
     return ops.add(ops.matmul(x, ops.swap_axes(weights, 0, 1)), bias)
 

@@ -8,6 +8,7 @@ from treadle.ir import index as ix
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index
 from treadle.ir.sizes import Values, roots_of
+from treadle.kernels.choices import Choices
 from treadle.kernels.gpu.gemm.tiling import (
     CROWDED_CHAIN,
     VECTOR_BYTES,
@@ -38,6 +39,7 @@ def choose_tiling(
     along_depth: tuple[bool, bool],
     widths: tuple[int, int, int],
     may_flush: bool = False,
+    choices: Choices | None = None,
 ) -> Tiling:
     """`sizes` are the batch, rows, columns and depth.
 
@@ -47,6 +49,9 @@ def choose_tiling(
     assert gpu
     batch, rows, columns, depth = map(typical, sizes)
     tile = choose_tile(target, dtype, batch, rows, columns, sizes[3])
+    if choices and min(rows, columns) > SKINNY:
+        tiles = [*_large_tiles(dtype, sizes[3]), (64, 64), (32, 32)]
+        tile = choices.pick("tile", tile, [_clipped(each, rows, columns) for each in tiles])
     matrix = instruction_for(gpu, dtype, may_flush) if min(tile) >= 16 else None
     tiling = spread(tile, THREADS, matrix, dtype)
     # A step takes a whole cache line of each row, and gives every thread something to load.
@@ -128,7 +133,7 @@ def choose_tile(
     assert gpu
 
     def clipped(high: int, wide: int) -> tuple[int, int]:
-        return min(high, power_of_two(rows)), min(wide, power_of_two(columns))
+        return _clipped((high, wide), rows, columns)
 
     def count(tile: tuple[int, int]) -> int:
         return batch * -(-rows // tile[0]) * -(-columns // tile[1])
@@ -136,10 +141,7 @@ def choose_tile(
     if min(rows, columns) <= SKINNY:
         # The long operand is read once whatever the tile, so have many, each a cache line wide.
         return clipped(target.line_bytes // 4, target.line_bytes // 4)
-    # A large tile of f64 would take half of the registers for its sums alone.
-    large = [clipped(128, 128), clipped(128, 64)] if dtype.size < 8 else []
-    # So would the largest of any dtype, where a deep sum needs two sets of them.
-    for tile in large if ix.at_most(depth, CROWDED_CHAIN) else large[1:]:
+    for tile in (clipped(*each) for each in _large_tiles(dtype, depth)):
         is_full = count(tile) * tile[0] * tile[1] <= 1.25 * batch * rows * columns
         if is_full and count(tile) >= min(gpu.compute_units, ENOUGH_LARGE_TILES):
             return tile
@@ -147,3 +149,14 @@ def choose_tile(
     if is_cached and 2 * count(clipped(64, 64)) <= gpu.compute_units:
         return clipped(32, 32)
     return clipped(64, 64)
+
+
+def _large_tiles(dtype: DType, depth: Index) -> list[tuple[int, int]]:
+    # A large tile of f64 would take half of the registers for its sums alone.
+    large = [(128, 128), (128, 64)] if dtype.size < 8 else []
+    # So would the largest of any dtype, where a deep sum needs two sets of them.
+    return large if ix.at_most(depth, CROWDED_CHAIN) else large[1:]
+
+
+def _clipped(tile: tuple[int, int], rows: int, columns: int) -> tuple[int, int]:
+    return min(tile[0], power_of_two(rows)), min(tile[1], power_of_two(columns))
