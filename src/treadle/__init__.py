@@ -75,6 +75,7 @@ _HOMES = {
     "DeviceArray": "runtime.device_array",
     "IOBinding": "integrations.io_binding",
     "LanguageModel": "llm.model",
+    "Module": "module",
     "OrtValue": "integrations.io_binding",
     "State": "module",
     "build": "driver.scheduled",
