@@ -18,7 +18,7 @@ from treadle.sim.llvm.writer import Writer
 _ZEROS = "%zeros"
 _PIECE = "<8 x i16>"
 #: They only order, hasten or await what has here been done already.
-_WAITS = "await_inputs", "new_flag", "await_flag", "publish"
+_WAITS = "await_inputs", "new_flag", "await_flag", "publish", "prefetch"
 
 
 def spell_out(function: Function) -> None:
