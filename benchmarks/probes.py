@@ -36,19 +36,20 @@ def start_up(setup, inputs):
     for library in engines.LIBRARIES[setup.engine]:
         importlib.import_module(library)
     before_load = time.perf_counter()
-    library_memory = _memory("VmRSS")
+    library_memory = memory("VmRSS")
     run = engines.start(setup)
     loaded = time.perf_counter()
     run(inputs)
     first_run = time.perf_counter() - loaded
     # ONNX Runtime settles on its memory plan in the second run.
     output = run(inputs)
-    peak = _memory("VmHWM")
+    peak = memory("VmHWM")
     times = loaded - before_load, loaded - before_import, first_run
     return Start(*times, peak - library_memory, peak), output
 
 
-def _memory(field):
+def memory(field, process="self"):
     # Not getrusage, whose peak a process inherits from its parent.
-    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    lines = Path(f"/proc/{process}/status").read_text().splitlines()
+    status = dict(line.split(":", 1) for line in lines)
     return int(status[field].split()[0]) * 1024

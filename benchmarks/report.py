@@ -37,16 +37,13 @@ def milliseconds(seconds):
     return f"{seconds * 1e3:.{1 if seconds >= 0.01 else 2}f} ms"
 
 
-def machine():
+def machine(packages=("treadle", "onnxruntime", "openvino")):
     from treadle.targets import parse_target
 
     lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
     names = (value.strip() for key, _, value in lines if key.strip() == "model name")
     target = parse_target("cpu")
-    versions = ", ".join(
-        f"{package} {metadata.version(package)}"
-        for package in ("treadle", "onnxruntime", "openvino")
-    )
+    versions = ", ".join(f"{package} {metadata.version(package)}" for package in packages)
     return (
         f"{next(names, platform.machine())} ({target.cpu}, {8 * target.vector_bytes}-bit vectors), "
         f"{len(os.sched_getaffinity(0))} logical cores. "
