@@ -103,3 +103,22 @@ def test_a_model_in_halves_takes_the_tuned_templates(half):
 
     kernels = check(function, normal(1, 32, 16, 16).astype(half.numpy), tolerance=3e-2)
     assert not any(name in ("generic_conv", "generic_matmul", "generic_reduce") for name in kernels)
+
+
+def test_a_normalization_that_is_spelled_out_in_f16_is_one_kernel():
+    """Its squares are beyond f16, but not its result."""
+    given = {"x": normal(4, 64, dtype=np.float16) * 500}
+    nodes = [
+        node("ReduceMean", "x,axes", "mean"),
+        node("Sub", "x,mean", "centred"),
+        node("Pow", "centred,two", "squares"),
+        node("ReduceMean", "squares,axes", "variance"),
+        node("Add", "variance,epsilon", "sum"),
+        node("Sqrt", "sum", "deviation"),
+        node("Div", "centred,deviation"),
+    ]
+    model = onnx_model(nodes, given, axes=[-1], two=np.float16(2), epsilon=np.float16(1e-5))
+    module, x = treadle.compile(model), given["x"].astype(np.float64)
+    expected = (x - x.mean(-1, keepdims=True)) / x.std(-1, keepdims=True)
+    assert_close(module.run(given)["y"], expected.astype(np.float16), 1e-3)
+    assert [each.kernel for each in module.profile(given, 1)] == ["normalize_0"]

@@ -5,6 +5,7 @@ from treadle.graph.builder import sourced
 from treadle.graph.nodes import Cast, Node, Reduce, Reshape, Value
 from treadle.graph.rewrite import sources_between
 from treadle.graph.sizes import indices_of
+from treadle.ir.dtypes import DType
 from treadle.ir.index import product
 
 
@@ -12,12 +13,27 @@ def recognize_normalize(node: Node) -> Value | None:
     if not (found := _over_root(node.outputs[0])):
         return None
     y, radicand = found
+
+    def bare(value: Value) -> Value:
+        """In a model of 16-bit floats, a power and a mean each go through f32 and back."""
+        while y.dtype.size == 2 and (inner := match.made_by(value, Cast)):
+            if inner[0].dtype not in (y.dtype, DType.f32):
+                break
+            value = inner[0]
+        return value
+
+    def mean_of(value: Value) -> tuple[Value, int] | None:
+        mean = _mean(bare(match.unbroadcast(value)))
+        return mean and (bare(mean[0]), mean[1])
+
     for variance, addend in match.either_order(radicand, "add"):
-        epsilon, mean = match.uniform(addend), _mean(variance)
-        if epsilon is None or mean is None or match.operands(mean[0], "mul") != (y, y):
+        epsilon, mean = match.uniform(addend), mean_of(variance)
+        if epsilon is None or mean is None:
+            continue
+        if [*map(bare, match.operands(mean[0], "mul"))] != [bare(y)] * 2:
             continue
         axis, difference = mean[1], match.operands(y, "sub")
-        centered = bool(difference) and _mean(difference[1]) == (difference[0], axis)
+        centered = bool(difference) and mean_of(difference[1]) == (bare(difference[0]), axis)
         x = difference[0] if centered else y
         with sourced(*sources_between(node, [x])):
             return ops.normalize(x, axis, float(epsilon), centered=centered)
