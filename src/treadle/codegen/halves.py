@@ -43,7 +43,8 @@ def narrow(value: Expr, dtype: DType, target: Target) -> Expr:
 
 
 def _converts_f16(target: Target) -> bool:
-    return "f16c" in target.features or target.triple.startswith(("aarch64", "amdgcn", "nvptx"))
+    on_cpu = "f16c" in target.features or target.triple.startswith("aarch64")
+    return on_cpu or target.family.lower_precision == "f16"
 
 
 def _round_to_odd(x: Number) -> Number:

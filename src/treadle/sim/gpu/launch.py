@@ -96,7 +96,7 @@ class Run:
         self.tally = self._attach(Core.TALLY, Tally.WORDS)
         self.first_epochs = self._attach(Core.FIRST_EPOCHS, core[Core.WORKGROUPS])
         self._attach(Core.LAST_PHASES, kernel.shared_bytes // 4 + 1)
-        order = traffic.WIDE_LOAD_ORDERS[self._target.family]
+        order = traffic.WIDE_LOAD_ORDERS[self._target.family.pairs_distant_lanes]
         self._attach(Core.WIDE_LOAD_ORDER, len(order))[:] = order
         self._reserve(Core.REQUESTS, traffic.CAPACITY * traffic.Request.WORDS * WORD)
         self._reserve(Core.BUCKETS, traffic.BUCKETS * WORD)

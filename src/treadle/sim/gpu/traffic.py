@@ -14,7 +14,6 @@ from treadle.ir import index as ix
 from treadle.ir.index import Index
 from treadle.sim.gpu.records import Core, Scope, Site, Tally, Thread
 from treadle.sim.llvm.accesses import Kind
-from treadle.targets import families
 
 #: With more requests than this between two barriers, a wave's lanes are judged apart.
 CAPACITY = 1 << 18
@@ -37,9 +36,10 @@ class Request(enum.IntEnum):
 
 #: AMD's `ds_read_b128` serves lanes 0-3 with 20-23, 4-7 with 16-19, and so on.
 _AMD_FOURS = [half + four for half in (0, 32) for four in (0, 20, 4, 16, 8, 28, 12, 24)]
+#: By the family's `pairs_distant_lanes`.
 WIDE_LOAD_ORDERS = {
-    families.AMD: [four + lane for four in _AMD_FOURS for lane in range(4)],
-    families.NVIDIA: list(range(_MAX_LANES)),
+    True: [four + lane for four in _AMD_FOURS for lane in range(4)],
+    False: list(range(_MAX_LANES)),
 }
 
 

@@ -1,30 +1,7 @@
-"""The ONNX operators, by topic. Importing a module adds its operators to the registry."""
+"""The ONNX operators, by topic. Every module here is imported, and registers its operators."""
 
-from treadle.frontends.onnx.operators import (  # noqa: F401
-    activations,
-    arithmetic,
-    attention,
-    bits,
-    constants,
-    containers,
-    control,
-    einsum,
-    indexing,
-    legacy,
-    linear,
-    microsoft,
-    ngrams,
-    normalization,
-    qlinear,
-    quantized,
-    recurrent,
-    reductions,
-    resize,
-    sampling,
-    selection,
-    shapes,
-    signal,
-    slicing,
-    transposed,
-    windows,
-)
+from importlib import import_module
+from pkgutil import iter_modules
+
+for _module in iter_modules(__path__):
+    import_module(f"{__name__}.{_module.name}")
