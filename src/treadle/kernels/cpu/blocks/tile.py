@@ -212,6 +212,7 @@ class _Tile:
         products = method.instructions.add(b, initials, block)
         factors = [weights.factor("scales", vector) for vector in self._vectors]
         offsets = [self._offsets(weights, *each) for each in enumerate(factors) if form.is_affine]
+        totals = {}
         for row in rows:
             scale = b.let(ex.splat(ex.load(scales, row), lanes), "scale")
             if offsets:
@@ -221,7 +222,9 @@ class _Tile:
                 if offsets:
                     total = ex.fma(offsets[vector], summed, total)
                 product = ex.mul(ex.convert(products[row][vector], DType.f32), factor)
-                self._set_total(row, vector, ex.fma(product, scale, total))
+                totals[row, vector] = b.let(ex.fma(product, scale, total))
+        for place, total in totals.items():
+            self._set_total(*place, total)
 
     def _bytes(self, weights: _Weights, step: int) -> list[Expr]:
         method, operands = self._method, []
