@@ -183,11 +183,12 @@ class Panels:
 
     @property
     def nbytes(self) -> int:
-        return self.count * self.panel_bytes
+        """With a word to spare, because a tile may load from any byte of the last."""
+        return self.count * self.panel_bytes + 4
 
     def pack(self, matrix: BlockMatrix) -> Array:
         width, packed = self.panel.width, np.zeros(self.nbytes, np.uint8)
-        panels = packed.reshape(self.count, -1, self.panel.record_bytes)
+        panels = packed[:-4].reshape(self.count, -1, self.panel.record_bytes)
         for first, blocks in matrix.chunks(width):
             self.panel.pack(
                 blocks, panels[first // width : -(-(first + len(blocks.codes)) // width)]

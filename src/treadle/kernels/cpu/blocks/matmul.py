@@ -34,7 +34,7 @@ _VECTORS = 2
 #: A table of more levels is not looked up in registers.
 _MOST_LEVELS = 16
 #: How far ahead a tile fetches weights that no other tile will read.
-_BYTES_AHEAD = 4096
+_BYTES_AHEAD = 8192
 #: A thread takes rows of its own if that gives it this many tiles, and else panels of its own.
 _FEWEST_OWN_TILES = 4
 

@@ -147,7 +147,7 @@ class _Weights:
         self._k = nth * method.pass_depth + run * method.run
         self._first_step = run * method.run // STEP
         offset = self._layout.unit_offset(nth * (method.pass_depth // UNIT))
-        self._words = b.let(as_pointer(ex.address(panel, offset), DType.i32), "words")
+        self._units = b.let(ex.address(panel, offset), "units")
         self._loaded: dict[Index, Expr] = {}
 
     def number(self, name: str, vector: int) -> Expr:
@@ -162,8 +162,8 @@ class _Weights:
             factor = self._b.let(ex.mul(factor, self.number(f"sub{name}", vector)), name)
         return factor
 
-    def codes(self, step: int, vector: int, byte: Expr | None = None, *, is_clean: bool) -> Expr:
-        """A step's codes in the bytes of each word, or only the one that starts at bit `byte`.
+    def codes(self, step: int, vector: int, byte: Index | None = None, *, is_clean: bool) -> Expr:
+        """A step's codes in the bytes of each word, or only that in one `byte`, in the lowest bits.
 
         Unless `is_clean`, the bits above a code may be anything.
         """
@@ -173,17 +173,16 @@ class _Weights:
             word, bit = plane.place(step)
             offset = (unit * layout.format.bits + word) * layout.width + vector * self._lanes
             if offset not in self._loaded:
-                words = ex.reinterpret(
-                    ex.load(self._words, offset, self._lanes), Type(DType.u32, self._lanes)
-                )
-                self._loaded[offset] = self._b.let(ex.apply("shr", words, byte) if byte else words)
+                # A load that is not aligned saves a shift.
+                words = as_pointer(ex.address(self._units, 0 if byte is None else byte), DType.u32)
+                self._loaded[offset] = self._b.let(ex.load(words, offset, self._lanes))
             piece, shift = self._loaded[offset], bit - plane.low
             assert isinstance(shift, int)
             if shift:
                 piece = ex.apply("shr" if shift > 0 else "shl", piece, abs(shift))
             mask = (1 << plane.bits) - 1 << plane.low
             if len(layout.planes) > 1 or is_clean:
-                piece = ex.apply("and", piece, mask if byte else in_each_byte(mask))
+                piece = ex.apply("and", piece, in_each_byte(mask) if byte is None else mask)
             pieces.append(piece)
         codes = reduce(partial(ex.apply, "or"), pieces)
         return self._b.let(ex.reinterpret(codes, Type(DType.i32, self._lanes)), "codes")
@@ -212,6 +211,7 @@ class _Tile:
         products = method.instructions.add(b, initials, block)
         factors = [weights.factor("scales", vector) for vector in self._vectors]
         offsets = [self._offsets(weights, *each) for each in enumerate(factors) if form.is_affine]
+        # With stores among the arithmetic, LLVM would load operands too early, and spill them.
         totals = {}
         for row in rows:
             scale = b.let(ex.splat(ex.load(scales, row), lanes), "scale")
@@ -263,9 +263,8 @@ class _Tile:
             [[b.variable(zero, "sum") for _ in chains] for _ in vectors] for _ in range(self._rows)
         ]
         with b.loop("byte", STEP) as byte:
-            shift = b.let(ex.apply("and", ex.convert(ex.as_expr(8 * byte), DType.u32), 31))
             for step in range(run // STEP):
-                levels = [self._levels(weights, step, vector, shift) for vector in vectors]
+                levels = [self._levels(weights, step, vector, byte) for vector in vectors]
                 if zeros:
                     levels = list(map(ex.sub, levels, zeros))
                 if offsets:
@@ -284,7 +283,7 @@ class _Tile:
                 )
                 self._set_total(row, vector, total)
 
-    def _levels(self, weights: _Weights, step: int, vector: int, byte: Expr) -> Expr:
+    def _levels(self, weights: _Weights, step: int, vector: int, byte: Index) -> Expr:
         form, tables = self._form, self._tables
         codes = weights.codes(step, vector, byte, is_clean=not tables)
         if tables:
