@@ -24,6 +24,7 @@ from treadle.ir.program import FunctionInfo, TensorInfo
 from treadle.runtime import Arguments, Destinations, Signature
 from treadle.runtime.borrowing import Borrower
 from treadle.runtime.device_array import DeviceArray
+from treadle.runtime.drivers import Driver
 from treadle.runtime.families import LAUNCHERS, Loaded, check_device
 from treadle.runtime.state import State
 from treadle.runtime.stream_executable import StreamExecutable
@@ -194,7 +195,7 @@ class Module:
 
         Gives its scalar result, a tuple of several, or None.
         """
-        checked = Arguments(self._function(name), arguments)
+        checked = self._arguments(self._function(name), arguments)
         results = self._loaded().call(checked)
         return tuple(results) if len(results) > 1 else next(iter(results), None)
 
@@ -221,7 +222,7 @@ class Module:
         number, repeat = _count("number", number), _count("repeat", repeat)
 
         def evaluate(*given: Any) -> Timing:
-            with self._loaded().repeatable(Arguments(function, given)) as call:
+            with self._loaded().repeatable(self._arguments(function, given)) as call:
                 call()
                 batch = partial(seconds_of, call, number)
                 repeats = [sample(batch, 1, min_repeat_ms / 1000) for _ in range(repeat)]
@@ -309,6 +310,15 @@ class Module:
     def _gpu(self) -> Device | None:
         """The device that has the model's tensors, if the host's memory does not."""
         return cast(Device, self.device) if self.target.family.has_own_memory else None
+
+    def _arguments(
+        self, function: FunctionInfo[formula.Formula], given: Sequence[Any]
+    ) -> Arguments:
+        if self.target.family.has_own_memory and isinstance(driver := self.device, Driver):
+            borrower = Borrower(driver, driver.api.default_stream)
+            what = f"cannot call {function.name}: argument"
+            given = [borrower.outline(x, f"{what} {n}") for n, x in enumerate(given, 1)]
+        return Arguments(function, given)
 
     def _function(self, name: str) -> FunctionInfo[formula.Formula]:
         for function in self._artifact.manifest.functions:

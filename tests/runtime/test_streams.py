@@ -14,6 +14,7 @@ from tests.runtime.on_stand_in import compare, run_and_compare
 from tests.support.drivers import KERNEL_SECONDS
 from tests.support.foreign import Foreign, read_later, with_exchange
 from tests.support.graphs import artifact_of, assert_close, model_of, normal, weights
+from treadle import te
 from treadle.graph import ops
 from treadle.graph.evaluator import evaluate
 from treadle.ir.dtypes import DType
@@ -221,3 +222,42 @@ def test_indices_are_checked_after_the_last_launch(driver):
             module.run(good | {name: np.array([0, bad, 1])}, stream=0)
     calls = calls_of(driver, lambda: module.run(good))
     assert calls["replay"] == 1 and not calls.keys() & {"launch", "launch_with"}
+
+
+def test_a_named_function_works_in_place_on_the_device(driver):
+    x = te.placeholder((3, 40), name="x")
+    y = te.compute(x.shape, lambda i, j: x[i, j] * 2, name="y")
+    schedule = te.create_schedule(y.op)
+    schedule[y].bind(y.op.axis[0], te.thread_axis("blockIdx.x"))
+    function = treadle.build(schedule, [x, y], target=driver.chip)
+    driver.serve(function._artifact.kernels)
+    function.device  # noqa: B018
+    given, found = (Foreign(driver, each, driver.stream()) for each in (X, np.zeros_like(X)))
+    assert not calls_of(driver, lambda: function(given, found)).keys() & {"upload", "download"}
+    np.testing.assert_array_equal(found.numpy(), 2 * X)
+    function(given, on_host := np.zeros_like(X))
+    np.testing.assert_array_equal(on_host, 2 * X)
+    for arguments, message in [
+        ((given, given), "overlap"),
+        ((Foreign(driver, X, offset=4), found), "aligned to 64"),
+        ((Foreign(driver, X, strides=(1, 3)), found), r"has strides \[1, 3\]"),
+    ]:
+        with pytest.raises(treadle.InputError, match=message):
+            function(*arguments)
+
+
+def test_a_state_stays_on_the_device_and_its_step_replays(driver):
+    def step(x, total):
+        total = ops.add(total, ops.softmax(ops.softmax(x, axis=1), axis=1))
+        return ops.softmax(total, axis=1), total
+
+    pure = model_of(step, (3, 40), (3, 40))
+    model = replace(pure, state=(("x1", "y1"),))
+    driver.serve((artifact := artifact_of(model, driver.chip, back_end=True)).kernels)
+    module, total = Module(artifact), np.zeros_like(X)
+    state = module.state()
+    for stream in (None, None, None, driver.stream(), None):
+        expected, total = evaluate(pure, {"x0": X, "x1": total}).values()
+        assert_close(np.asarray(module.run({"x0": X}, state=state, stream=stream)["y0"]), expected)
+    assert driver.calls["replay"] == 3
+    assert_close(state["x1"], total)

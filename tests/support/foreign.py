@@ -74,7 +74,7 @@ def read_later(stand_in, source, stream):
     """
     default = APIS[stand_in.vendor].default_stream
     capsule = source.__dlpack__(stream=stream or default, max_version=(1, 0))
-    tensor, _ = dlpack.open_capsule(capsule)
+    tensor = dlpack.open_capsule(capsule)
     array, queue = np.empty(tensor.shape, tensor.dtype), stand_in.stream(stream, tensor.device[1])
     work = queue.add(lambda: ctypes.memmove(array.ctypes.data, tensor.address, array.nbytes))
     return lambda: work.finish() or array

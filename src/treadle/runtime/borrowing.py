@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from treadle.errors import InputError
 from treadle.runtime import dlpack
 from treadle.runtime.device_array import DeviceArray
+from treadle.runtime.drivers import Driver
 from treadle.targets.drivers import APIS
-
-if TYPE_CHECKING:
-    from treadle.runtime.drivers import Driver
 
 #: What `device=` calls the GPUs of each DLDeviceType.
 _GPUS = {api.dlpack_device: api.device for api in APIS.values()}
@@ -44,39 +42,52 @@ class Borrower:
                 try:
                     found[name] = self._borrow(value, writes)
                 except _REFUSALS as error:
-                    raise InputError(
-                        f"{what.format(name)} cannot be shared through DLPack: {error}"
-                    ) from error
+                    raise _refusal(what.format(name), error) from error
         return found
 
+    def outline(self, value: Any, what: str) -> Any:
+        """A `dlpack.Outline`, with any strides, if the value is on the GPU."""
+        try:
+            taken = self._take(value)
+        except _REFUSALS as error:
+            raise _refusal(what, error) from error
+        return dlpack.Outline.of(*taken) if taken else value
+
     def _borrow(self, value: Any, writes: bool) -> Any:
-        default = self._driver.api.default_stream
         if type(value) is DeviceArray:
             self._is_here(value.__dlpack_device__())
             self.stream = value.stream if self.stream is None else self.stream
             value.use_on(self.stream)
             return value
+        if not (taken := self._take(value)):
+            return value
+        (address, _, dtype, shape, strides, is_writable), owner = taken
+        if strides:
+            raise BufferError("it is not contiguous. Make it so, as with PyTorch's contiguous().")
+        if writes and not is_writable:
+            raise BufferError("it is read-only. Give a copy of it.")
+        assert dtype is not None and self.stream is not None
+        return DeviceArray(self._driver, address, dtype, shape, self.stream, owner)
+
+    def _take(self, value: Any) -> tuple[dlpack.Tensor, object] | None:
+        """A tensor on the GPU, ready for the stream, and what keeps its memory."""
+        default = self._driver.api.default_stream
         if exchange := dlpack.exchange_of(type(value)):
             tensor = exchange.describe(value)
             if not self._is_here(tensor.device):
-                return value
+                return None
             current = exchange.current_stream(tensor.device) or default
             if current != _PER_THREAD and self.stream in (None, current):
                 self.stream = current
-                return self._view(tensor, current, value)
-        elif not hasattr(value, "__dlpack_device__") or not self._is_here(
-            value.__dlpack_device__()
-        ):
-            return value
+                return _with_known_dtype(tensor), value
+        elif not (hasattr(value, "__dlpack_device__") and self._is_here(value.__dlpack_device__())):
+            return None
         self.stream, self.must_wait = default if self.stream is None else self.stream, True
         try:
             capsule = value.__dlpack__(stream=self.stream, max_version=(1, 0))
         except TypeError:
             capsule = value.__dlpack__(stream=self.stream)
-        tensor, is_writable = dlpack.open_capsule(capsule)
-        if writes and not is_writable:
-            raise BufferError("it is read-only. Give a copy of it.")
-        return self._view(tensor, self.stream, capsule)
+        return _with_known_dtype(dlpack.open_capsule(capsule)), capsule
 
     def _is_here(self, device: tuple[int, int]) -> bool:
         if device[0] in _GPUS and tuple(device) != self._device:
@@ -86,12 +97,15 @@ class Borrower:
             )
         return device[0] in _GPUS
 
-    def _view(self, tensor: dlpack.Tensor, stream: int, owner: object) -> DeviceArray:
-        if tensor.dtype is None:
-            raise BufferError("Treadle has no such dtype. Convert it.")
-        if not tensor.is_row_major:
-            raise BufferError("it is not contiguous. Make it so, as with PyTorch's contiguous().")
-        return DeviceArray(self._driver, tensor.address, tensor.dtype, tensor.shape, stream, owner)
+
+def _with_known_dtype(tensor: dlpack.Tensor) -> dlpack.Tensor:
+    if tensor.dtype is None:
+        raise BufferError("Treadle has no such dtype. Convert it.")
+    return tensor
+
+
+def _refusal(what: str, error: Exception) -> InputError:
+    return InputError(f"{what} cannot be shared through DLPack: {error}")
 
 
 def _handle(stream: Any) -> int:

@@ -26,6 +26,7 @@ from treadle.ir.dtypes import Array
 from treadle.runtime.arguments import Arguments
 from treadle.runtime.callbacks import Services, function_of, serving
 from treadle.runtime.device_memory import DeviceMemory
+from treadle.runtime.dlpack import Outline
 from treadle.runtime.executable import failure
 from treadle.runtime.library import Library
 from treadle.runtime.mirrors import Mirrors
@@ -68,7 +69,7 @@ class DeviceExecutable:
                 self._memory.end_run()
 
     def call(self, arguments: Arguments) -> list[np.generic]:
-        """Runs a named function on copies of its buffers, and brings back those that it writes."""
+        """Runs a named function. The host's arrays are copied, and back if it writes them."""
         with self.repeatable(arguments) as call:
             return call()
 
@@ -84,10 +85,21 @@ class DeviceExecutable:
         with self._lock:
             try:
                 for at, (parameter, array) in arguments.buffers.items():
-                    words[at] = self._input(_span_of(array, function.name, parameter.name))[0]
+                    span = _span_of(array, function.name, parameter.name)
+                    if not isinstance(array, Outline):
+                        words[at] = self._input(span)[0]
+                    elif not span.size:
+                        words[at] = self._allocate(0)
+                    elif words[at] % abi.ALIGNMENT:
+                        raise InputError(
+                            f"cannot call {function.name}: {parameter.name} is on the GPU, and not "
+                            f"aligned to {abi.ALIGNMENT} bytes. Give a copy of it."
+                        )
+                    else:
+                        self._memory.borrowed[words[at]] = span.nbytes
                 yield call
                 for at, (parameter, array) in arguments.buffers.items():
-                    if parameter.is_written:
+                    if parameter.is_written and not isinstance(array, Outline):
                         shape = _span_of(array, function.name, parameter.name).shape
                         # What lies between the elements is not the function's to write.
                         span = self._output(words[at], shape, array.dtype)
@@ -114,6 +126,7 @@ class DeviceExecutable:
             lists = map(ctypes.addressof, (given, results))
             status = code(ctypes.addressof(context), self._weights, *lists)
         if status != abi.OK:
+            self.device.synchronize()  # The caller may then free its tensors.
             raise failure(self._manifest, status, context[Context.FIRST_DETAIL :])
         mirrors.flush()
         self.device.synchronize()

@@ -15,6 +15,8 @@ class DeviceMemory:
         self._device = device
         self._arena, self._arena_bytes = 0, 0
         self._lasting: dict[int, int] = {}
+        #: A caller's own tensors, for one run.
+        self.borrowed: dict[int, int] = {}
         #: The size of each block, by its address: in use, freed in this run, left by the last.
         self._live: dict[int, int] = {}
         self._freed: dict[int, int] = {}
@@ -57,11 +59,12 @@ class DeviceMemory:
         if address in self._live:
             return address, self._live[address]
         blocks = (self._arena, self._arena_bytes), *self._lasting.items(), *self._live.items()
+        blocks += tuple(self.borrowed.items())
         return next(((at, n) for at, n in blocks if at and at <= address < at + max(n, 1)), None)
 
     def end_run(self) -> None:
         self._stale |= self._freed | self._live
-        self._freed, self._live = {}, {}
+        self._freed, self._live, self.borrowed = {}, {}, {}
 
     def close(self) -> None:
         self._release(self._stale, self._freed, self._live)

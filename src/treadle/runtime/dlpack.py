@@ -43,7 +43,25 @@ class Tensor(NamedTuple):
     #: None for a type that Treadle lacks.
     dtype: np.dtype[Any] | None
     shape: tuple[int, ...]
-    is_row_major: bool
+    #: In elements. None stands for those of a row-major tensor.
+    strides: tuple[int, ...] | None
+    is_writable: bool = True
+
+
+class Outline(np.ndarray[Any, np.dtype[Any]]):
+    """A GPU's tensor, for NumPy's questions about layout. Its elements must not be touched."""
+
+    @staticmethod
+    def of(tensor: Tensor, owner: object) -> Outline:
+        assert tensor.dtype is not None
+        place = tensor.address, not tensor.is_writable
+        words = _array_at(place, tensor.dtype.itemsize, tensor.shape, tensor.strides, owner)
+        return words.view(tensor.dtype).view(Outline)
+
+    def __repr__(self) -> str:
+        return f"<{self.dtype} {list(self.shape)} on a GPU>"
+
+    __str__ = __repr__
 
 
 def is_dlpack(value: object) -> bool:
@@ -116,9 +134,7 @@ def capsule(
     NumPy makes the capsule, without touching the memory, because its deleter is native code: a
     consumer may call that from any thread, or while Python exits.
     """
-    interface = {"version": 3, "data": (address, False), "shape": shape}
-    interface["typestr"] = f"u{dtype.itemsize}"
-    words = np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
+    words = _array_at((address, False), dtype.itemsize, shape, None, owner)
     made = words.__dlpack__(max_version=max_version)
     record = _TensorBytes.from_address(_tensor_in(made))
     data, _, _, rank, _, *rest = _TENSOR.unpack(record)
@@ -126,14 +142,14 @@ def capsule(
     return made
 
 
-def open_capsule(offered: Any) -> tuple[Tensor, bool]:
-    """The tensor, which lasts as long as the capsule, and whether it may be written."""
+def open_capsule(offered: Any) -> Tensor:
+    """The tensor, which lasts as long as the capsule."""
     address, flags = _tensor_in(offered), 0
     if _is_capsule(offered, _VERSIONED):
         major, *_, flags = _HEADER.unpack(ctypes.string_at(address - _HEADER.size, _HEADER.size))
         if major != _MAJOR_VERSION:
             raise BufferError(f"it has DLPack's version {major}")
-    return _read(_TensorBytes.from_address(address)), not flags & _NOT_WRITABLE
+    return _read(_TensorBytes.from_address(address))._replace(is_writable=not flags & _NOT_WRITABLE)
 
 
 class Exchange:
@@ -167,6 +183,25 @@ def exchange_of(kind: type) -> Exchange | None:
     return Exchange(describe, current_stream) if describe and current_stream else None
 
 
+def _array_at(
+    place: tuple[int, bool],
+    size: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...] | None,
+    owner: object,
+) -> Array:
+    """Of unsigned integers. `place` has their address, and whether they are read-only."""
+    steps = strides and tuple(step * size for step in strides)
+    interface = {
+        "version": 3,
+        "data": place,
+        "typestr": f"u{size}",
+        "shape": shape,
+        "strides": steps,
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
+
+
 def _tensor_in(offered: Any) -> int:
     if _is_capsule(offered, _VERSIONED):
         return int(_contents(offered, _VERSIONED)) + _HEADER.size
@@ -181,5 +216,5 @@ def _read(record: ctypes.Array[ctypes.c_char]) -> Tensor:
         for size, step in zip(shape[::-1], words(steps)[::-1], strict=True):
             is_row_major &= size == 1 or step == span
             span *= size
-    dtype = _DTYPES.get((code, bits, lanes))
-    return Tensor(data + offset, (kind, number), dtype, shape, is_row_major)
+    dtype, strides = _DTYPES.get((code, bits, lanes)), None if is_row_major else tuple(words(steps))
+    return Tensor(data + offset, (kind, number), dtype, shape, strides)
