@@ -52,6 +52,15 @@ def read(kernels, target):
         return usages
 
 
+def instructions(kernel, target, pattern):
+    """The address and the 32-bit words of each instruction whose mnemonic matches."""
+    with TemporaryDirectory() as folder:
+        (file := Path(folder, kernel.name)).write_bytes(kernel.code)
+        listing = _run("llvm-objdump", file, "--disassemble", f"--mcpu={target.cpu}")
+    found = re.findall(rf"^\s*(?:{pattern})\b.*// (\w+):((?: \w{{8}})+)", listing, re.M)
+    return [(int(address, 16), len(words.split())) for address, words in found]
+
+
 def _read_code_object(file, chip):
     notes = _run("llvm-readelf", file, "--notes")
     listing = _run("llvm-objdump", file, "--disassemble", f"--mcpu={chip}")

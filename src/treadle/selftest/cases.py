@@ -14,9 +14,12 @@ from treadle.graph.formulas import activations, windows
 from treadle.graph.nodes import Model, Reducer, Value
 from treadle.ir import index as ix
 from treadle.ir.dtypes import Array, DType
+from treadle.selftest import packed
 from treadle.selftest.tensors import Results, Tensors, model_of
 
 F32, F16, BF16, F64 = DType.f32, DType.f16, DType.bf16, DType.f64
+#: For a network whose products round their rows to 8 bits, which the evaluator does not.
+BYTE_TOLERANCE = 3e-2
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,8 @@ class Case:
     make: Callable[[], tuple[Model, dict[str, Array]]]
     #: Whether it is compiled with the target's lower precision.
     is_rounded: bool = False
+    #: In place of that of its outputs' dtypes.
+    tolerance: float | None = None
 
 
 def _elementwise(t: Tensors) -> Sequence[Value]:
@@ -82,19 +87,21 @@ def _integer_product(t: Tensors) -> Value:
     return ops.matmul(left, right)
 
 
-def _conv(t: Tensors, x: Value, filters: int, taps: int, stride: int = 1, groups: int = 1) -> Value:
+def conv_layer(
+    t: Tensors, x: Value, filters: int, taps: int, stride: int = 1, groups: int = 1
+) -> Value:
     weights = t.weights(filters, ix.evaluate(x.shape[1], {}) // groups, taps, taps)
     y = windows.conv(x, weights, group=groups, pads=[taps // 2] * 4, strides=[stride] * 2)
     return ops.maximum(y, 0)
 
 
 def _convolutions(t: Tensors) -> Value:
-    x = _conv(t, _conv(t, t.floats(2, 3, 57, 61), 64, 7, stride=2), 64, 3)
-    return _conv(t, _conv(t, _conv(t, x, 128, 1), 72, 3, stride=2), 36, 3, groups=3)
+    x = conv_layer(t, conv_layer(t, t.floats(2, 3, 57, 61), 64, 7, stride=2), 64, 3)
+    return conv_layer(t, conv_layer(t, conv_layer(t, x, 128, 1), 72, 3, stride=2), 36, 3, groups=3)
 
 
 def _windows(t: Tensors) -> Value:
-    x = _conv(t, _conv(t, t.floats(2, 8, 45, 47), 32, 1), 32, 3, groups=32)
+    x = conv_layer(t, conv_layer(t, t.floats(2, 8, 45, 47), 32, 1), 32, 3, groups=32)
     return ops.mean(windows.max_pool(x, kernel_shape=[3, 3], strides=[2, 2], outputs=1)[0], [2, 3])
 
 
@@ -135,16 +142,35 @@ CASES = (
     *_in((F32,), "rows long", _rows, length=4099),
     *_in((F32, F16, BF16, F64), "product ragged", _product, rows=131, depth=77, columns=93),
     *_in((F32, F16, BF16), "product large", _product, rows=1536, depth=256, columns=2048),
+    *_in((F16,), "product deep", _product, rows=264, depth=1096, columns=200),
     *_in((F32, F16), "product open", _open_product),
     *_in((DType.i32,), "product", _integer_product),
     *_in((F32, F16), "dense one row", _dense, rows=1, depth=1024, columns=1000),
     *_in((F32, F16), "dense deep", _dense, rows=6, depth=4096, columns=64),
     *_in((F32, F16), "dense", _dense, rows=300, depth=384, columns=768),
+    *_in((F16, BF16), "dense large", _dense, rows=1100, depth=1024, columns=2048),
+    *_in((F16,), "dense divided", _dense, rows=49, depth=4608, columns=512),
     *_in((F32, F16), "convolutions", _convolutions),
     *_in((F32, F16), "windows", _windows),
     *_in((F32, F16, BF16), "attention", _attention, tokens=256, size=64),
     *_in((F32, F16), "attention causal", _attention, tokens=200, size=128, mask="causal"),
     *_in((F32, F16), "attention open", _attention, tokens=77, size=40, mask="bias"),
+    *_in((DType.i32,), "bytes", packed.byte_products),
+    *(
+        case
+        for name, form in packed.FORMATS.items()
+        for rows, as_bytes in (("floats", False), ("bytes", True))
+        for case in _in(
+            (F32,), f"blocks {name} {rows}", packed.block_products, form=form, as_bytes=as_bytes
+        )
+    ),
+    *_in((F32, F16), "cache token", packed.cached_attention, tokens=1, past=1500),
+    *_in((F16,), "cache prompt", packed.cached_attention, tokens=150, past=9, window=100, cap=5),
+    *(
+        Case(f"decoder {name}", partial(model_of, recipe, F32), tolerance=BYTE_TOLERANCE)
+        for name, tokens in (("token", 1), ("prompt", 40))
+        for recipe in [partial(packed.decoder, tokens=tokens, width=256)]
+    ),
     Case("resnet18 f32", _resnet),
     Case("resnet18 rounded", _resnet, is_rounded=True),
 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from treadle.artifact import Artifact
 from treadle.codegen.workers import Compiler
 from treadle.debug.check import check, tolerance_for
 from treadle.driver.compiler import build_program
@@ -34,10 +35,14 @@ class Bench:
     device: str | None
     compiler: Compiler
 
-    def load(self, model: Model, precision: str = "f32") -> tuple[Module, list[str]]:
-        """The module, and its kernels' templates. The compile cache is left alone."""
+    def build(self, model: Model, precision: str = "f32") -> Artifact:
+        """The compile cache is left alone."""
         program = plan(optimize(model, "default"), parse_target(self.target), "default", precision)
-        artifact = build_program(program, Options(self.target), self.compiler).artifact
+        return build_program(program, Options(self.target), self.compiler).artifact
+
+    def load(self, model: Model, precision: str = "f32") -> tuple[Module, list[str]]:
+        """The module, and its kernels' templates."""
+        artifact = self.build(model, precision)
         templates = {site.kernel.rpartition("_")[0] for site in artifact.manifest.sites}
         return Module(artifact, device=self.device), sorted(templates)
 
@@ -46,7 +51,7 @@ def try_case(bench: Bench, case: Case) -> Outcome:
     precision = parse_target(bench.target).family.lower_precision if case.is_rounded else "f32"
     model, inputs = case.make()
     module, templates = bench.load(model, precision)
-    outputs = check(module, model, inputs, tolerance_for(precision, None))
+    outputs = check(module, model, inputs, tolerance_for(precision, case.tolerance))
     worst = max(outputs, key=lambda output: (not output.passed, output.error))
     wrong = ", ".join(output.name for output in outputs if not output.passed)
     figures = f"{worst.error:.1e}", f"{worst.tolerance:.0e}", " ".join(templates)
