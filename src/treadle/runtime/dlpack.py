@@ -31,7 +31,6 @@ _MAJOR_VERSION = 1
 _NOT_WRITABLE = 0b11
 #: DLDataTypeCode, by NumPy's kind. That of bfloat16 is "V".
 _CODES = {"i": 0, "u": 1, "f": 2, "V": 4, "b": 6}
-_DTYPES = {(_CODES[each.numpy.kind], 8 * each.size, 1): each.numpy for each in DType}
 
 
 class Tensor(NamedTuple):
@@ -116,7 +115,7 @@ class _Writable:
 
 
 def type_code(dtype: np.dtype[Any]) -> int:
-    if dtype not in _DTYPES.values():
+    if dtype not in _dtypes().values():
         raise InputError(f"a GPU's array cannot have the dtype {dtype}. Convert it first.")
     return _CODES[dtype.kind]
 
@@ -183,6 +182,12 @@ def exchange_of(kind: type) -> Exchange | None:
     return Exchange(describe, current_stream) if describe and current_stream else None
 
 
+@functools.cache
+def _dtypes() -> dict[tuple[int, int, int], np.dtype[Any]]:
+    """By code, bits and lanes. Not on import, because bfloat16 brings in a library."""
+    return {(_CODES[each.numpy.kind], 8 * each.size, 1): each.numpy for each in DType}
+
+
 def _array_at(
     place: tuple[int, bool],
     size: int,
@@ -216,5 +221,8 @@ def _read(record: ctypes.Array[ctypes.c_char]) -> Tensor:
         for size, step in zip(shape[::-1], words(steps)[::-1], strict=True):
             is_row_major &= size == 1 or step == span
             span *= size
-    dtype, strides = _DTYPES.get((code, bits, lanes)), None if is_row_major else tuple(words(steps))
+    dtype, strides = (
+        _dtypes().get((code, bits, lanes)),
+        None if is_row_major else tuple(words(steps)),
+    )
     return Tensor(data + offset, (kind, number), dtype, shape, strides)
