@@ -322,3 +322,5 @@ class Function:
     returns: Type | None = None
     is_kernel: bool = False
     workgroup: int | None = None
+    #: A hint: its registers should leave room for this many workgroups on a compute unit.
+    resident: int = 1

@@ -83,13 +83,20 @@ class _Parser:
     def function(self, node: ast.stmt) -> Function:
         if not isinstance(node, ast.FunctionDef):
             raise self._fail(node, "expected a function")
-        name, is_kernel, workgroup = node.name, False, None
+        name, is_kernel, workgroup, resident = node.name, False, None, 1
         for decorator in node.decorator_list:
             match decorator:
                 case ast.Name("kernel"):
                     is_kernel = True
                 case ast.Call(ast.Name("kernel"), [], [ast.keyword("workgroup", threads)]):
                     is_kernel, workgroup = True, self._literal(threads, int)
+                case ast.Call(
+                    ast.Name("kernel"),
+                    [],
+                    [ast.keyword("workgroup", threads), ast.keyword("resident", count)],
+                ):
+                    is_kernel, workgroup = True, self._literal(threads, int)
+                    resident = self._literal(count, int)
                 case ast.Call(ast.Name("named"), [text], []):
                     name = self._literal(text, str)
                 case _:
@@ -105,7 +112,7 @@ class _Parser:
             parameters.append(self._declare(parameter.arg, parameter.annotation))
         returns = self._type(node.returns) if node.returns else None
         body = self._block(node.body)
-        return Function(name, tuple(parameters), body, returns, is_kernel, workgroup)
+        return Function(name, tuple(parameters), body, returns, is_kernel, workgroup, resident)
 
     def _literal(self, node: ast.expr, kind: type[T]) -> T:
         try:

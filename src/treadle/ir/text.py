@@ -66,7 +66,10 @@ class _Printer:
         self._shared: dict[Expr, str] = {}
 
         name = _identifier(function.name)
-        workgroup = "" if function.workgroup is None else f"(workgroup={function.workgroup})"
+        resident = f", resident={function.resident}" * (function.resident != 1)
+        workgroup = (
+            "" if function.workgroup is None else f"(workgroup={function.workgroup}{resident})"
+        )
         self.lines += [f"@kernel{workgroup}"] * function.is_kernel
         self.lines += [f"@named({function.name!a})"] * (name != function.name)
         parameters = ", ".join(map(self._declare, function.parameters))

@@ -134,6 +134,8 @@ class _Checker:
             self._define(parameter)
         if function.workgroup is not None and (function.workgroup < 1 or not function.is_kernel):
             raise _Invalid("only a kernel has a workgroup, which is of at least one thread")
+        if not 1 <= function.resident <= 16:
+            raise _Invalid("from 1 to 16 workgroups can be resident")
         if not function.is_kernel:
             return
         if [isinstance(each, Symbol) for each in parameters[:2]] != [True, True]:

@@ -73,6 +73,8 @@ class Frame:
         self._parameters = Symbol("task"), Symbol("thread")
         self._tasks: Index = 1
         self._workgroup: int | None = None
+        #: See `Function.resident`.
+        self.resident = 1
         self._scratch = Var(ir.pointer_to(DType.u8), "scratch")
         self._scratch_stride = Symbol("scratch_stride")
         self._scratch_bytes: Index = 0
@@ -241,7 +243,14 @@ class Frame:
         parameters = (*self._parameters, *scratch, *self._operands, *symbols)
         body = self._definitions.finish() + self.b.finish()
         return Kernel(
-            Function(name, parameters, body, is_kernel=True, workgroup=self._workgroup),
+            Function(
+                name,
+                parameters,
+                body,
+                is_kernel=True,
+                workgroup=self._workgroup,
+                resident=self.resident,
+            ),
             tuple(self._callees.values()),
             tuple(self._operands.values()),
             symbols,

@@ -7,10 +7,13 @@ from tests.support import needs
 from tests.support.blocks import FORMATS, random_matrix
 from tests.support.graphs import artifact_of, assert_close, kernel_of, model_of, normal, runners
 from treadle.graph import ops
+from treadle.graph.blocks import BlockMatrix
 from treadle.graph.evaluator import evaluate
 from treadle.graph.nodes import Normalize
 from treadle.ir.dtypes import DType
+from treadle.ir.parser import parse
 from treadle.ir.pass_runner import Passes
+from treadle.ir.text import show
 from treadle.plan.program import plan
 from treadle.reports.resources import find_ptxas, resources_of
 from treadle.targets import parse_target
@@ -154,12 +157,15 @@ def test_weights_are_rounded_to_halves_only_where_the_result_is(result, toleranc
 )
 def test_nothing_spills(chip, name, as_bytes, instructions):
     find_ptxas() or needs.missing("needs ptxas (pip install nvidia-cuda-nvcc)")
-    matrix, target = random_matrix(FORMATS[name], 32, 2048)[0], parse_target(chip)
+    matrix, target = BlockMatrix(FORMATS[name], (16384, 2048), read=None), parse_target(chip)
     layer = feed_forward(matrix.with_byte_activations() if as_bytes else matrix, normal(2048))
-    _, *functions = plan(model_of(layer, ("m", 2048), ("m", 16)), target, "default").functions
+    _, *functions = plan(model_of(layer, ("m", 2048), ("m", 8192)), target, "default").functions
     kernels = [kernel_of(function, target, back_end=True) for function in functions]
     for kernel in kernels:
         resources = resources_of(kernel, target)
         assert resources.spills == resources.private_bytes == 0, kernel.name
+    assert not instructions or resources_of(kernels[0], target).registers <= 64
+    (parsed,) = parse(show(functions[0]))
+    assert parsed.resident == functions[0].resident == 4
     for kernel, instruction in zip(kernels, instructions, strict=False):
         assert instruction.encode() in kernel.code

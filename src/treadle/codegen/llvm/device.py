@@ -43,6 +43,7 @@ def emit_device_module(vendor: Vendor, function: Function, target: Target, math:
         statements.emit_block((ir.Call(None, wait, ()),))
     statements.emit_block(function.body)
     code.do("ret void")
+    attributes = vendor.attributes.format(function.workgroup, function.resident)
     lines = [
         f'target triple = "{target.triple}"',
         "",
@@ -54,7 +55,7 @@ def emit_device_module(vendor: Vendor, function: Function, target: Target, math:
         "}",
         "",
         *code.declarations.values(),
-        f"attributes #0 = {{ convergent nounwind {vendor.attributes.format(function.workgroup)} }}",
+        f"attributes #0 = {{ convergent nounwind {attributes} }}",
         *vendor.trailer,
     ]
     return "\n".join(lines) + "\n"

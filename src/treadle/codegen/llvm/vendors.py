@@ -19,7 +19,7 @@ class Vendor:
     #: The intrinsics that give the numbers of the workgroup and of the thread in it.
     task: str
     thread: str
-    #: The kernel's attributes, given its threads.
+    #: The kernel's attributes, given its threads and its resident workgroups.
     attributes: str
     #: What follows the function in its module.
     trailer: tuple[str, ...]
@@ -82,8 +82,8 @@ NVIDIA = Vendor(
     pointers={"global": _GLOBAL, "shared": _SHARED, "private": "ptr"},
     task="llvm.nvvm.read.ptx.sreg.ctaid.x",
     thread="llvm.nvvm.read.ptx.sreg.tid.x",
-    # Room for one workgroup is enough. Otherwise ptxas may spill to make room for more.
-    attributes='"nvvm.reqntid"="{0}" "nvvm.minctasm"="1"',
+    # Unless it is told how many workgroups are enough, ptxas may spill to make room for more.
+    attributes='"nvvm.reqntid"="{0}" "nvvm.minctasm"="{1}"',
     trailer=(),
     static_shared=48 << 10,
     barrier=_nvidia_barrier,

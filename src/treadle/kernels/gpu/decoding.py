@@ -82,6 +82,9 @@ class _Division(Cached):
 def _attend(frame: Frame) -> None:
     b, c = frame.b, _Division(frame)
     task, thread = frame.split_into_workgroups(ix.product(c.places) * c.parts, THREADS)
+    # In a prompt, one workgroup's arithmetic then hides another's loads.
+    held = c.width * (c.rows + PASSES * c.keys.dtype.size // F32.size)
+    frame.resident = 2 if held <= 48 else 1
     parts = bounded(b, c.parts - 1, "parts", MOST_PARTS) + 1
     shape = *c.places, parts
     token, kv_head, band, part = (

@@ -119,6 +119,10 @@ class Panels:
     def nbytes(self) -> int:
         return self._table_start + 4 * len(self.format.table)
 
+    @property
+    def chunk_bytes(self) -> float:
+        return sum(CHUNK / field.span * field.dtype.size for field in self.fields)
+
     @cached_property
     def fields(self) -> tuple[Field, ...]:
         length = -(-self.format.padded(self.shape[1]) // CHUNK) * CHUNK

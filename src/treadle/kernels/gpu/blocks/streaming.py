@@ -19,16 +19,16 @@ from treadle.ir.index import Index
 from treadle.ir.nodes import Const, Expr, Type, Var
 from treadle.kernels.frame import Frame
 from treadle.kernels.gpu.blocks.layout import CHUNK, PANEL, Panels
-from treadle.kernels.gpu.blocks.rows import Rows, block_of, matrix_of, takes_bytes
+from treadle.kernels.gpu.blocks.rows import PIECE, Rows, block_of, matrix_of, takes_bytes
 from treadle.kernels.gpu.blocks.runs import F32, I32, Run, Weights
 from treadle.kernels.gpu.gemm.registers import join
 from treadle.kernels.gpu.gemm.staging import SharedTile, bounded
 from treadle.kernels.gpu.gemm.tiling import widest
-from treadle.kernels.gpu.grid import power_of_two
+from treadle.kernels.gpu.grid import THREADS, power_of_two
 from treadle.targets.dots import DOTS, byte_dot_of
 
-#: The bytes of codes that a thread has in flight.
-HELD_BYTES = 128
+#: The bytes of weights that a thread has in flight, if its workgroup has a compute unit to itself.
+HELD_BYTES = 160
 #: The shared memory for the rows. Their factors and the slices' sums take the rest.
 STAGED_BYTES = 32 << 10
 #: The pieces of a row that a thread loads together, and the steps that it asks the cache for.
@@ -46,6 +46,8 @@ class Spread:
     length: int
     #: The steps for which shared memory holds the rows.
     staged_steps: int
+    #: More workgroups than a compute unit gets, so that the next kernel's fit beside them.
+    resident: int
 
     @property
     def threads(self) -> int:
@@ -59,16 +61,18 @@ class Spread:
 def choose_spread(layout: Panels, rows: int, dtype: DType, compute_units: int) -> Spread:
     """Each workgroup reads the rows again, so have as few as fill the GPU about twice."""
     panels = max(n for n in (1, 2, 4, 8) if n == 1 or layout.panels >= 1.8 * n * compute_units)
-    threads = 512 if layout.panels <= compute_units else 256
-    slices = max(min(threads // (panels * PANEL), power_of_two(layout.chunks)), 4 // panels)
+    sharers = 1 if layout.panels <= compute_units else 2
+    slices = max(min(THREADS // (panels * PANEL), power_of_two(layout.chunks)), 4 // panels)
     # A byte of a row brings up to half a byte of factors.
     staged = STAGED_BYTES // (rows * max(dtype.size, 2)) // CHUNK
-    most = min(HELD_BYTES // (4 * layout.format.bits), staged // slices)
+    most = min(max(int(HELD_BYTES / sharers / layout.chunk_bytes), 1), staged // slices)
     each = -(-layout.chunks // slices)
     chunks = widest(layout.chunks, 1 << min(most, each).bit_length() - 1)
     runs = min(most // chunks, -(-each // chunks))
     steps = min(-(-each // (runs * chunks)), staged // (slices * runs * chunks))
-    return Spread(panels, slices, runs, chunks * CHUNK, steps)
+    # A row of more than one piece for each thread needs more registers on its way in.
+    resident = 2 * sharers if layout.shape[1] <= THREADS * PIECE else 1 + sharers
+    return Spread(panels, slices, runs, chunks * CHUNK, steps, resident if rows == 1 else 1)
 
 
 def build(frame: Frame, rows: int, wanted: Index) -> None:
@@ -77,6 +81,7 @@ def build(frame: Frame, rows: int, wanted: Index) -> None:
     assert gpu
     dtype = DType.i8 if takes_bytes(frame, layout.format) else F32
     spread = choose_spread(layout, rows, dtype, gpu.compute_units)
+    frame.resident = spread.resident
     wide = -(-layout.panels // spread.panels)
     high = ix.ceildiv(ix.product(frame.result.shape[:-1]), rows) if rows > 1 else 1
     task, thread = frame.split_into_workgroups(wide * high * wanted, spread.threads)
