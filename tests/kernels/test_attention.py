@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -47,7 +49,11 @@ def test_which_rows_are_zeros_and_which_nan(zeroed, target):
     bias = np.where(np.tril(np.ones((1, 1, 40, 40)), -2), 0, -np.inf).astype(np.float32)
     q[0, 1, 0, 0] = q[0, 5, 0, 0] = v[0, 35, 1, 3] = k[0, 2, 1, 0] = np.nan
     q[0, 7, 0, 0], v[0, 3, 0, 5], bias[0, 0, 9, 1] = np.inf, np.inf, np.inf
-    check(lambda *xs: attend(*xs, bias=True, **{zeroed: True}), q, k, v, bias, target=target)
+    masked = partial(attend, bias=True, **{zeroed: True})
+    check(masked, q, k, v, bias, target=target, math="strict")
+    # Otherwise a block of keys that is wholly masked need not be read.
+    v[0, 35, 1, 3], v[0, 25, 1, 3] = 0, np.nan
+    check(masked, q, k, v, bias, target=target)
 
 
 def test_f64_is_spelled_out():

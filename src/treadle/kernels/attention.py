@@ -28,6 +28,13 @@ def masked(frame: Frame, at: Shape, score: Expr, guard: Expr | None = None) -> E
     return score
 
 
+def may_skip_blocks(frame: Frame) -> bool:
+    """Whether to pass over keys whose masks alone give minus infinity, and so over a NaN there."""
+    op = frame.node.op
+    assert isinstance(op, g.Attention)
+    return frame.machine.math != "strict" and (op.has_bias or op.fill == DType.f32.lowest)
+
+
 def exponential(frame: Frame) -> str:
     """The function that makes weights of scores."""
     return "exp" if frame.machine.math == "strict" else "exp_flush"

@@ -148,12 +148,13 @@ def test_masked_blocks_and_a_wholly_masked_row(options, math):
 
 
 @pytest.mark.simulator
-def test_blocks_that_are_masked_are_skipped():
+@pytest.mark.parametrize("chip", ["sm_80", "gfx906"])
+def test_blocks_that_are_masked_are_skipped(chip):
     x = halves(1, 256, 1, 16)
 
     def flops(keep):
         model = model_of(partial(attend, fill=-np.inf), x, x, x, keep)
-        (run,) = runners(artifact_of(model, "sm_80"))
+        (run,) = runners(artifact_of(model, chip))
         run({"x0": x, "x1": x, "x2": x, "x3": keep})
         return run.__self__.device.counts[-1].flops
 

@@ -17,7 +17,7 @@ from treadle.ir import index as ix
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Shape
 from treadle.ir.nodes import Const, Expr, Type
-from treadle.kernels.attention import exponential, key_and_value, masked
+from treadle.kernels.attention import exponential, key_and_value, masked, may_skip_blocks
 from treadle.kernels.frame import Frame
 from treadle.kernels.gpu.gemm import Tiling
 from treadle.kernels.gpu.gemm.choice import fit_vectors, instruction_for, spread, typical
@@ -72,23 +72,27 @@ def build(frame: Frame) -> None:
         stage_queries(top, 0)
     totals = mixed.totals(keys, softmax.total)
     with totals.loop("keys", ix.ceildiv(keys, KEYS), mixed.steps_per_block) as block:
-        scores = new_sums(b, scoring, dtype, scoring_axes, thread)
-        with scores.totals(depth).loop("step", steps, scores.steps_per_block) as step:
-            if steps != 1:
+        with b.if_(softmax.any_counts(block)):
+            scores = new_sums(b, scoring, dtype, scoring_axes, thread)
+            with scores.totals(depth).loop("step", steps, scores.steps_per_block) as step:
+                if steps != 1:
+                    b.barrier()
+                    stage_queries(top, step * scoring.depth)
+                stage_keys(block * KEYS, step * scoring.depth)
                 b.barrier()
-                stage_queries(top, step * scoring.depth)
-            stage_keys(block * KEYS, step * scoring.depth)
+                scores.accumulate(query_tile, key_tile)
+            scores.store(
+                softmax.scores,
+                scores.part * QUERIES * softmax.stride,
+                softmax.stride,
+                range(QUERIES),
+            )
             b.barrier()
-            scores.accumulate(query_tile, key_tile)
-        scores.store(
-            softmax.scores, scores.part * QUERIES * softmax.stride, softmax.stride, range(QUERIES)
-        )
-        b.barrier()
-        stage_values(left, block * KEYS)
-        softmax.weigh(totals, block * KEYS)
-        b.barrier()
-        mixed.scale_rows(totals, softmax.factors.load)
-        mixed.accumulate(softmax.weights, value_tile)
+            stage_values(left, block * KEYS)
+            softmax.weigh(totals, block * KEYS)
+            b.barrier()
+            mixed.scale_rows(totals, softmax.factors.load)
+            mixed.accumulate(softmax.weights, value_tile)
 
     def write(row: Index, column: Index, total: Expr) -> None:
         element = ex.convert(softmax.normalized(row, total), q.dtype)
@@ -149,9 +153,26 @@ class _Softmax:
         #: What each query's mixed values are to be multiplied by.
         self.factors = b.allocate(F32, [QUERIES], "factors", "shared")
         self._totals = b.allocate(F32, [QUERIES], "totals", "shared")
+        self._ceilings = None
+        if may_skip_blocks(frame):
+            self._ceilings = b.allocate(F32, [2 * QUERIES], "ceilings", "shared")
         self._largest = b.variable(Const(Type(F32), F32.lowest), "largest")
         #: Of this thread's own weights.
         self.total = b.variable(Const(Type(F32), 0), "total")
+
+    def any_counts(self, block: Index) -> Expr | None:
+        """False where the masks give all the queries minus infinity, whatever their products."""
+        if not self._ceilings:
+            return None
+        b, zeros = self._frame.b, Const(Type(F32, OWN_KEYS), 0)
+        scores = Lanes(b, OWN_KEYS, block * KEYS + self._key).map(self._score, zeros)
+        largest = self._across_sharers("max", ex.reduce_lanes("max", scores))
+        # Blocks take turns, since one that is skipped has no other barrier.
+        first = block % 2 * QUERIES
+        b.store(self._ceilings.pointer, first + self._row, largest, ex.less(self._key, 1))
+        b.barrier()
+        ceiling = ex.reduce_lanes("max", self._ceilings.load(first, lanes=QUERIES))
+        return b.let(ex.apply("ne", ceiling, F32.lowest))
 
     def weigh(self, totals: Totals, first_key: Index) -> None:
         """Turns a block of scores into weights, and sets the factors."""

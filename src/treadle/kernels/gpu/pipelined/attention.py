@@ -16,7 +16,7 @@ from treadle.ir import nodes as ir
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Shape
 from treadle.ir.nodes import Const, Expr, Type, pointer_to
-from treadle.kernels.attention import key_and_value, masked
+from treadle.kernels.attention import key_and_value, masked, may_skip_blocks
 from treadle.kernels.frame import Frame
 from treadle.kernels.gpu.gemm.registers import join
 from treadle.kernels.gpu.gemm.staging import bounded
@@ -125,10 +125,9 @@ class _Softmax:
 
     def any_counts(self, first_key: Index) -> Expr | None:
         """False where the masks give the whole wave minus infinity, whatever its products are."""
-        op, b = self._op, self._frame.b
-        if self._frame.machine.math == "strict" or not (op.has_bias or op.fill == F32.lowest):
+        if not may_skip_blocks(self._frame):
             return None
-        zeros = Const(Type(F32, 2), 0)
+        b, zeros = self._frame.b, Const(Type(F32, 2), 0)
         pairs = [
             self._scores(row, first_key + column, zeros)
             for row in (0, 8)
