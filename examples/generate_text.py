@@ -4,7 +4,7 @@
     python -m benchmarks.models distilgpt2-cache
     python examples/generate_text.py build/models/distilgpt2-cache.script.onnx "Once upon a time"
 
-One compiled module serves the prompt, whose cache is empty, and every later token.
+One compiled module serves the prompt, and every later token. The cache is updated in place.
 """
 
 import sys
@@ -20,16 +20,12 @@ NEW_TOKENS = 40
 
 def generate(module, prompt):
     """Yields the likeliest next token, again and again."""
-    cache = {
-        info.name: np.zeros((1, info.shape[1], 0, info.shape[3]), np.float32)
-        for info in module.inputs
-        if info.name.startswith("past.")
-    }
-    unread, length = list(prompt), len(prompt)
+    state, unread, length = module.state(batch=1, capacity=0), list(prompt), len(prompt)
     while True:
-        mask = np.ones((1, length), np.int64)
-        outputs = module.run({"input_ids": np.array([unread]), "attention_mask": mask, **cache})
-        cache = {name: outputs[name.replace("past.", "present.")] for name in cache}
+        if length > state.sizes["capacity"]:
+            state.resize(capacity=2 * length)
+        inputs = {"input_ids": np.array([unread]), "attention_mask": np.ones((1, length), np.int64)}
+        outputs = module.run(inputs, state=state)
         unread, length = [int(outputs["logits"][0, -1].argmax())], length + 1
         yield unread[0]
 
@@ -39,7 +35,8 @@ def main(path, text="The loom in the corner of the room"):
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(REPOSITORY)
     prompt = tokenizer(text, return_tensors="pt")
-    ours = list(islice(generate(treadle.compile(path), prompt.input_ids[0].tolist()), NEW_TOKENS))
+    module = treadle.compile(path, state=True)
+    ours = list(islice(generate(module, prompt.input_ids[0].tolist()), NEW_TOKENS))
     print(text + tokenizer.decode(ours))
 
     model = transformers.AutoModelForCausalLM.from_pretrained(REPOSITORY)

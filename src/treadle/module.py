@@ -240,15 +240,18 @@ class Module:
             )
         self._artifact.save(path)
 
-    def export_library(self, path: StrPath, cross_compiler: str | None = None) -> Export:
+    def export_library(
+        self, path: StrPath, cross_compiler: str | None = None, *, context: int | None = None
+    ) -> Export:
         """Writes `libmodel.so` or `libmodel.a`, and beside it a C header and an example.
 
         `cross_compiler` names a C compiler to link with. If no linker is found for a `.so`, this
-        writes the `.a`, and warns with the command that links it.
+        writes the `.a`, and warns with the command that links it. Given its `context`, a language
+        model also gets calls for sequences of token ids.
         """
         from treadle.export import export_library  # Running a model needs no code generator.
 
-        export = export_library(self._artifact, _path(path), cross_compiler)
+        export = export_library(self._artifact, _path(path), cross_compiler, context)
         if export.link_command:
             warnings.warn(export.advice, stacklevel=2)
         return export

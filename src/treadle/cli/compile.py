@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, cast
@@ -43,6 +44,9 @@ def command(
         str | None,
         Option(metavar="CC", help="The C compiler that links a library.", show_default="ld.lld"),
     ] = None,
+    state: Annotated[
+        bool, Option("--state", help="Keep an ONNX decoder's past as state, updated in place.")
+    ] = False,
     print_ir_after: Annotated[
         list[str] | None,
         Option(metavar="PASSES", help="Print the program after these passes, or after `all`."),
@@ -88,6 +92,7 @@ def command(
             "Give -o a name such as kernel.trd, and --dump-code any of ir, ll and asm.",
         )
     chosen = with_records(steps.options_of(flags), tuning_records)
+    chosen = replace(chosen, binding=replace(chosen.binding, keeps_state=state))
     after = steps.read_names(print_ir_after) or ["kernels"] * (kernel is not None)
     listing = _listing(after, kernel, chosen) if after or print_pass_times else None
     build = _build(model, chosen, forms, listing)

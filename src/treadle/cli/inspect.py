@@ -102,7 +102,7 @@ def _print_tables(data: dict[str, Any], has_resources: bool) -> None:
     say(f"Built for {data['target']} with {data['math']} math, and {weights} of weights", "")
     tensors = [
         (side, each["name"], each["dtype"], format_shape(each["shape"]))
-        for side in ("input", "output")
+        for side in ("input", "output", "state")
         for each in data[f"{side}s"]
     ]
     if data["functions"]:

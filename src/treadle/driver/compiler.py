@@ -38,6 +38,7 @@ def compile(
     debug: bool = False,
     tuning_records: StrPath | None = None,
     bounds_checks: bool = True,
+    state: bool = False,
 ) -> Module:
     """Compiles a model to native code, or takes the result from the compile cache.
 
@@ -49,6 +50,7 @@ def compile(
     For a CPU, "bf16" does the same, the code is scalar without `vectorize`, and with `debug`
     kernels check their accesses, say when they start, and have symbols. `tuning_records` is a
     file from `treadle.tune`. Without `bounds_checks`, MLIR's accesses are taken to be in bounds.
+    With `state`, an ONNX decoder keeps its past inputs in a `Module.state`, and updates them there.
 
     `weights` is "q8", "q4", "f16" or "bf16", and rounds a float model's matrices and embeddings to
     that format. Products by "q8" and "q4" may round their activations to 8 bits too.
@@ -65,6 +67,7 @@ def compile(
     options, source = with_records(options, tuning_records), open_source(model, example_inputs)
 
     def module_for(binding: Binding) -> Module:
+        binding = replace(binding, keeps_state=bool(state))
         return Module(build(source, replace(options, binding=binding)).artifact, threads, device)
 
     return specialize(module_for, source.initialized_inputs(), parse_target(target), threads)

@@ -41,6 +41,8 @@ def planned(model: Model, run: Compilation) -> Program:
     from treadle.plan.program import plan
 
     options, target, math, passes = run.options, run.target, run.math, run.passes
+    if options.binding.keeps_state and not model.state:
+        raise InputError(f"only an ONNX decoder's past can become state, and {run.name} is none.")
     run.report("Optimizing the graph", 0.2)
     model = optimize(model, math, passes)
     if "graph" in run.dumps:
@@ -57,6 +59,7 @@ def _translate(source: MlirFile, run: Compilation) -> Program:
         (options.input_shapes, "input shapes", "Write the sizes in its memref types."),
         (options.precision != "f32", "a precision", "Write the types that it should use."),
         (options.weights, "a format for weights", "Write the types that it should use."),
+        (options.binding.keeps_state, "state", "Its functions update buffers in place."),
         (options.debug, "a debug build", "Its accesses are checked without one."),
         ("graph" in run.dumps, "the dump of a graph", "Dump ir, ll or asm."),
     ):

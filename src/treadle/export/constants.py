@@ -6,6 +6,8 @@ import struct
 from collections.abc import Sequence
 
 from treadle.codegen.support.words import WORD, WordBuilder, eq, lt, ne, routine
+from treadle.export.records import Status
+from treadle.ir import abi
 from treadle.ir import expr as ex
 from treadle.ir import nodes as ir
 from treadle.ir.dtypes import DType
@@ -83,3 +85,23 @@ def format_message(b: WordBuilder, message: Index, text: Index, numbers: Index) 
             with b.while_(ne(unit, 0)):
                 put(ex.add(ex.apply("rem", ex.apply("div", magnitude, unit), 10), ord("0")))
                 b.assign(unit, ex.apply("div", unit, 10))
+
+
+class Refusals:
+    """Builds the checks of a call's arguments."""
+
+    def __init__(self, b: WordBuilder, texts: Constants, message: Index) -> None:
+        self._b, self._texts, self._message = b, texts, message
+        self._numbers = b.local(abi.DETAILS)
+
+    def when(
+        self, condition: ir.Expr | None, *parts: str | Index, status: Status = Status.BAD_INPUT
+    ) -> None:
+        """The message's parts are text and numbers in turn."""
+        b = self._b
+        with b.if_(condition):
+            for position, number in enumerate(part for part in parts if not isinstance(part, str)):
+                b.set(self._numbers, position, number)
+            text = self._texts.text(*(part for part in parts if isinstance(part, str)))
+            format_message(b, self._message, address_of(b, SYMBOL) + text, self._numbers)
+            b.return_(status.value)

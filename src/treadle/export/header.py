@@ -8,6 +8,7 @@ from string import Template
 
 from treadle.artifact import Manifest
 from treadle.export.records import DTYPE_CODES, OPEN, Status
+from treadle.export.sequences import Sequences
 from treadle.ir import abi
 from treadle.ir.program import TensorInfo
 
@@ -85,12 +86,72 @@ int ${name}_output_info(int64_t index, treadle_tensor_info *info);
 
 /* The name or formula of a size that may differ, or NULL. Equal names mean equal sizes. */
 const char *${name}_dimension_name(const treadle_tensor_info *info, int64_t axis);
-
+$more
 #ifdef __cplusplus
 }
 #endif
 
 #endif
+""")
+
+_STATE = Template("""
+/* So many of the last inputs are the state. They are the caller's, overlap nothing, and are
+ * written by each run. One that fails changes only the rows that it was to add to a cache. */
+int64_t ${name}_state_count(void);
+""")
+
+_SEQUENCES = Template("""
+enum { ${name}_VOCABULARY = $vocabulary, ${name}_CONTEXT = $context };
+
+/* Tokens, and the cache of their keys and values, which grows with them. Any model of this library
+ * may extend it, in one call at a time. */
+typedef struct ${name}_sequence ${name}_sequence;
+
+/* An empty one, or NULL if memory runs out. */
+${name}_sequence *${name}_sequence_new(void);
+
+/* NULL is allowed. */
+void ${name}_sequence_free(${name}_sequence *sequence);
+
+/* Adds `count` tokens, and points `*logits`, unless that is NULL, at the ${name}_VOCABULARY logits
+ * of the next. They last until the model's next call. Gives TREADLE_OK, or else leaves the sequence
+ * as it was, and ${name}_error says why. */
+int ${name}_sequence_extend(${name}_model *model, ${name}_sequence *sequence,
+    const int64_t *ids, int64_t count, const float **logits);
+
+/* Forgets all but the first `length` tokens. Gives TREADLE_BAD_INPUT if there are not so many. */
+int ${name}_sequence_truncate(${name}_sequence *sequence, int64_t length);
+
+int64_t ${name}_sequence_length(const ${name}_sequence *sequence);
+""")
+
+_GENERATING = Template("""\
+/* Prints the ids of the eight likeliest tokens, in turn, after the token 0. */
+#include <stdio.h>
+
+#include "$header"
+
+int main(void) {
+    ${name}_model *model = ${name}_create(0);
+    ${name}_sequence *sequence = ${name}_sequence_new();
+    int64_t id = 0;
+    int status = TREADLE_OK;
+    for (int step = 0; step < 8 && step < ${name}_CONTEXT; step++) {
+        const float *logits;
+        status = ${name}_sequence_extend(model, sequence, &id, 1, &logits);
+        if (status != TREADLE_OK) {
+            fprintf(stderr, "%s\\n", ${name}_error(model));
+            break;
+        }
+        for (int64_t other = 0; other < ${name}_VOCABULARY; other++)
+            if (logits[other] > logits[id])
+                id = other;
+        printf("%lld\\n", (long long)id);
+    }
+    ${name}_sequence_free(sequence);
+    ${name}_destroy(model);
+    return status;
+}
 """)
 
 _EXAMPLE = Template("""\
@@ -128,15 +189,23 @@ $inputs
 """)
 
 
-def header(name: str, manifest: Manifest) -> str:
-    def listing(side: str, tensors: Sequence[TensorInfo]) -> list[str]:
-        return [f" * {side} {n}: {_described(info)}" for n, info in enumerate(tensors)]
+def header(name: str, manifest: Manifest, sequences: Sequences | None = None) -> str:
+    def listing(side: str, tensors: Sequence[TensorInfo], first: int = 0) -> list[str]:
+        return [f" * {side} {n}: {_described(info)}" for n, info in enumerate(tensors, first)]
 
+    tensors = listing("Input", manifest.inputs)
+    tensors += listing("State, as input", manifest.state, len(tensors))
+    more = _STATE.substitute(name=name) if manifest.state else ""
+    if sequences:
+        more += _SEQUENCES.substitute(
+            name=name, vocabulary=sequences.vocabulary, context=sequences.context
+        )
     return _HEADER.substitute(
         name=name,
+        more=more,
         triple=_in_comment(manifest.target.triple),
         features=_in_comment(" ".join(sorted(manifest.target.features))) or "nothing special",
-        tensors="\n".join(listing("Input", manifest.inputs) + listing("Output", manifest.outputs)),
+        tensors="\n".join(tensors + listing("Output", manifest.outputs)),
         statuses=",\n".join(f"    TREADLE_{each.name} = {each.value}" for each in Status),
         dtypes=",\n".join(f"    TREADLE_{str(t).upper()} = {n}" for t, n in DTYPE_CODES.items()),
         open=OPEN,
@@ -146,9 +215,13 @@ def header(name: str, manifest: Manifest) -> str:
     )
 
 
-def example(name: str, header_file: str, manifest: Manifest) -> str:
+def example(
+    name: str, header_file: str, manifest: Manifest, sequences: Sequences | None = None
+) -> str:
+    if sequences:
+        return _GENERATING.substitute(name=name, header=header_file)
     declarations, inputs = [], []
-    for n, info in enumerate(manifest.inputs):
+    for n, info in enumerate(manifest.inputs + manifest.state):
         sizes = [str(size if isinstance(size, int) else 1) for size in info.shape]
         declarations.append(f"    /* {_described(info)} */")
         if sizes:
@@ -162,7 +235,7 @@ def example(name: str, header_file: str, manifest: Manifest) -> str:
         header=header_file,
         declarations="\n".join(declarations),
         inputs="\n".join(inputs) or "        {NULL, 0, 0, NULL},",
-        input_room=max(len(manifest.inputs), 1),
+        input_room=max(len(inputs), 1),
         output_room=max(len(manifest.outputs), 1),
     )
 

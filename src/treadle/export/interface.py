@@ -8,19 +8,21 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from treadle.artifact import Manifest
 from treadle.codegen.support import linux, memory, teams
 from treadle.codegen.support.words import WORD, Routine, WordBuilder, eq, lt, ne
 from treadle.export import constants, processor
-from treadle.export.constants import Constants, address_of, format_message
+from treadle.export.constants import Constants, Refusals, address_of, format_message
 from treadle.export.quota import within_quota
 from treadle.export.records import DTYPE_CODES, OPEN, Info, Status, Tensor
+from treadle.export.sequences import Sequences
 from treadle.ir import abi
 from treadle.ir import expr as ex
 from treadle.ir.index import Index
-from treadle.ir.nodes import Expr, Function
+from treadle.ir.nodes import Function
 from treadle.ir.program import TensorInfo
 
 WEIGHTS = "weights"
@@ -39,13 +41,19 @@ class _Handle(enum.IntEnum):
 
 
 class Interface:
-    def __init__(self, manifest: Manifest) -> None:
+    def __init__(self, manifest: Manifest, sequences: Sequences | None = None) -> None:
+        # To C, the state is the last inputs.
+        manifest = replace(manifest, inputs=manifest.inputs + manifest.state)
         self._manifest, self.constants = manifest, Constants()
         self._input_starts, self._output_starts = map(_starts, (manifest.inputs, manifest.outputs))
         self._message = _Handle.OUTPUTS + self._output_starts[-1]
         self._run_alone = Routine("library_run_alone", self._check_and_run)
-        # First, because `create` must make room for its messages.
-        private = [each.build(manifest.target) for each in (self._run_alone, format_message)]
+        helpers = [self._run_alone, format_message]
+        if sequences:
+            extend = Routine("library_extend_alone", partial(self._extend_alone, on=sequences))
+            helpers += extend, sequences.resize
+        # First, because `create` must make room for their messages.
+        private = [each.build(manifest.target) for each in helpers]
         bodies: dict[str, Callable[..., None]] = {
             "run": self._run,
             "create": self._create,
@@ -57,6 +65,10 @@ class Interface:
             "output_info": partial(self._describe, tensors=manifest.outputs),
             "dimension_name": _dimension_name,
         }
+        if manifest.state:
+            bodies["state_count"] = partial(_count, tensors=manifest.state)
+        if sequences:
+            bodies |= sequences.public | {"sequence_extend": partial(self._extend, alone=extend)}
         routines = [Routine(f"library_{name}", body) for name, body in bodies.items()]
         #: For each public function, what follows the library's prefix in its name.
         self.public = {each.name: name for each, name in zip(routines, bodies, strict=True)}
@@ -108,11 +120,41 @@ class Interface:
         b.return_(handle + self._message * WORD)
 
     def _run(self, b: WordBuilder, handle: Index, inputs: Index, outputs: Index) -> None:
+        self._exclusively(b, self._run_alone, handle, inputs, outputs)
+
+    def _extend(
+        self,
+        b: WordBuilder,
+        handle: Index,
+        sequence: Index,
+        ids: Index,
+        count: Index,
+        logits: Index,
+        *,
+        alone: Routine,
+    ) -> None:
+        self._exclusively(b, alone, handle, sequence, ids, count, logits)
+
+    def _extend_alone(
+        self,
+        b: WordBuilder,
+        handle: Index,
+        sequence: Index,
+        ids: Index,
+        count: Index,
+        logits: Index,
+        *,
+        on: Sequences,
+    ) -> None:
+        refuse = Refusals(b, self.constants, handle + self._message * WORD)
+        on.extend(b, refuse, partial(self._run_alone, b, handle), (sequence, ids, count, logits))
+
+    def _exclusively(self, b: WordBuilder, alone: Routine, handle: Index, *rest: Index) -> None:
         b.return_if(eq(handle, 0), Status.BAD_INPUT.value)
         is_busy = b.atomic("exchange", handle, _Handle.IS_BUSY, 1)
         b.atomic("exchange", handle, _Handle.HAS_REFUSED, is_busy)
         b.return_if(ne(is_busy, 0), Status.BAD_INPUT.value)
-        status = self._run_alone(b, handle, inputs, outputs)
+        status = alone(b, handle, *rest)
         b.atomic("exchange", handle, _Handle.IS_BUSY, 0)
         b.return_(status)
 
@@ -123,7 +165,7 @@ class Interface:
         with b.if_(ne(objection, 0)):
             format_message(b, handle + self._message * WORD, objection, 0)
             b.return_(Status.WRONG_PROCESSOR.value)
-        refuse = _Refusals(b, self.constants, handle + self._message * WORD)
+        refuse = Refusals(b, self.constants, handle + self._message * WORD)
         if manifest.inputs:
             refuse.when(eq(inputs, 0), "the list of inputs is NULL. Give a tensor for each input.")
         if manifest.outputs:
@@ -213,27 +255,9 @@ def _starts(tensors: Sequence[TensorInfo]) -> list[int]:
     return starts
 
 
-class _Refusals:
-    """Builds the checks of a run's arguments."""
-
-    def __init__(self, b: WordBuilder, texts: Constants, message: Index) -> None:
-        self._b, self._texts, self._message = b, texts, message
-        self._numbers = b.local(abi.DETAILS)
-
-    def when(self, condition: Expr | None, *parts: str | Index) -> None:
-        """The message's parts are text and numbers in turn."""
-        b = self._b
-        with b.if_(condition):
-            for position, number in enumerate(part for part in parts if not isinstance(part, str)):
-                b.set(self._numbers, position, number)
-            text = self._texts.text(*(part for part in parts if isinstance(part, str)))
-            format_message(b, self._message, address_of(b, constants.SYMBOL) + text, self._numbers)
-            b.return_(Status.BAD_INPUT.value)
-
-
 def _checked_input(
     b: WordBuilder,
-    refuse: _Refusals,
+    refuse: Refusals,
     info: TensorInfo,
     tensor: Index,
     sizes: dict[str, tuple[Index, str]],

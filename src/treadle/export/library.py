@@ -15,6 +15,7 @@ from treadle.codegen.workers import Workers
 from treadle.errors import ArtifactError, InputError, TargetError
 from treadle.export import constants, header, linking
 from treadle.export.interface import WEIGHTS, Interface
+from treadle.export.sequences import Sequences
 from treadle.objects.writer import Member, data_object, renamed, write_archive
 from treadle.targets.processors import architecture_of
 
@@ -46,8 +47,10 @@ def is_library(path: StrPath) -> bool:
     return Path(path).suffix.lower() in (".so", ".a")
 
 
-def export_library(artifact: Artifact, path: StrPath, cross_compiler: str | None = None) -> Export:
-    """All the files appear, or none does."""
+def export_library(
+    artifact: Artifact, path: StrPath, cross_compiler: str | None = None, context: int | None = None
+) -> Export:
+    """All the files appear, or none does. With a `context`, it has a language model's calls."""
     wanted, manifest = Path(path), artifact.manifest
     target, name = manifest.target, _prefix(wanted)
     if manifest.functions:
@@ -61,6 +64,7 @@ def export_library(artifact: Artifact, path: StrPath, cross_compiler: str | None
         )
     if not isinstance(cross_compiler, str | None):
         raise InputError(f"cross_compiler must be a command as a str, not {cross_compiler!r}.")
+    sequences = None if context is None else Sequences(manifest, context)
     linker = linking.choose_linker(target, cross_compiler)
     library = wanted if linker else wanted.with_suffix(".a")
     files = library, wanted.with_suffix(".h"), wanted.with_name(f"{wanted.stem}_example.c")
@@ -68,14 +72,14 @@ def export_library(artifact: Artifact, path: StrPath, cross_compiler: str | None
         places = [writable(file) for file in files]
         with tempfile.TemporaryDirectory(prefix=".treadle-", dir=places[0].parent) as folder:
             drafts = [Path(folder, file.name) for file in files]
-            members = _members(artifact, name)
+            members = _members(artifact, name, sequences)
             if linker and library.suffix.lower() == ".so":
                 linker.link(members, target, drafts[0])
             else:
                 with open(drafts[0], "wb") as file:
                     write_archive(file, members)
-            drafts[1].write_text(header.header(name, manifest))
-            drafts[2].write_text(header.example(name, files[1].name, manifest))
+            drafts[1].write_text(header.header(name, manifest, sequences))
+            drafts[2].write_text(header.example(name, files[1].name, manifest, sequences))
             publish(dict(zip(drafts, places, strict=True)))
     except OSError as error:
         raise ArtifactError(
@@ -102,9 +106,9 @@ def _prefix(path: Path) -> str:
     return name if name[:1].isalpha() and name not in _TAKEN else f"model_{name}".rstrip("_")
 
 
-def _members(artifact: Artifact, name: str) -> list[Member]:
+def _members(artifact: Artifact, name: str, sequences: Sequences | None) -> list[Member]:
     """The support code is compiled afresh, because an older artifact's cannot end its threads."""
-    manifest, interface = artifact.manifest, Interface(artifact.manifest)
+    manifest, interface = artifact.manifest, Interface(artifact.manifest, sequences)
     functions = [*interface.functions, *support_functions(manifest.target)]
     family = architecture_of(manifest.target)
     # The code that says that a feature is missing must not need it.

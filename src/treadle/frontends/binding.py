@@ -19,10 +19,12 @@ class Binding:
     values: Mapping[str, Array] = field(default_factory=dict)
     #: Inputs that the caller gives although they have an initializer.
     overridden: frozenset[str] = frozenset()
+    #: Past inputs and present outputs become state.
+    keeps_state: bool = False
 
     def fingerprint(self) -> str:
         values = [(name, x.shape, x.tobytes()) for name, x in sorted(self.values.items())]
-        return repr((values, sorted(self.overridden)))
+        return repr((values, sorted(self.overridden), self.keeps_state))
 
 
 UNBOUND = Binding()

@@ -319,11 +319,12 @@ KEY_BLOCK = 64
 @dataclass(frozen=True)
 class CachedAttention(Op):
     """(q [t, h, d], keys [p, g, s, d], values [p, g, s, e], table [n, w], sequences [t],
-    positions [t]) -> [t, h, e], in f32 whatever floats the keys and values are.
+    positions [t], bias [t, keys]?) -> [t, h, e], in f32 whatever floats the cache has.
 
     Token `i` sees the keys up to `positions[i]`, or the last `window` of them. Key `j` lies in slot
     `j % s` of page `table[sequences[i], j // s]`, and each of its `g` heads serves `h / g` heads of
-    q. A score is `q . k * scale`, and with a `cap`, `cap * tanh(score / cap)`.
+    q. A score is `q . k * scale`, and with a `cap`, `cap * tanh(score / cap)`. Then the bias
+    is added, which only a CPU's plan gives.
 
     If it `is_partial`, the result is [t, h, parts, e + 2], where part `j // KEY_BLOCK % parts` has
     key `j`: the sum of `exp(score - m) * value`, the largest score `m`, and the sum of the weights.

@@ -17,7 +17,7 @@ from treadle.loops.vectorize import accumulator
 from treadle.schedule.compute import Compute
 
 #: Where a running maximum starts. With minus infinity, a block with no keys would give NaN.
-LEAST_SCORE = -3.0e38
+LEAST_SCORE = -3.4028234663852886e38
 
 
 class Cached:
@@ -26,7 +26,8 @@ class Cached:
     def __init__(self, frame: Frame) -> None:
         assert isinstance(frame.node.op, g.CachedAttention)
         self.frame, self.op = frame, frame.node.op
-        self.q, self.keys, self.values, self.table, *self._tokens = frame.node.inputs
+        self.q, self.keys, self.values, self.table, *self._tokens = frame.node.inputs[:6]
+        self.bias = next(iter(frame.node.inputs[6:]), None)
         self.tokens, self.parts = (
             self.q.shape[0],
             frame.result.shape[2] if self.op.is_partial else 1,
@@ -100,7 +101,8 @@ def attend_alone(frame: Frame, row: Shape) -> None:
         at = page, head // c.group, slot
         with b.loop("i", c.depth) as i:
             b.assign(product, ex.fma(query.load(i), c.element(c.keys, (*at, i)), product))
-        score = b.let(c.capped(product), "score")
+        score = c.capped(product)
+        score = b.let(ex.add(score, frame.read(c.bias, (token, key))) if c.bias else score, "score")
         most = b.let(ex.apply("max", largest, score), "most")
         fading, weight = c.weight(largest, most), c.weight(score, most)
         b.assign(largest, most)

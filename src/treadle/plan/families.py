@@ -48,6 +48,7 @@ from treadle.kernels.group import Chain, Group
 from treadle.kernels.ve import attention as ve_attention
 from treadle.kernels.ve import linear as ve_linear
 from treadle.kernels.ve import rowwise as ve_rowwise
+from treadle.plan.decoders import find_cached_attentions
 from treadle.plan.late_checks import check_late
 from treadle.plan.reductions import divide_long_reductions
 from treadle.plan.relayouts import add_relayouts
@@ -212,8 +213,11 @@ _CPU = Planning(
     matmul.build,
     block_layout=lambda *matrix: half_panels(*matrix) or block_matmul.choose_layout(*matrix),
     passes={
-        "divide": lambda _, graph: divide_context(graph, decoding.parts_of),
+        "decoders": lambda machine, graph: (
+            graph if machine.math == "strict" else find_cached_attentions(graph)
+        ),
         "quantize": _quantize,
+        "divide": lambda _, graph: divide_context(graph, decoding.parts_of),
         "relayout": lambda _, graph: add_relayouts(graph),
     },
     joins_chains=True,

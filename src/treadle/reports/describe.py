@@ -15,8 +15,9 @@ from treadle.system.threads import map_on_threads
 
 
 def describe(artifact: Artifact, sizes: Mapping[str, int]) -> dict[str, Any]:
-    """`sizes` has the inputs' named dimensions, on which the memory depends."""
+    """`sizes` has the inputs' named dimensions, on which the memory depends. The state's are 1."""
     manifest = artifact.manifest
+    sizes = {n: 1 for info in manifest.state for n in info.shape if isinstance(n, str)} | {**sizes}
     launches = Counter(site.kernel for site in manifest.sites)
     kernels: dict[str, dict[str, Any]] = {
         name: {"name": name, "launches": launches[name], "sources": []}
@@ -35,6 +36,7 @@ def describe(artifact: Artifact, sizes: Mapping[str, int]) -> dict[str, Any]:
         "weight_bytes": manifest.weight_bytes,
         "inputs": list(map(_tensor, manifest.inputs)),
         "outputs": list(map(_tensor, manifest.outputs)),
+        "states": list(map(_tensor, manifest.state)),
         "functions": list(map(signature, manifest.functions)),
         "operators": dict(manifest.operators),
         "kernels": list(kernels.values()),

@@ -36,6 +36,7 @@ from treadle.frontends.onnx.definitions import (
 from treadle.frontends.onnx.narrow import NARROW_TYPES, packed_bytes
 from treadle.frontends.onnx.registry import Item, Operator
 from treadle.frontends.onnx.signature import declare_inputs
+from treadle.frontends.onnx.state import Caches
 from treadle.graph import ops
 from treadle.graph.builder import building, sourced
 from treadle.graph.nodes import Model, Value
@@ -70,6 +71,20 @@ def import_model(
     binding: Binding = UNBOUND,
 ) -> Model:
     """The model as a graph. `read_tensor` gives the data of each of its tensors."""
+    model = _import(proto, read_tensor, input_shapes, binding, None)
+    if not binding.keeps_state:
+        return model
+    caches = Caches(model)
+    return caches.kept(_import(proto, read_tensor, input_shapes, binding, caches))
+
+
+def _import(
+    proto: ModelProto,
+    read_tensor: Callable[[TensorProto], Array],
+    input_shapes: Mapping[str, Sequence[int]] | None,
+    binding: Binding,
+    caches: Caches | None,
+) -> Model:
     if not proto.graph.output:
         raise ModelError("the model has no outputs")
     importer = _Importer(Definitions(proto), opsets_of(proto.opset_import), read_tensor)
@@ -77,7 +92,8 @@ def import_model(
         inputs = declare_inputs(proto.graph, input_shapes or {}, binding.overridden)
         bound = {name: ops.constant(array) for name, array in binding.values.items()}
         try:
-            outputs = importer.graph(proto.graph, ChainMap({**inputs, **bound}))
+            filled = caches.declare(inputs) if caches else {}
+            outputs = importer.graph(proto.graph, ChainMap({**inputs, **bound, **filled}))
         except ops.NotConstantError as error:
             raise dependence.explain(error, inputs, bound) from None
         except ops.SizeError as error:
@@ -92,6 +108,8 @@ def import_model(
         for name in (*inputs, *by_name):
             if not isinstance(name, str):
                 raise ModelError(f"the name '{printable(name)}' is not UTF-8 text")
+        if caches:
+            caches.fitted(inputs, by_name)
         graph = builder.finish(list(inputs.values()), list(by_name.values()))
     operators = Counter(printable(node.op_type) for node in proto.graph.node).most_common()
     return Model(graph, tuple(inputs), tuple(by_name), tuple(operators))

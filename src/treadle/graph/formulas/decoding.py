@@ -55,6 +55,17 @@ class Paging:
         own = ops.take(ops.reshape(table, [count * width]), entries, 0)
         return Paging(positions, sequences, table, own, slots)
 
+    @staticmethod
+    def consecutive(starts: Value, length: Index, capacity: Index) -> Paging:
+        """For `length` tokens of each sequence, from its start on, in one page of its own."""
+        (batch,), numbers = starts.shape, ops.iota(starts.shape[0], 0, 2)
+        positions, sequences = (
+            ops.reshape(ops.broadcast_to(x, (batch, length)), [batch * length])
+            for x in (ops.add(ops.unsqueeze(starts, [1]), ops.iota(length)), numbers)
+        )
+        positions = ops.clip(positions, 0, capacity - 1)
+        return Paging(positions, sequences, numbers, sequences, positions)
+
     def append(self, cache: Value, *parts: Value) -> Value:
         """The cache [pages, heads, page, size], with a row [heads, size] for each token."""
         heads = ix.total(part.shape[1] for part in parts)

@@ -37,7 +37,10 @@ class Rows:
         """Asks for elements of a row, which need not exist."""
         frame = self.cached.frame
         for i in range(0, count, frame.target.line_bytes // self.cache.dtype.size):
-            frame.prefetch(self.cache, (self.page, self.head, self.slot + row, first + i))
+            if place := frame.locate(
+                self.cache, (self.page, self.head, self.slot + row, first + i)
+            ):
+                frame.b.prefetch(*place, level=1)
 
 
 @dataclass(frozen=True)

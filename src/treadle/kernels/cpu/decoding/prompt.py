@@ -49,7 +49,8 @@ def attend(share: Share, token: Index, position: Index, length: Index) -> None:
             with b.if_(ex.less(0, visible)):
                 count = b.symbol(visible, "count", 1, KEY_BLOCK)
                 p.score(panel, count)
-                p.mix(panel, count, p.weigh(panel, count, block.start - position))
+                biases = p.biases(panel, block.start, count)
+                p.mix(panel, count, p.weigh(panel, count, block.start - position, biases))
     with b.loop("panel", p.panels) as panel:
         p.finish(panel)
 
@@ -123,7 +124,21 @@ class _Prompt:
             for (n, column), total in sums.items():
                 self.b.write(self.scores, [first + n, column], total)
 
-    def weigh(self, panel: Index, count: Index, offset: Index) -> dict[int, Expr]:
+    def biases(self, panel: Index, start: Index, count: Index) -> Buffer | None:
+        """Laid out as the scores are."""
+        if (bias := self.c.bias) is None:
+            return None
+
+        def element(key: Index, column: Index) -> Expr:
+            return self.frame.read(bias, (self.token + self._query(panel, column)[0], start + key))
+
+        biases = self.frame.scratch("biases", self.scores.shape)
+        copy_panel(self.frame, biases, count, self.columns(panel), element, True)
+        return biases
+
+    def weigh(
+        self, panel: Index, count: Index, offset: Index, biases: Buffer | None
+    ) -> dict[int, Expr]:
         """A step of the online softmax, for keys from `offset` after the first token's own.
 
         Gives the factors for what was summed before.
@@ -143,6 +158,7 @@ class _Prompt:
                     ex.apply("le", born, delay), *map(partial(ex.apply, "lt", delay), gone)
                 )
                 score = c.capped(self.scores.load(key, n, lanes=self.lanes))
+                score = ex.add(score, biases.load(key, n, lanes=self.lanes)) if biases else score
                 score = b.let(ex.select(is_seen, score, -math.inf), "score")
                 b.write(self.scores, [key, n], score)
                 b.assign(largest[n], larger(score, largest[n]))

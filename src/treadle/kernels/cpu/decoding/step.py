@@ -19,7 +19,7 @@ from treadle.ir.index import Index
 from treadle.ir.nodes import Expr, Type
 from treadle.kernels.cpu.decoding.blocks import Block, Share, in_bunches, larger, vectors_of
 from treadle.kernels.decoding import LEAST_SCORE
-from treadle.loops.vectorize import accumulator, vector_for
+from treadle.loops.vectorize import Lanes, accumulator, vector_for
 
 #: A register tile has this many keys, or vectors of a value, for each of its heads.
 _TILE = 4
@@ -34,7 +34,7 @@ def attend(share: Share, token: Index, position: Index) -> None:
     with share.blocks(c.first_key(position), position + 1) as block:
         in_bunches(c, c.group, heads, partial(s.multiply, block))
         with b.loop("member", c.group) as member:
-            s.weigh(block, member)
+            s.weigh(block, token, member)
         in_bunches(c, c.group, heads, partial(s.mix, block))
     with b.loop("member", c.group) as member:
         total = b.let(ex.reduce_lanes("add", s.totals.load(member, 0, lanes=s.lanes)))
@@ -96,7 +96,7 @@ class _Step:
             for n, own in enumerate(sums):
                 b.write(self.products, [first_member + n, tile, 0], self._folded(own))
 
-    def weigh(self, block: Block, member: Index) -> None:
+    def weigh(self, block: Block, token: Index, member: Index) -> None:
         """A step of the online softmax. What was summed before is to be scaled by `fading`."""
         b, c, lanes = self.b, self.c, self.lanes
         old = b.let(self.largest.load(member))
@@ -106,8 +106,11 @@ class _Step:
             products = self._folded(
                 [b.let(self.products.load(member, n, 0, lanes=lanes)) for n in tiles]
             )
-            exists = ir.ActiveLanes(Type(DType.bool_, lanes), block.count - vector * lanes)
-            scores = b.let(ex.select(exists, c.capped(products), -math.inf), "scores")
+            keys = Lanes(b, lanes, block.start + vector * lanes, block.count - vector * lanes)
+            scores = c.capped(products)
+            if bias := c.bias:
+                scores = ex.add(scores, keys.map(lambda key: c.frame.read(bias, (token, key))))
+            scores = b.let(ex.select(keys.mask, scores, -math.inf), "scores")
             b.write(self.weights, [member, vector * lanes], scores)
             b.assign(largest, larger(scores, largest))
         most: Expr = largest
