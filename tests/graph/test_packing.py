@@ -1,6 +1,7 @@
 """`weights=` on float models, and models whose own weights have 16 bits."""
 
 import numpy as np
+import onnx
 import pytest
 
 import treadle
@@ -68,8 +69,9 @@ def test_weights_on_the_left_in_a_branch_and_only_looked_up(choice, dtype):
     assert weight_bytes(converted) < 1.05 * CHOICES[choice][0] * (TABLE.size + MATRIX.size)
 
 
-def test_a_table_of_cosines_is_left_exact(caplog):
-    table = np.cos(np.arange(256)[:, None] * 0.9 ** np.arange(64)).astype(np.float32)
+@pytest.mark.parametrize("wave", [np.cos, np.sin])
+def test_a_table_for_rotary_embeddings_is_left_exact(wave, caplog):
+    table = 1.2 * wave(np.arange(256)[:, None] * 0.9 ** np.arange(64)).astype(np.float32)
     model = model_of(lambda i: ops.take(ops.constant(table), i, 0), np.arange(3))
     assert with_weights(model, "q4") is model
     assert "no float matrix or embedding that q4 would change" in caplog.text
@@ -122,3 +124,35 @@ def test_a_normalization_that_is_spelled_out_in_f16_is_one_kernel():
     expected = (x - x.mean(-1, keepdims=True)) / x.std(-1, keepdims=True)
     assert_close(module.run(given)["y"], expected.astype(np.float16), 1e-3)
     assert [each.kernel for each in module.profile(given, 1)] == ["normalize_0"]
+
+
+@pytest.mark.parametrize(("math", "expected"), [("default", 1), ("strict", 0)])
+def test_a_sum_stays_in_f32_until_the_model_asks_for_f16(math, expected):
+    """2049 is no f16."""
+    given = {"x": np.array([[2048, 1]], np.float16)}
+    nodes = [node("MatMul", "x,ones", "sum"), node("Sub", "sum,large")]
+    constants = {"ones": np.ones((2, 1), np.float16), "large": np.float16(2048)}
+    assert (
+        treadle.compile(onnx_model(nodes, given, **constants), math=math).run(given)["y"]
+        == expected
+    )
+    nodes[1:1] = [
+        node("Cast", "sum", "wide", to=onnx.TensorProto.FLOAT),
+        node("Add", "wide,two", "more"),
+        node("Cast", "more", "rounded", to=onnx.TensorProto.FLOAT16),
+    ]
+    nodes[-1].input[0] = "rounded"
+    model = onnx_model(nodes, given, two=np.float32(2), **constants)
+    assert treadle.compile(model, math=math).run(given)["y"] == 2 + 2 * expected
+
+
+def test_branches_share_equal_weights():
+    def function(x, flag):
+        def product(rows):
+            return [ops.reduce(ops.matmul(rows, ops.constant(MATRIX.copy())), "add", [0])]
+
+        return ops.branch(flag, lambda: product(x), lambda: product(ops.slice_axis(x, 0, 0, 1)))[0]
+
+    for flag in map(np.array, (True, False)):
+        check(function, (9, 128), flag)
+    assert weight_bytes(model_of(function, (9, 128), flag)) < 1.05 * MATRIX.nbytes

@@ -9,11 +9,12 @@ import pytest
 from tests.support.graphs import assert_close, model_of, normal, weights
 from treadle.graph import ops
 from treadle.graph.builder import sourced
-from treadle.graph.decompose import decompose, widen
+from treadle.graph.decompose import decompose
 from treadle.graph.evaluator import evaluate
 from treadle.graph.nodes import Attention, Elementwise, Model, Softmax, Window
 from treadle.graph.ops import add, div, elementwise, mul, sub
 from treadle.graph.passes import optimize
+from treadle.graph.widening import widen
 from treadle.ir.dtypes import DType
 
 WINDOW = Window((3, 3), (1, 1), (1, 1), (0, 0))

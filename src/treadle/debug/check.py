@@ -10,13 +10,14 @@ import numpy as np
 
 from treadle.graph.evaluator import evaluate
 from treadle.graph.liveness import all_nodes
-from treadle.graph.nodes import Model, Packed
+from treadle.graph.nodes import Cast, Conv, MatMul, Model, Packed
 from treadle.ir.dtypes import Array, DType
 from treadle.module import Module
 
 #: By an output's dtype. The others must be exact.
 TOLERANCES = {DType.f64: 1e-4, DType.f32: 1e-4, DType.f16: 1e-2, DType.bf16: 5e-2}
 _BYTE_TOLERANCE = 1e-1
+_HALVES = DType.f16, DType.bf16
 
 
 @dataclass(frozen=True)
@@ -100,10 +101,19 @@ def tolerance_for(precision: str | None, given: float | None) -> float | None:
 
 
 def tolerance_of(model: Model, given: float | None) -> float | None:
-    """Some weights let a product round its activations to 8 bits, which the evaluator does not."""
-    matrices = (node.op.matrix for node in all_nodes(model.graph) if isinstance(node.op, Packed))
-    is_rounded = any(each.format.byte_activations for each in matrices)
-    return _BYTE_TOLERANCE if given is None and is_rounded else given
+    """For the coarsest products of a model, whose outputs may have a finer dtype.
+
+    Some weights let a product round its activations to 8 bits, which the evaluator does not.
+    """
+    if given is not None:
+        return given
+    coarse = []
+    for node in all_nodes(model.graph):
+        if isinstance(node.op, Packed) and node.op.matrix.format.byte_activations:
+            coarse.append(_BYTE_TOLERANCE)
+        elif isinstance(node.op, MatMul | Conv | Cast):
+            coarse += (TOLERANCES[x.dtype] for x in node.outputs if x.dtype in _HALVES)
+    return max(coarse, default=None)
 
 
 def cosine(actual: Array, expected: Array) -> float:

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable
 
-from treadle.graph import match, nodes, ops
+from treadle.graph import match, ops
 from treadle.graph.liveness import subgraphs
 from treadle.graph.nodes import Attention, Graph, Node, Normalize, Softmax, Value
 from treadle.graph.rewrite import rewrite
 from treadle.ir.dtypes import DType
 
 _COMPOSITES = (Softmax, Normalize, Attention)
-_ACCUMULATORS = (nodes.MatMul, nodes.Conv, nodes.Pool, nodes.Reduce, nodes.Scan, *_COMPOSITES)
 
 
 def decompose(graph: Graph, keep: Callable[[Node], bool]) -> Graph:
@@ -52,11 +51,11 @@ def _spell(node: Node, keep: Callable[[Node], bool]) -> Value:
 def unpack_results(graph: Graph) -> Graph:
     """Only kernels read packed weights, so one decodes those that are an output or a state."""
 
-    def exposed(each: Graph) -> set[Node | None]:
+    def exposed(each: Graph) -> set[Node]:
         state = (x for node in each.nodes if subgraphs(node.op) for x in node.inputs)
-        return {x.node for x in (*each.outputs, *state) if match.packed(x)}
+        return {x.node for x in (*each.outputs, *state) if x.node and match.packed(x)}
 
-    def others(each: Graph) -> set[Node | None]:
+    def others(each: Graph) -> set[Node]:
         return {node for node in each.nodes if not subgraphs(node.op)} - exposed(each)
 
     def copied(node: Node) -> Value:
@@ -69,19 +68,3 @@ def unpack_results(graph: Graph) -> Graph:
         return bool(exposed(each)) or any(map(is_needed, inner))
 
     return rewrite(graph, copied, spare=others) if is_needed(graph) else graph
-
-
-def widen(graph: Graph, keep: Callable[[Node], bool] | None = None) -> Graph:
-    """Makes the f16 and bf16 operators that accumulate compute in f32, between casts.
-
-    `keep` picks those whose kernel adds up in f32 by itself.
-    """
-    return rewrite(graph, lambda node: None if keep and keep(node) else _in_f32(node))
-
-
-def _in_f32(node: Node) -> Value | None:
-    (output,) = node.outputs
-    if output.dtype not in (DType.f16, DType.bf16) or not isinstance(node.op, _ACCUMULATORS):
-        return None
-    inputs = [ops.cast(x, DType.f32) if x.dtype is output.dtype else x for x in node.inputs]
-    return ops.cast(ops.emit(node.op, inputs, DType.f32, output.shape), output.dtype)

@@ -97,10 +97,15 @@ def _matrix(value: Value, *, is_turned: bool = False) -> Array | BlockMatrix | N
 
 
 def _is_sinusoid(table: Array | BlockMatrix) -> bool:
-    """Rotary embeddings look up sines and cosines, which are not weights and must stay exact."""
-    if isinstance(table, BlockMatrix):
+    """Rotary embeddings look up sines and cosines, which are not weights and must stay exact.
+
+    Down a sinusoid, the sum of an element's two neighbours is a fixed multiple of it.
+    """
+    if isinstance(table, BlockMatrix) or len(table) < 4:
         return False
-    return 0.999 < max(float(table.max()), -float(table.min())) <= 1
+    a, b, c, d = rows = table[:4].astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        return bool(np.abs((a + c) * c - (b + d) * b).max() < 0.03 * np.abs(rows).max() ** 2)
 
 
 def _rebuilt(node: Node, position: int, rows: Value) -> Value:

@@ -146,7 +146,7 @@ def _narrow(node: Node, operands: Operands, is_exact: bool) -> Value | None:
     if not _is_product(node) or output.dtype not in (DType.i32, DType.f32):
         return None
     x = _quantized(node.inputs[0])
-    weights = x and _weights_of(node.inputs[1])
+    weights = _weights_of(node.inputs[1]) if x else None
     if x is None or weights is None or weights.shape != node.inputs[1].shape:
         return None
     if match.constant(x.integers) is not None or not _is_zero_in_range(x):

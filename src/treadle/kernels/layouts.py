@@ -25,6 +25,8 @@ from treadle.ir.nodes import Expr, Type
 class BlockLayout(Protocol):
     """Holds a format and a shape, and no weights. Equal layouts of one matrix share their bytes."""
 
+    def __hash__(self) -> int: ...
+
     @property
     def nbytes(self) -> int: ...
 

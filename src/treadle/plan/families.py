@@ -71,7 +71,8 @@ class Planning:
     matmul_dtypes: Collection[DType] = (DType.f32,)
     #: Comes before `choose`: kernels that run in turn, though the sizes may give some no tasks.
     several: Callable[[Group], Sequence[Choice]] = lambda _: ()
-    #: Picks the nodes whose template adds up 16-bit floats in f32 by itself.
+    #: Picks the nodes whose template adds up 16-bit floats in f32 by itself. A family that has
+    #: none keeps its tensors in f32 from one such node to the next.
     widens_itself: Callable[[Node], bool] | None = None
     #: By their names, in order. They come after the passes that every family has.
     passes: Mapping[str, Callable[[Machine, Graph], Graph]] = field(default_factory=dict)

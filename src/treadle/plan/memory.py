@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
@@ -24,6 +25,8 @@ from treadle.plan.steps import WEIGHTS, Branch, Buffer, Place, Region
 USUAL_SIZE = 64
 #: Of the free slots, so that a choice takes no longer in a larger model.
 _MOST_CONSIDERED = 64
+#: Bytes. A smaller constant is not worth comparing with those of other subgraphs.
+_SMALLEST_COMPARED = 1 << 14
 
 
 class Weights:
@@ -34,13 +37,25 @@ class Weights:
         self.entries: list[Weight] = []
         self.size = 0
         self._offsets: dict[Hashable, int] = {}
+        #: By a sample of a large constant: the graph that first read it, its key and its bytes.
+        self._first: dict[Hashable, tuple[g.Graph, Hashable, Callable[[], Array]]] = {}
 
-    def place(self, value: Value, packing: tuple[Callable[[Array], Array], int] | None) -> Place:
+    def place(
+        self, value: Value, packing: tuple[Callable[[Array], Array], int] | None, graph: g.Graph
+    ) -> Place:
+        """Subgraphs share equal bytes: the branches of a merged decoder have the same weights."""
         array = constant_of(value)
         assert array is not None
         pack, size = packing or (np.ascontiguousarray, array.nbytes)
         # By the array, because each subgraph that reads it has a value of its own.
-        return self._once((id(array), packing), size, lambda: pack(array))
+        key: Hashable = id(array), packing
+        make = partial(pack, array)
+        if key not in self._offsets and size >= _SMALLEST_COMPARED:
+            likeness = size, array.shape, array.flat[:: array.size // 16 + 1].tobytes()
+            owner, other, make_other = self._first.setdefault(likeness, (graph, key, make))
+            if owner is not graph and make().tobytes() == make_other().tobytes():
+                key = other
+        return self._once(key, size, make)
 
     def place_blocks(self, value: Value, layout: BlockLayout) -> Place:
         matrix = match.packed(value)

@@ -252,7 +252,7 @@ class _Run:
             return Place(self.places[piece.whole].buffer, piece.offset_bytes)
         if constant_of(value) is None:
             return self.places[value]
-        return self.shared.weights.place(value, None)
+        return self.shared.weights.place(value, None, self.graph)
 
     def _launch(self, group: Group) -> None:
         if all(0 in value.shape for value in group.outputs):
@@ -267,8 +267,10 @@ class _Run:
             value, packing = group.tensors[operand.tensor], operand.packing
             if operand.layout:
                 place = shared.weights.place_blocks(value, operand.layout)
+            elif packing:
+                place = shared.weights.place(value, packing, self.graph)
             else:
-                place = shared.weights.place(value, packing) if packing else self._place(value)
+                place = self._place(value)
             arguments.append(replace(place, dtype=value.dtype))
         # An empty result needs no work, and the count of its tasks may have divided by zero.
         filled = ix.product(ix.minimum(size, 1) for size in group.root.outputs[0].shape)

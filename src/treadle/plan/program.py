@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from treadle.graph.decompose import decompose, unpack_results, widen
+from treadle.graph.decompose import decompose, unpack_results
 from treadle.graph.nodes import Model, Value
 from treadle.graph.packing import only_looked_up
+from treadle.graph.widening import widen
 from treadle.ir.index import Symbol
 from treadle.ir.pass_runner import Passes
 from treadle.ir.program import Program, TensorInfo
@@ -47,7 +48,8 @@ def plan(
         disabled=frozenset(passes.disabled),
         block_layout=planning.block_layout,
     )
-    graph = passes.run("widen", widen, unpack_results(model.graph), keep=planning.widens_itself)
+    graph, keep = unpack_results(model.graph), planning.widens_itself
+    graph = passes.run("widen", widen, graph, keep, stays_wide=not keep and math != "strict")
     graph = passes.run("decompose", decompose, graph, partial(can_keep_whole, machine=machine))
     for name, improve in planning.passes.items():
         graph = passes.improve(name, partial(improve, machine), graph)

@@ -120,4 +120,4 @@ def dequantized(
     columns = channels(0) if by_columns or (is_uniform and rank == 2) else None
     if rows:
         return ops.reshape(ops.packed(rows, columns), codes.shape)
-    return columns and ops.reshape(ops.swap_axes(ops.packed(columns), 0, 1), codes.shape)
+    return ops.reshape(ops.swap_axes(ops.packed(columns), 0, 1), codes.shape) if columns else None

@@ -11,7 +11,7 @@ from treadle.graph.nodes import Graph, Node, Value
 from treadle.ir.dtypes import DType
 
 _ROUNDINGS = "floor", "ceil", "trunc", "round", "floordiv", "mod", "rem"
-_STEPS = frozenset({*_ROUNDINGS, "eq", "ne", "lt", "le"})
+STEPS = frozenset({*_ROUNDINGS, "eq", "ne", "lt", "le"})
 #: What comes of these has no exact value to keep, because their sums may be in any order.
 _INEXACT = g.MatMul, g.Conv, g.Softmax, g.Normalize, g.Attention
 
@@ -44,5 +44,5 @@ def _may_step(node: Node) -> bool:
         case g.Cast():
             return not node.outputs[0].dtype.is_float
         case g.Elementwise(function):
-            return function in _STEPS
+            return function in STEPS
     return isinstance(node.op, g.Reinterpret | g.If | g.Loop)

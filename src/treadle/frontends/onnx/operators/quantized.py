@@ -96,8 +96,9 @@ def dequantize(
     ops.common_dtype([scale], FLOATS, "a scale")
     y = _packed(x, scale, zero_point, axis, block_size) or _packed_rows(x, scale, zero_point)
     if y is None:
-        x, zero_point = _as_bytes(x), zero_point and _as_bytes(zero_point)
-        steps = _centred(x, zero_point and _along(zero_point, x, axis, block_size))
+        x = _as_bytes(x)
+        zero = _along(_as_bytes(zero_point), x, axis, block_size) if zero_point else None
+        steps = _centred(x, zero)
         factor = _along(as_float(scale), x, axis, block_size)
         y = ops.mul(ops.cast(steps, factor.dtype), factor)
     return ops.cast(y, element_type(output_dtype) if output_dtype else scale.dtype)
@@ -111,7 +112,8 @@ def _packed(
     x: Value | Codes, scale: Value, zero_point: Value | Codes | None, axis: int, block_size: int
 ) -> Value | None:
     """Constant weights, dequantized to f32 as they are read."""
-    codes, scales, zeros = codes_of(x), array_of(scale), zero_point and codes_of(zero_point)
+    codes, scales = codes_of(x), array_of(scale)
+    zeros = codes_of(zero_point) if zero_point else None
     if not codes or scales is None or scale.dtype not in SCALE_DTYPES or (zero_point and not zeros):
         return None
     if zeros and (zeros.bits, zeros.is_signed) != (codes.bits, codes.is_signed):
