@@ -47,6 +47,14 @@ def test_a_chat_reads_only_what_is_new(treadle, folder, monkeypatch):
     assert second < first / 2
 
 
+def test_compile_saves_what_generate_opens(treadle, folder, tmp_path):
+    treadle(f"compile {folder} -o {tmp_path}/m.trd")
+    result = treadle(f"generate {tmp_path}/m.trd -p Hi --raw {GREEDY}")
+    assert result.out == answer(folder, "Hi") + "\n"
+    treadle(f"compile {folder} -o {tmp_path}/libm.a")
+    assert re.search(r"m_CONTEXT\W+1024", (tmp_path / "libm.h").read_text())
+
+
 def test_what_it_refuses(treadle, folder):
     assert "fit in the context of 4" in treadle(f"generate {folder} -p Hi --context 4", 1).err
     assert "needs --prompt" in treadle(f"generate {folder} --raw", 1).err

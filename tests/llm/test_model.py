@@ -13,7 +13,9 @@ import pytest
 import torch
 
 import treadle
+from tests.support import c_programs
 from tests.support.language import edit_config, logits_of, save_folder, tiny_model, tiny_tokenizer
+from tests.support.pages import ROOT
 
 RANDOM = np.random.default_rng(0)
 IDS = RANDOM.integers(0, 320, 700).tolist()
@@ -208,6 +210,15 @@ def test_a_saved_model_needs_nothing_else(lm, tmp_path):
     """
     output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
     assert output == f"{''.join(lm.generate(messages, **GREEDY))!a} 1024 (2,)\n"
+
+
+def test_c_has_the_same_calls(lm, model, tmp_path):
+    library = lm.export_library(tmp_path / "libmodel.a").library
+    program = c_programs.build(lm.module.target, ROOT / "tests/export/sequences.c", library)
+    commands = f"e 0 600 {' '.join(map(str, IDS[:600]))} t 0 70 e 0 2 5 6"
+    lines = subprocess.check_output(program, input=commands, text=True).splitlines()
+    for line, ids in zip(lines[::2], (IDS[:600], [*IDS[:70], 5, 6]), strict=True):
+        assert_last(np.float32(line.split("|")[2].split()), model, ids)
 
 
 def test_the_compile_cache_follows_the_files(folder, tmp_path, caplog, monkeypatch):

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 import treadle
 from tests.support.language import SPECIALS, TEMPLATE, TEXTS, tiny_tokenizer
+from treadle.frontends.language.attachments import prepared
 from treadle.llm.chat import ChatTemplate
-from treadle.llm.text import TextStream, Tokenizer, prepared
+from treadle.llm.text import TextStream, Tokenizer
 
 ORIGINAL = tiny_tokenizer()
 TOKENIZER = Tokenizer(json.dumps(prepared(json.loads(ORIGINAL.to_str()))).encode())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, is_dataclass, replace
 from typing import IO, Any, BinaryIO, Self
 
@@ -51,9 +51,9 @@ class Writer:
     def __exit__(self, *exception: object) -> None:
         self._archive.close()
 
-    def write_weights(self) -> None:
+    def write_weights(self, report: Callable[[float], None] = lambda done: None) -> None:
         with self._archive.open(_aligned_first_member(WEIGHTS), "w", force_zip64=True) as stream:
-            _write_weights(stream, self._program)
+            _write_weights(stream, self._program, report)
 
     def write_code(self, code: Code, target: Target, math: MathMode) -> None:
         archive, program = self._archive, self._program
@@ -108,7 +108,7 @@ def _write_kernel(archive: zipfile.ZipFile, kernel: DeviceKernel, suffix: str) -
     return Kernel(kernel.name, kernel.workgroup, kernel.parameters, code, llvm_ir)
 
 
-def _write_weights(stream: IO[bytes], program: Program) -> None:
+def _write_weights(stream: IO[bytes], program: Program, report: Callable[[float], None]) -> None:
     position = 0
     for weight in program.weights:
         data = weight.make().reshape(-1).view("uint8")
@@ -117,6 +117,7 @@ def _write_weights(stream: IO[bytes], program: Program) -> None:
         stream.write(bytes(weight.offset - position))
         stream.write(data.data)
         position = weight.offset + data.size
+        report(position / max(program.weight_bytes, 1))
         del data  # before the next one is made
     stream.write(bytes(program.weight_bytes - position))
 

@@ -65,7 +65,9 @@ def command(
     from treadle.data.calls import signature
     from treadle.driver.options import with_records
     from treadle.export import export_library, is_library
+    from treadle.frontends.language.source import is_language_model
     from treadle.frontends.source import is_loop_ir
+    from treadle.llm.model import facts_of
     from treadle.module import OTHER_FORMAT, Module
 
     forms = steps.read_names([dump_code])
@@ -99,8 +101,11 @@ def command(
     # What is printed can then be sent to a file, and compiled.
     tell = partial(say, file=sys.stderr if after else sys.stdout)
     module = Module(build.artifact)
-    export = export_library(build.artifact, output, cross_compiler) if is_library(output) else None
-    if not export:
+    export = None
+    if is_library(output):
+        context = facts_of(build.artifact).context if is_language_model(model) else None
+        export = export_library(build.artifact, output, cross_compiler, context)
+    else:
         module.save(output)
     written = export.library if export else output
     tell(
@@ -141,6 +146,7 @@ def _build(model: str, chosen: Options, forms: list[str], listing: Listing | Non
     from treadle.cli import steps
     from treadle.codegen.workers import Workers
     from treadle.driver.compiler import build, build_program
+    from treadle.frontends.language.source import LanguageSource, is_language_model
     from treadle.frontends.source import is_loop_ir, open_source
 
     watch = listing.watch if listing else None
@@ -153,9 +159,10 @@ def _build(model: str, chosen: Options, forms: list[str], listing: Listing | Non
             if listing:
                 listing.start_from(functions)
             return build_program(loose_program(functions), chosen, workers, dump=dump, watch=watch)
+    source = LanguageSource.find(model) if is_language_model(model) else open_source(model)
     if listing and listing.after:  # A progress bar would get among the lines.
-        return build(open_source(model), chosen, dump=dump, watch=watch)
-    return steps.compile_source(open_source(model), chosen, dump, watch)
+        return build(source, chosen, dump=dump, watch=watch)
+    return steps.compile_source(source, chosen, dump, watch)
 
 
 def _print_times(listing: Listing) -> None:

@@ -17,6 +17,7 @@ from treadle.data.inputs import example_inputs
 from treadle.data.shapes import format_shape
 from treadle.errors import InputError
 from treadle.frontends.binding import Binding, UnboundInputError
+from treadle.frontends.language.source import is_language_model
 from treadle.frontends.mlir.text import is_mlir
 from treadle.frontends.source import is_loop_ir, open_source
 from treadle.runtime import check_device
@@ -131,7 +132,7 @@ def refuse_to_overwrite(output: Path, model: str, flag: str = "-o") -> None:
     if not (os.path.exists(output) and os.path.isfile(model)):
         return
     files = [Path(model)]
-    if not (is_artifact(model) or is_loop_ir(model) or is_mlir(model)):
+    if not (any(kind(model) for kind in (is_artifact, is_loop_ir, is_mlir, is_language_model))):
         from treadle.frontends.onnx.files import OnnxFile
 
         files += map(files[0].parent.joinpath, OnnxFile.open(files[0], model).external_locations)

@@ -43,9 +43,10 @@ def emit(
 
     with Writer(file, program) as writer:
         report("Packing weights", 0.45)
-        writer.write_weights()  # while the workers compile
+        # While the workers compile.
+        writer.write_weights(lambda done: report("Packing weights", 0.45 + 0.35 * done))
         foreign.blame_intrinsics(program, longest)
-        longest.result(lambda done, total: report("Generating code", 0.6 + 0.4 * done / total))
+        longest.result(lambda done, total: report("Generating code", 0.8 + 0.2 * done / total))
         objects = foreign.with_imports(program, host, own.result(), imports)
         code = Code(
             _by_name(objects),

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import singledispatch
 from typing import TYPE_CHECKING
 
 from treadle.driver.compilation import Compilation
 from treadle.driver.options import Options
 from treadle.errors import InputError
+from treadle.frontends.language.source import LanguageSource
 from treadle.frontends.mlir.text import MlirFile
 from treadle.frontends.source import Source
 from treadle.ir.program import Program
@@ -30,10 +32,10 @@ def program_of(source: Source, run: Compilation) -> Program:
     if not options.bounds_checks:
         raise InputError(f"only MLIR's bounds checks can be turned off, and {run.name} is a model.")
     model = run.passes.run("import", model_of, source, options)
-    return planned(model, run)
+    return _planned(model, run)
 
 
-def planned(model: Model, run: Compilation) -> Program:
+def _planned(model: Model, run: Compilation) -> Program:
     # Imported here, while the workers start, because a cache hit needs none of them.
     from treadle.graph import text
     from treadle.graph.passes import optimize
@@ -66,3 +68,13 @@ def _translate(source: MlirFile, run: Compilation) -> Program:
         if is_asked:
             raise InputError(f"{source.name} is MLIR, which cannot have {what}. {remedy}")
     return run.passes.run("kernels", source.translate, run.target, run.math, options.bounds_checks)
+
+
+@program_of.register(LanguageSource)
+def _decoder(source: LanguageSource, run: Compilation) -> Program:
+    """It converts its own weights, as it reads them."""
+    if weights := run.options.weights:
+        source = replace(source, weights=weights)
+    model = run.passes.run("import", source.load, run.options.input_shapes)
+    attachments = source.attachments()
+    return replace(_planned(model, run), attachments=attachments)

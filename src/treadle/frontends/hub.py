@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
@@ -31,6 +32,14 @@ def download_folder(address: str, repository: str, patterns: Sequence[str]) -> P
         return str(hub.snapshot_download(repository, allow_patterns=list(patterns)))
 
     return _request(address, repository, "the model", ask)
+
+
+def is_downloaded(repository: str, path: str) -> bool:
+    with suppress(ImportError, ValueError):
+        from huggingface_hub import try_to_load_from_cache
+
+        return isinstance(try_to_load_from_cache(repository, path), str)
+    return False
 
 
 def _request(address: str, repository: str, what: str, ask: Callable[[ModuleType], str]) -> Path:

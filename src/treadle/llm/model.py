@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import os
 from collections import abc
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, Unpack
 
@@ -12,11 +14,12 @@ import numpy as np
 
 from treadle.artifact import Artifact
 from treadle.artifact.files import StrPath
+from treadle.artifact.from_json import reader
 from treadle.artifact.reader import is_artifact
-from treadle.errors import InputError, ModelError
-from treadle.ir.dtypes import Array
+from treadle.errors import ArtifactError, InputError, ModelError
+from treadle.frontends.language.attachments import FACTS, TOKENIZER, Facts
+from treadle.ir.dtypes import Array, DType
 from treadle.llm.chat import ChatTemplate, Message
-from treadle.llm.facts import TOKENIZER, Facts
 from treadle.llm.generation import Drawing, Generation, Limits, Strand
 from treadle.llm.sampling import Sampling, whole_number
 from treadle.llm.sequences import Cache, Sequence
@@ -27,6 +30,7 @@ from treadle.targets import parse_target
 
 if TYPE_CHECKING:
     from treadle.driver.compilation import Progress
+    from treadle.export import Export
 
 #: Text to continue, messages to answer, or token ids.
 Prompt: TypeAlias = str | abc.Sequence[Message] | abc.Sequence[int]
@@ -80,14 +84,11 @@ class LanguageModel:
                     raise InputError(f"{self._name} is compiled already, so {name} cannot change.")
             artifact = Artifact.open(source)
         else:
-            # Opening a saved model needs no compiler.
-            from treadle.llm.compiling import compile_language_model
-
             target = "cpu" if target is None else target
             check_device(device, parse_target(target))
             resolve_threads(threads, parse_target(target))
-            artifact = compile_language_model(source, target, weights, cache, context, progress)
-        self._facts, self._attachments = Facts.of(artifact), artifact.attachments
+            artifact = _compiled(source, target, weights, cache, context, progress)
+        self._facts, self._attachments = facts_of(artifact), artifact.attachments
         #: The program, whose inputs are token ids and their positions.
         self.module = Module(artifact, threads, device)
         if context and context > self._facts.context:
@@ -177,6 +178,10 @@ class LanguageModel:
         """Writes the code, the weights and the tokenizer as one file, for `LanguageModel(path)`."""
         self.module.save(path)
 
+    def export_library(self, path: StrPath, cross_compiler: str | None = None) -> Export:
+        """As `Module.export_library`, with calls for sequences of token ids."""
+        return self.module.export_library(path, cross_compiler, context=self.context)
+
     def __repr__(self) -> str:
         return f"<treadle.LanguageModel {self._name!r} for {self.module.target.name!r}>"
 
@@ -232,3 +237,35 @@ class LanguageModel:
             own_seed = None if seed is None else whole_number("seed", seed, 0) + number
             strands.append(Strand(sequence, ids, stream, own_seed))
         return Drawing(self._cache, strands, sampling, limits)
+
+
+def facts_of(artifact: Artifact) -> Facts:
+    if FACTS not in artifact.attachments:
+        raise ArtifactError(
+            f"{artifact.name} is not a language model", "Open it with treadle.load."
+        )
+    facts: Facts = reader(Facts)(json.loads(artifact.attachments[FACTS]))
+    return facts
+
+
+def _compiled(
+    model: StrPath,
+    target: str,
+    weights: str | None,
+    cache: str | None,
+    context: int | None,
+    progress: Progress | None,
+) -> Artifact:
+    # Opening a saved model needs no compiler.
+    from treadle.driver.compiler import build
+    from treadle.driver.options import Options
+    from treadle.frontends.language.source import LanguageSource
+
+    if weights not in (None, "q4", "q8", "f16", "bf16", "f32"):
+        raise InputError(f"weights is {weights!r}. Use 'q4', 'q8', 'f16', 'bf16' or 'f32'.")
+    if cache not in (None, "f16", "f32"):
+        raise InputError(f"cache is {cache!r}. Use 'f16' or 'f32'.")
+    stored = LanguageSource.find(model)
+    source = replace(stored, weights=weights, cache=DType(cache) if cache else None)
+    source = source.for_context(context) if context else source
+    return build(source, Options(target), progress=progress).artifact

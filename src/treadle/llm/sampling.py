@@ -66,7 +66,7 @@ class Sampling:
             candidates = weights[kept]
             ranked = np.sort(candidates)[::-1]
             last = ranked.cumsum(dtype=np.float64).searchsorted(self.top_p * total)
-            kept = kept[candidates >= ranked[min(last, len(kept) - 1)]]
+            kept = kept[candidates >= ranked[min(int(last), len(kept) - 1)]]
         return kept
 
 

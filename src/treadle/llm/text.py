@@ -1,34 +1,16 @@
-"""Text to token ids, and back.
-
-Text that is to stay text has a *guard* put inside each special token that it spells. The tokenizer
-looks for special tokens first, and then its normalizer takes the guards out.
-"""
+"""Text to token ids, and back."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 from treadle.errors import InputError, ModelError
+from treadle.frontends.language.attachments import GUARD
 from treadle.frontends.language.packages import needed
 
-#: Two of the code points that Unicode keeps for a program's own use.
-_GUARD = "\ufdd0\ufdd1"
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
-
-
-def prepared(tokenizer: Mapping[str, Any]) -> dict[str, Any]:
-    """A `tokenizer.json` that knows of guards, and never cuts or pads a text."""
-    removal = {"type": "Replace", "pattern": {"String": _GUARD}, "content": ""}
-    steps = [each for each in (removal, tokenizer.get("normalizer")) if each]
-    added = [
-        {**each, "normalized": False} if each.get("special") else each
-        for each in tokenizer.get("added_tokens", ())
-    ]
-    changes = {"normalizer": {"type": "Sequence", "normalizers": steps}, "added_tokens": added}
-    return {**tokenizer, **changes, "truncation": None, "padding": None}
 
 
 class Tokenizer:
@@ -41,7 +23,7 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """As the original does, with any token that it puts at the start."""
-        return self.encode_guarded(text.replace(_GUARD, _broken(_GUARD)), is_framed=True)
+        return self.encode_guarded(text.replace(GUARD, _broken(GUARD)), is_framed=True)
 
     def encode_guarded(self, text: str, is_framed: bool = False) -> list[int]:
         try:
@@ -57,7 +39,10 @@ class Tokenizer:
         return text
 
     def guarded(self, text: str) -> str:
-        """The start of a special token at the end counts too: a template may join two texts."""
+        """With a guard inside each special token that it spells, so that those stay text.
+
+        The start of one at the end counts too, since a template may join two texts.
+        """
         starts, specials, longest = self._specials
         end = len(text.rstrip())
 
@@ -65,20 +50,20 @@ class Tokenizer:
             at = found.start()
             rest = text[at:end] if end - at < longest else ""
             is_cut = bool(rest) and any(each.startswith(rest) for each in specials)
-            return found[0] + _GUARD * (is_cut or text.startswith(specials, at))
+            return found[0] + GUARD * (is_cut or text.startswith(specials, at))
 
         return starts.sub(guard, text)
 
     @cached_property
     def _specials(self) -> tuple[re.Pattern[str], tuple[str, ...], int]:
         added = self._own.get_added_tokens_decoder().values()
-        specials = _GUARD, *(each.content for each in added if each.special and each.content)
+        specials = GUARD, *(each.content for each in added if each.special and each.content)
         starts = re.escape("".join({each[0] for each in specials}))
         return re.compile(f"[{starts}]"), specials, max(map(len, specials))
 
 
 def _broken(text: str) -> str:
-    return text[0] + _GUARD + text[1:]
+    return text[0] + GUARD + text[1:]
 
 
 class TextStream:

@@ -14,10 +14,11 @@ import transformers
 import treadle
 from tests.support.language import TEXTS, byte_level_metadata, write_gguf
 from tests.support.needs import download
+from treadle.frontends.language.attachments import prepared
 from treadle.frontends.language.gguf_file import read_gguf
 from treadle.frontends.language.gguf_tokenizer import vocabulary_of
 from treadle.frontends.language.settings import Settings
-from treadle.llm.text import TextStream, Tokenizer, prepared
+from treadle.llm.text import TextStream, Tokenizer
 
 TYPES = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS F16 BF16"
 PROSE = Path(treadle.__file__).with_name("module.py").read_text()

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 from treadle.errors import ModelError
+from treadle.frontends.language.attachments import Vocabulary
 from treadle.frontends.language.rotary import Rotary
 from treadle.frontends.language.tensors import Tensor
 
@@ -73,24 +73,16 @@ class Description:
     #: What is added to the weights of each normalization.
     norm_offset: float = 0.0
 
+    @property
+    def short_context(self) -> int:
+        """If not 0, a longer context needs rotary's other frequencies."""
+        return max(each.rotary.short_context for each in self.layers)
+
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:
             raise ModelError(f"{self.heads} heads cannot share {self.kv_heads} heads of keys")
         if (turned := max(2 * len(x.rotary.frequencies) for x in self.layers)) > self.head_size:
             raise ModelError(f"{turned} elements of a head of {self.head_size} cannot be rotated")
-
-
-@dataclass(frozen=True)
-class Vocabulary:
-    """What turns text into ids and back."""
-
-    #: As in `tokenizer.json`.
-    tokenizer: dict[str, Any] | None = None
-    chat_template: str | None = None
-    #: The template's variables, such as `bos_token`.
-    named_tokens: Mapping[str, str] = field(default_factory=dict)
-    #: Each of these ends a text or a turn.
-    stop_ids: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

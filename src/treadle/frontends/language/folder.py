@@ -13,7 +13,8 @@ from typing import Any
 import ml_dtypes  # noqa: F401  (With it, safetensors can give NumPy a bfloat16.)
 
 from treadle.errors import ModelError
-from treadle.frontends.language.checkpoint import Checkpoint, Vocabulary
+from treadle.frontends.language.attachments import Vocabulary
+from treadle.frontends.language.checkpoint import Checkpoint
 from treadle.frontends.language.config import describe, text_settings
 from treadle.frontends.language.packages import needed
 from treadle.frontends.language.settings import Settings
@@ -60,6 +61,11 @@ def open_folder(folder: Path) -> Checkpoint:
     elif "output.weight" not in tensors:
         raise ModelError("it has no lm_head.weight, and tie_word_embeddings is not set")
     return Checkpoint(description, tensors, partial(_vocabulary, folder, config))
+
+
+def check_family(folder: Path) -> None:
+    if config := _json(folder / "config.json"):
+        text_settings(config)
 
 
 def _gguf_name(name: str, modules: dict[str, str]) -> str:

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from treadle.frontends.language.checkpoint import Vocabulary
+from treadle.frontends.language.attachments import Vocabulary
 from treadle.frontends.language.settings import Settings
 
 _log = logging.getLogger(__name__)

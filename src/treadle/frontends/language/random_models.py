@@ -10,12 +10,12 @@ import numpy as np
 
 from treadle.errors import ModelError
 from treadle.frontends.language import rotary
+from treadle.frontends.language.attachments import Vocabulary
 from treadle.frontends.language.checkpoint import (
     FAMILIES,
     Checkpoint,
     Description,
     Layer,
-    Vocabulary,
 )
 from treadle.frontends.language.ggml import BLOCK_TYPES
 from treadle.frontends.language.tensors import FLOAT_TYPES, Tensor, row_bytes

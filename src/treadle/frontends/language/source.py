@@ -6,16 +6,18 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
-from treadle.errors import ModelError
+from treadle.errors import InputError, ModelError
 from treadle.frontends import hub
 
 if TYPE_CHECKING:
     from treadle.frontends.language.checkpoint import Checkpoint
+    from treadle.graph.nodes import Model
+    from treadle.ir.dtypes import DType
 
 _ZOO = "zoo:"
 #: All that is read of a Transformers folder.
@@ -32,6 +34,10 @@ class LanguageSource:
     name: str
     #: A folder, the parts of a GGUF file, or nothing for a model of the zoo.
     paths: tuple[Path, ...]
+    #: These are as `decoder_model` takes them.
+    weights: str | None = None
+    cache: DType | None = None
+    is_long: bool = False
 
     @staticmethod
     def find(model: str | os.PathLike[str]) -> LanguageSource:
@@ -61,7 +67,32 @@ class LanguageSource:
                 for path in files
                 for x in [path.stat()]
             ]
-        return repr(marks) if self.paths else self.name
+        return repr((marks if self.paths else self.name, self.weights, self.cache, self.is_long))
+
+    def for_context(self, context: int) -> LanguageSource:
+        is_long = 0 < self.checkpoint.description.short_context < context
+        return replace(self, is_long=True) if is_long else self
+
+    def initialized_inputs(self) -> frozenset[str]:
+        return frozenset()
+
+    def load(self, input_shapes: object = None, binding: object = None) -> Model:
+        from treadle.frontends.language.decoder import decoder_model
+
+        if input_shapes:
+            raise InputError(f"{self.name} is a language model, whose input shapes are open.")
+        checkpoint = self.checkpoint
+        with self.reading():
+            return decoder_model(checkpoint, self.weights, self.cache, self.is_long)
+
+    def attachments(self) -> dict[str, bytes]:
+        described = self.checkpoint.description
+        context = (not self.is_long and described.short_context) or described.context
+        with self.reading():
+            return self.checkpoint.vocabulary().attachments(context)
+
+    def to_onnx(self) -> NoReturn:
+        raise ModelError(f"{self.name} is a language model, which has no ONNX form")
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
@@ -88,6 +119,14 @@ class LanguageSource:
             raise ModelError(f"cannot read {self.name}: {error}") from error.__cause__
 
 
+def is_language_model(name: str) -> bool:
+    """By its name, or for a folder by what it has."""
+    if name.startswith(hub.PREFIX) and name.removesuffix("/").count("/") == 3:
+        return True
+    is_named = name.lower().endswith(".gguf") or name.startswith(f"{_ZOO}llama-")
+    return is_named or os.path.isfile(os.path.join(name, "config.json"))
+
+
 def _parts(path: str) -> list[str]:
     """All the files of a split GGUF, from the name of any."""
     if not (found := _PART.fullmatch(path)) or not int(found[2]):
@@ -106,6 +145,12 @@ def _fetch(address: str) -> tuple[Path, ...]:
         )
     if path:
         return tuple(hub.download(address, repository, each) for each in _parts(path))
+    if not hub.is_downloaded(repository, "tokenizer.json"):
+        from treadle.frontends.language.folder import check_family
+
+        # Before gigabytes are fetched.
+        with LanguageSource(address, ()).reading():
+            check_family(hub.download_folder(address, repository, ["config.json"]))
     folder = hub.download_folder(address, repository, _FOLDER_FILES)
     if not any(folder.glob("*.safetensors")):
         raise ModelError(

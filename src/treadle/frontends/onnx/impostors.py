@@ -24,6 +24,8 @@ def identify(data: memoryview) -> tuple[str, str] | None:
         return "a PyTorch checkpoint or another Python pickle", _EXPORT
     if head[4:10] == b'\0\0\0\0{"':
         return "a safetensors file, which holds weights but no graph", _EXPORT
+    if head.startswith(b"GGUF"):
+        return "a GGUF file", "Run it with `treadle generate` or treadle.LanguageModel."
     if head.startswith(b"\x1f\x8b"):
         return "a gzip archive", "Unpack it, and give the .onnx file."
     return None
