@@ -37,6 +37,8 @@ from treadle.kernels.product import FusedProduct
 _DEEPEST_INLINED = 64
 #: A product with fewer tiles than this is over too soon to be worth the longer code.
 _FEWEST_INLINED_TILES = 4
+#: With no more tiles than this, a product takes about as long as reading its weights.
+_FEW_TILES = 2
 
 
 def build(frame: Frame, product: FusedProduct, reading: Reading) -> None:
@@ -147,14 +149,15 @@ class _Gemm:
         if is_resident:
             next_block = self._next_block(prepared, batch, row_count, panels * tiles)
 
-        with b.loop("step", self.steps) as step, b.loop("panel", panels) as nth:
+        by_panel = self._goes_by_panel() if packed else 0
+        with self._steps_and_panels(panels, by_panel) as (step, nth):
             number, (segment, start, depth) = first_panel + nth, self._step(step)
             k = segment * self.left.depth + start
             if packed:
                 matrix = packed[batch % packed.shape[0]]
                 weights = b.let(matrix.address(number, k, 0), "weights")
                 panel = _Panel(number, step, weights, matrix.address(number, 0, 0))
-                following = self._following(matrix, step, number, first_panel, panels)
+                following = self._following(matrix, step, number, first_panel, panels, by_panel)
                 ahead = [self._panel_stream(following, tiles)]
             else:
                 weights = self._copy_panel(batch, number, k, depth * self.blocking.step_segments)
@@ -176,6 +179,28 @@ class _Gemm:
                     self._call_tile(prepared, panel, results, own, streams)
                     sums.end_call(own, step)
                     self._finish_tile(prepared, panel, results, own)
+
+    def _goes_by_panel(self) -> Index:
+        """1 if the rows are so few that all their steps stay in the cache, and else 0.
+
+        The weights are then read front to back.
+        """
+        if self.steps == 1 or ix.at_most(_FEW_TILES + 1, self.tiles):
+            return 0
+        return named(self.b, 1 - ix.minimum(ix.maximum(self.tiles - _FEW_TILES, 0), 1), "by_panel")
+
+    @contextmanager
+    def _steps_and_panels(self, panels: Index, by_panel: Index) -> Iterator[tuple[Index, Index]]:
+        def either(usual: Index, other: Index) -> Index:
+            if isinstance(by_panel, int):
+                return other if by_panel else usual
+            return self.b.symbol(usual + by_panel * (other - usual), "either")
+
+        with (
+            self.b.loop("outer", either(self.steps, panels)) as outer,
+            self.b.loop("inner", either(panels, self.steps)) as inner,
+        ):
+            yield either(outer, inner), either(inner, outer)
 
     def _prepare(self, batch: Index, first_row: Index, count: Index) -> _Block:
         frame = self.frame
@@ -336,7 +361,13 @@ class _Gemm:
         return self.frame.packed(self.product.right.value, sizes, pack, weights.format.stored)
 
     def _following(
-        self, matrix: Buffer, step: Index, panel: Index, first_panel: Index, panels: Index
+        self,
+        matrix: Buffer,
+        step: Index,
+        panel: Index,
+        first_panel: Index,
+        panels: Index,
+        by_panel: Index,
     ) -> Expr:
         """The weights that this thread will most likely want next."""
         if self.steps == 1:
@@ -351,6 +382,12 @@ class _Gemm:
         next_step = position(first_panel, step + 1)
         wrapped = ex.select(ex.less(step, self.steps - 1), next_step, position(last + 1, 0))
         offset = ex.select(ex.less(panel, last), position(panel + 1, step), wrapped)
+        if by_panel != 0:
+            _, _, depth = self._step(step)
+            adjacent = ex.add(
+                position(panel, step), depth * self.blocking.step_segments * self.width
+            )
+            offset = ex.select(ex.less(0, by_panel), adjacent, offset)
         return self.b.let(ex.address(matrix.pointer, self.b.symbol(offset, "next")), "following")
 
     def _source(self, batch: Index, panel: Index, tiles: Index) -> list[Stream]:

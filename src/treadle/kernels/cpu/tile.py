@@ -22,6 +22,8 @@ from treadle.kernels.cpu.dots import F32, Dot
 
 #: How far ahead a panel is brought from the second-level cache into the first, in its rows.
 NEAR_PREFETCH_ROWS = 8
+#: How far ahead a tile fetches weights from memory, if no other tile will read them.
+BYTES_AHEAD = 8192
 
 
 @dataclass(frozen=True)
@@ -43,12 +45,16 @@ class Tile:
     #: Whether the steps of a pass are spread evenly over the depth. A processor reads several
     #: strands of memory at once faster than one, and faster than any prefetches of ours.
     is_stranded: bool = False
+    #: How far ahead those prefetches of the panel are, in its rows.
+    rows_ahead: int = NEAR_PREFETCH_ROWS
 
     @property
     def name(self) -> str:
         size = f"{self.rows}x{self.vectors * self.lanes}of{self.panel_width}"
         loop = f"{'by' if self.is_exact else 'upto'}{self.unrolled}{'apart' * self.is_stranded}"
-        prefetches = f"near{self.near_prefetch}_far{''.join(map(str, self.streams))}"
+        prefetches = (
+            f"near{self.near_prefetch}at{self.rows_ahead}_far{''.join(map(str, self.streams))}"
+        )
         kind = f"{self.dot.left}{self.dot.right.suffix}{'careful' * self.dot.is_careful}"
         return f"tile_{kind}_{size}_{loop}_{prefetches}"
 
@@ -102,7 +108,7 @@ def add_products(
         loaded = [b.let(load(row, v * lanes, lanes, None), "w") for v in range(tile.vectors)]
         if tile.near_prefetch:
             for line in range(0, tile.vectors * lanes, tile.near_prefetch):
-                b.prefetch(row, NEAR_PREFETCH_ROWS * tile.panel_width + line, level=1)
+                b.prefetch(row, tile.rows_ahead * tile.panel_width + line, level=1)
         for start, totals in zip(factors.rows, sums, strict=True):
             repeated = b.let(ex.splat(ex.load(start, k), lanes), "x")
             for total, weight in zip(totals, loaded, strict=True):

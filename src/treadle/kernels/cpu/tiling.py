@@ -16,7 +16,14 @@ from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Shape, Symbol
 from treadle.ir.nodes import Expr, Function, Var
 from treadle.kernels.cpu.dots import F32, Dot
-from treadle.kernels.cpu.tile import Factors, Tile, add_products, tile_function, zero_sums
+from treadle.kernels.cpu.tile import (
+    BYTES_AHEAD,
+    Factors,
+    Tile,
+    add_products,
+    tile_function,
+    zero_sums,
+)
 from treadle.kernels.frame import Frame
 from treadle.kernels.sums import LONGEST_CHAIN, block_span, carry_in_memory
 from treadle.targets.target import Target
@@ -312,7 +319,7 @@ class Multiplier:
             dot = replace(tile.dot, is_careful=True)
             tile = replace(tile, unrolled=1, is_exact=True, near_prefetch=0, dot=dot)
         if is_only_reader:
-            tile = replace(tile, near_prefetch=0, unrolled=min(tile.unrolled, 4), is_stranded=True)
+            tile = self._from_memory(tile)
         callee = self._by_height(height, replace(tile, vectors=self._last_vectors))
         if self._last_vectors != tile.vectors and self.panels != 1:
             is_whole = ex.less(panel, self.panels - 1)
@@ -333,6 +340,14 @@ class Multiplier:
         """Builds the loops of a whole panel's tile into the kernel."""
         streams = [(each.pointer, each.step) for each in ahead]
         add_products(self._frame.b, self._fetching(ahead), sums, factors, streams)
+
+    def _from_memory(self, tile: Tile) -> Tile:
+        """Strands of halves end too soon for the processor to get ahead of them by itself."""
+        size, tile = tile.dot.right.stored.size, replace(tile, unrolled=min(tile.unrolled, 4))
+        if self._frame.pick("strands", size == 4, (True, False)):
+            return replace(tile, near_prefetch=0, is_stranded=True)
+        line, rows = self._frame.target.line_bytes // size, BYTES_AHEAD // (self.width * size)
+        return replace(tile, near_prefetch=line, rows_ahead=rows)
 
     def _fetching(self, ahead: Sequence[Stream]) -> Tile:
         unrolled, line = self._tile.unrolled, self._frame.target.line_bytes

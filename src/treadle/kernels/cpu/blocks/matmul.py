@@ -22,6 +22,7 @@ from treadle.kernels.cpu.blocks.activations import rounding_function
 from treadle.kernels.cpu.blocks.layout import Panel, Panels
 from treadle.kernels.cpu.blocks.tile import Method, tile_function
 from treadle.kernels.cpu.epilogue import TileResults
+from treadle.kernels.cpu.tile import BYTES_AHEAD
 from treadle.kernels.cpu.tiling import Runs, named
 from treadle.kernels.frame import Frame, Machine
 from treadle.kernels.group import Group
@@ -33,8 +34,6 @@ from treadle.loops.vectorize import vector_tile
 _VECTORS = 2
 #: A table of more levels is not looked up in registers.
 _MOST_LEVELS = 16
-#: How far ahead a tile fetches weights that no other tile will read.
-_BYTES_AHEAD = 8192
 #: A thread takes rows of its own if that gives it this many tiles, and else panels of its own.
 _FEWEST_OWN_TILES = 4
 
@@ -96,7 +95,7 @@ class _Matmul:
         # Each of a panel's tiles fetches its share of what lies further on.
         lines = self.passes * self.method.pass_lines
         gap = named(b, ix.ceildiv(layout.panel_bytes, lines * tiles), "gap")
-        distance = _BYTES_AHEAD + ix.minimum(tiles - 1, 1) * layout.panel_bytes
+        distance = BYTES_AHEAD + ix.minimum(tiles - 1, 1) * layout.panel_bytes
         with b.loop("panel", panels) as nth:
             number = first_panel + nth
             panel = b.let(ex.address(self.weights, number * layout.panel_bytes), "panel")
