@@ -33,6 +33,8 @@ from treadle.targets import Target, host
 
 if TYPE_CHECKING:
     from treadle.export import Export
+    from treadle.runtime.device_executable import DeviceExecutable
+    from treadle.runtime.executable import Executable
     from treadle.sim import VectorEngine
 
 __all__ = ["OTHER_FORMAT", "KernelProfile", "Module", "State", "Timing", "load", "resolve_threads"]
@@ -196,7 +198,7 @@ class Module:
         Gives its scalar result, a tuple of several, or None.
         """
         checked = self._arguments(self._function(name), arguments)
-        results = self._loaded().call(checked)
+        results = self._of_functions().call(checked)
         return tuple(results) if len(results) > 1 else next(iter(results), None)
 
     def __getitem__(self, name: str) -> Callable[..., Any]:
@@ -222,7 +224,7 @@ class Module:
         number, repeat = _count("number", number), _count("repeat", repeat)
 
         def evaluate(*given: Any) -> Timing:
-            with self._loaded().repeatable(self._arguments(function, given)) as call:
+            with self._of_functions().repeatable(self._arguments(function, given)) as call:
                 call()
                 batch = partial(seconds_of, call, number)
                 repeats = [sample(batch, 1, min_repeat_ms / 1000) for _ in range(repeat)]
@@ -339,6 +341,11 @@ class Module:
         if not self._is_model:
             raise InputError(f"this module is not a model. Use call({self.entry_name!r}, ...).")
         return self._loaded()
+
+    def _of_functions(self) -> Executable | DeviceExecutable:
+        executable = self._loaded()
+        assert not isinstance(executable, StreamExecutable)
+        return executable
 
     def _loaded(self) -> Loaded:
         """Loading waits for the first run, so that a module for another machine can be saved."""

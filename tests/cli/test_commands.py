@@ -51,7 +51,6 @@ def test_compile_to_a_library_of_scalar_debug_code(treadle):
 
 def test_flags_that_do_not_fit_a_gpu(treadle):
     assert "are for CPUs" in treadle("compile model.onnx --target sm_80 --debug", status=1).err
-    assert "for a CPU" in treadle("compile model.onnx --target sm_80 -o libm.so", status=1).err
 
 
 def test_flags_that_do_not_fit_an_artifact(treadle):

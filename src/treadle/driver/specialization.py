@@ -18,6 +18,7 @@ from treadle.ir.dtypes import Array
 from treadle.ir.program import TensorInfo
 from treadle.module import KernelProfile, Module, State, resolve_threads
 from treadle.runtime import Signature
+from treadle.runtime.device_array import DeviceArray
 from treadle.runtime.families import Loaded
 from treadle.targets import Target
 
@@ -79,8 +80,12 @@ class _SpecializingModule(Module):
         inputs: Mapping[str, Any],
         out: Mapping[str, Any] | None = None,
         state: State | None = None,
-    ) -> dict[str, Array]:
-        return self._variant_for(inputs).run(inputs, out, state)
+        stream: Any = None,
+    ) -> dict[str, Any]:
+        return self._variant_for(inputs).run(inputs, out, state, stream)
+
+    def to_device(self, array: Any) -> DeviceArray:
+        return self._unbound().to_device(array)
 
     def profile(
         self, inputs: Mapping[str, Any], repeat: int = 10, state: State | None = None

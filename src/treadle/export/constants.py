@@ -14,6 +14,8 @@ from treadle.ir.dtypes import DType
 from treadle.ir.index import Index
 
 SYMBOL = "constants"
+#: The symbol of the model's weights.
+WEIGHTS = "weights"
 #: A mode of `fopen`.
 READ_ONLY_CLOSE_ON_EXEC = "re"
 
@@ -38,6 +40,10 @@ class Constants:
         text = bytes([_NUMBER]).join(encoded) + b"\0"
         self.message_bytes = max(self.message_bytes, len(text) + _LONGEST_NUMBER * len(pieces))
         return self._add(text + bytes(-len(text) % WORD))
+
+    def block(self, data: bytes) -> int:
+        """Any bytes, with a zero after them."""
+        return self._add(data + bytes(WORD - len(data) % WORD))
 
     def words(self, numbers: Sequence[int]) -> int:
         return self._add(struct.pack(f"<{len(numbers)}q", *numbers))
@@ -103,5 +109,9 @@ class Refusals:
             for position, number in enumerate(part for part in parts if not isinstance(part, str)):
                 b.set(self._numbers, position, number)
             text = self._texts.text(*(part for part in parts if isinstance(part, str)))
-            format_message(b, self._message, address_of(b, SYMBOL) + text, self._numbers)
-            b.return_(status.value)
+            self.with_text(address_of(b, SYMBOL) + text, self._numbers, status)
+
+    def with_text(self, text: Index, numbers: Index, status: Status) -> None:
+        """Refuses with a message that is chosen at run time."""
+        format_message(self._b, self._message, text, numbers)
+        self._b.return_(status.value)

@@ -94,6 +94,19 @@ $more
 #endif
 """)
 
+_GPU = Template("""
+/* The kernels are for $chip. `create` takes the first GPU, whatever `threads` is, and uploads the
+ * weights. This takes another, by its number. If that fails, each run says why, and gives
+ * TREADLE_WRONG_PROCESSOR. */
+${name}_model *${name}_create_on(int64_t gpu);
+
+/* As `run`, but the data of both lists are in the GPU's memory, and the work is only put on the
+ * stream, which is a CUstream or a hipStream_t. Inputs that are aligned to $alignment bytes are not
+ * copied. Use the outputs on that stream, or wait for it. A change of stream waits for the GPU. */
+int ${name}_run_on_stream(${name}_model *model, const treadle_tensor *inputs,
+    treadle_tensor *outputs, void *stream);
+""")
+
 _STATE = Template("""
 /* So many of the last inputs are the state. They are the caller's, overlap nothing, and are
  * written by each run. One that fails changes only the rows that it was to add to a cache. */
@@ -196,6 +209,9 @@ def header(name: str, manifest: Manifest, sequences: Sequences | None = None) ->
     tensors = listing("Input", manifest.inputs)
     tensors += listing("State, as input", manifest.state, len(tensors))
     more = _STATE.substitute(name=name) if manifest.state else ""
+    target = manifest.target
+    if manifest.host_triple:
+        more += _GPU.substitute(name=name, chip=_in_comment(target.name), alignment=abi.ALIGNMENT)
     if sequences:
         more += _SEQUENCES.substitute(
             name=name, vocabulary=sequences.vocabulary, context=sequences.context
@@ -203,8 +219,10 @@ def header(name: str, manifest: Manifest, sequences: Sequences | None = None) ->
     return _HEADER.substitute(
         name=name,
         more=more,
-        triple=_in_comment(manifest.target.triple),
-        features=_in_comment(" ".join(sorted(manifest.target.features))) or "nothing special",
+        triple=_in_comment(manifest.host_triple or target.triple),
+        features="a GPU"
+        if target.gpu
+        else _in_comment(" ".join(sorted(target.features))) or "nothing special",
         tensors="\n".join(tensors + listing("Output", manifest.outputs)),
         statuses=",\n".join(f"    TREADLE_{each.name} = {each.value}" for each in Status),
         dtypes=",\n".join(f"    TREADLE_{str(t).upper()} = {n}" for t, n in DTYPE_CODES.items()),

@@ -1,8 +1,4 @@
-"""The functions of a library's header, in loop IR.
-
-A handle has a runtime of its own, so the library keeps no global state, and destroying a handle
-can end its threads.
-"""
+"""The functions of a library's header, in loop IR."""
 
 from __future__ import annotations
 
@@ -12,48 +8,49 @@ from dataclasses import replace
 from functools import partial
 
 from treadle.artifact import Manifest
-from treadle.codegen.support import linux, memory, teams
 from treadle.codegen.support.words import WORD, Routine, WordBuilder, eq, lt, ne
-from treadle.export import constants, processor
+from treadle.export import constants
 from treadle.export.constants import Constants, Refusals, address_of, format_message
-from treadle.export.quota import within_quota
+from treadle.export.engine import ON_HOST, STATE_IN_PLACE, Engine, starts_of
 from treadle.export.records import DTYPE_CODES, OPEN, Info, Status, Tensor
 from treadle.export.sequences import Sequences
 from treadle.ir import abi
 from treadle.ir import expr as ex
+from treadle.ir.dtypes import DType
 from treadle.ir.index import Index
 from treadle.ir.nodes import Function
 from treadle.ir.program import TensorInfo
-
-WEIGHTS = "weights"
+from treadle.targets.drivers import PER_THREAD_STREAM
 
 
 class _Handle(enum.IntEnum):
-    RUNTIME = 0
-    CONTEXT = 1
-    #: Why this processor cannot run the kernels, or 0.
-    OBJECTION = 2
+    #: The engine's own record.
+    ENGINE = 0
     #: Whether a run is under way, and whether another has been refused since it began.
-    IS_BUSY = 3
-    HAS_REFUSED = 4
+    IS_BUSY = 1
+    HAS_REFUSED = 2
     #: The outputs of the last run that succeeded, as `ir.abi` lists them. The message follows.
-    OUTPUTS = 5
+    OUTPUTS = 3
 
 
 class Interface:
-    def __init__(self, manifest: Manifest, sequences: Sequences | None = None) -> None:
+    def __init__(
+        self, manifest: Manifest, texts: Constants, engine: Engine, sequences: Sequences | None
+    ) -> None:
         # To C, the state is the last inputs.
         manifest = replace(manifest, inputs=manifest.inputs + manifest.state)
-        self._manifest, self.constants = manifest, Constants()
-        self._input_starts, self._output_starts = map(_starts, (manifest.inputs, manifest.outputs))
+        self._manifest, self.constants, self._engine = manifest, texts, engine
+        self._input_starts, self._output_starts = map(
+            starts_of, (manifest.inputs, manifest.outputs)
+        )
         self._message = _Handle.OUTPUTS + self._output_starts[-1]
         self._run_alone = Routine("library_run_alone", self._check_and_run)
-        helpers = [self._run_alone, format_message]
+        helpers = [self._run_alone, format_message, *engine.routines]
         if sequences:
             extend = Routine("library_extend_alone", partial(self._extend_alone, on=sequences))
             helpers += extend, sequences.resize
         # First, because `create` must make room for their messages.
-        private = [each.build(manifest.target) for each in helpers]
+        private = [each.build(engine.machine) for each in helpers]
         bodies: dict[str, Callable[..., None]] = {
             "run": self._run,
             "create": self._create,
@@ -65,6 +62,8 @@ class Interface:
             "output_info": partial(self._describe, tensors=manifest.outputs),
             "dimension_name": _dimension_name,
         }
+        if engine.takes_streams:
+            bodies |= {"create_on": self._create_on, "run_on_stream": self._run_on_stream}
         if manifest.state:
             bodies["state_count"] = partial(_count, tensors=manifest.state)
         if sequences:
@@ -73,37 +72,29 @@ class Interface:
         #: For each public function, what follows the library's prefix in its name.
         self.public = {each.name: name for each, name in zip(routines, bodies, strict=True)}
         self.functions: list[Function] = [
-            *(each.build(manifest.target) for each in routines),
+            *(each.build(engine.machine) for each in routines),
             *private,
         ]
 
     def _create(self, b: WordBuilder, threads: Index) -> None:
         b.return_if(ex.apply("or", lt(threads, 0), lt(abi.MAX_THREADS, threads)))
-        count = b.variable(ex.as_expr(threads), "count")
-        with b.if_(eq(threads, 0)):
-            cores = self._manifest.target.cores
-            b.assign(count, cores or within_quota(b, self.constants, linux.processors(b)))
-        objection = processor.objection(b, self.constants, self._manifest.target)
+        self._handle_for(b, self._engine.create(b, threads, 0))
+
+    def _create_on(self, b: WordBuilder, gpu: Index) -> None:
+        b.return_if(ex.apply("or", lt(gpu, 0), lt(DType.i32.highest, gpu)))
+        self._handle_for(b, self._engine.create(b, 0, gpu))
+
+    def _handle_for(self, b: WordBuilder, record: Index) -> None:
         handle = b.result("calloc", self._message * WORD + self.constants.message_bytes, 1)
-        b.return_if(eq(handle, 0))
-        runtime = b.result(abi.CREATE_RUNTIME, count, 0)
-        with b.if_(ne(runtime, 0)):
-            context = b.result(abi.CREATE_CONTEXT, runtime, count)
-            b.set(handle, _Handle.RUNTIME, runtime)
-            b.set(handle, _Handle.CONTEXT, context)
-            b.set(handle, _Handle.OBJECTION, objection)
-            b.return_if(ne(context, 0), handle)
-        b.call("free", runtime)
-        b.call("free", handle)
+        with b.if_(ne(handle, 0)):
+            b.set(handle, _Handle.ENGINE, record)
+            b.return_(handle)
+        nothing = self.constants.words([0] * self._output_starts[-1])
+        self._engine.destroy(b, record, address_of(b, constants.SYMBOL) + nothing)
 
     def _destroy(self, b: WordBuilder, handle: Index) -> None:
         b.return_if(eq(handle, 0))
-        runtime = b.get(handle, _Handle.RUNTIME)
-        teams.stop(b, runtime)
-        self._release_outputs(b, handle)
-        b.call(abi.DESTROY_CONTEXT, b.get(handle, _Handle.CONTEXT))
-        memory.free_spares(b, runtime)
-        b.call("free", runtime)
+        self._engine.destroy(b, b.get(handle, _Handle.ENGINE), handle + _Handle.OUTPUTS * WORD)
         b.call("free", handle)
 
     def _error(self, b: WordBuilder, handle: Index) -> None:
@@ -120,7 +111,14 @@ class Interface:
         b.return_(handle + self._message * WORD)
 
     def _run(self, b: WordBuilder, handle: Index, inputs: Index, outputs: Index) -> None:
-        self._exclusively(b, self._run_alone, handle, inputs, outputs)
+        self._exclusively(b, self._run_alone, handle, inputs, outputs, ON_HOST)
+
+    def _run_on_stream(
+        self, b: WordBuilder, handle: Index, inputs: Index, outputs: Index, stream: Index
+    ) -> None:
+        # A handle that would pass for one of the engine's own is refused as that one is.
+        stream = b.word(ex.select(lt(stream, 0), ex.as_expr(PER_THREAD_STREAM), stream))
+        self._exclusively(b, self._run_alone, handle, inputs, outputs, stream)
 
     def _extend(
         self,
@@ -146,8 +144,11 @@ class Interface:
         *,
         on: Sequences,
     ) -> None:
-        refuse = Refusals(b, self.constants, handle + self._message * WORD)
-        on.extend(b, refuse, partial(self._run_alone, b, handle), (sequence, ids, count, logits))
+        def run(inputs: Index, outputs: Index) -> Index:
+            return self._run_alone(b, handle, inputs, outputs, STATE_IN_PLACE)
+
+        record = b.get(handle, _Handle.ENGINE)
+        on.extend(b, self._begin(b, handle), record, run, (sequence, ids, count, logits))
 
     def _exclusively(self, b: WordBuilder, alone: Routine, handle: Index, *rest: Index) -> None:
         b.return_if(eq(handle, 0), Status.BAD_INPUT.value)
@@ -158,14 +159,19 @@ class Interface:
         b.atomic("exchange", handle, _Handle.IS_BUSY, 0)
         b.return_(status)
 
-    def _check_and_run(self, b: WordBuilder, handle: Index, inputs: Index, outputs: Index) -> None:
-        manifest, starts = self._manifest, self._output_starts
+    def _begin(self, b: WordBuilder, handle: Index) -> Refusals:
+        """Clears the message, and refuses a machine that cannot run the kernels."""
         b.set(handle, self._message, 0)
-        objection = b.get(handle, _Handle.OBJECTION)
-        with b.if_(ne(objection, 0)):
-            format_message(b, handle + self._message * WORD, objection, 0)
-            b.return_(Status.WRONG_PROCESSOR.value)
         refuse = Refusals(b, self.constants, handle + self._message * WORD)
+        objection, numbers = self._engine.objection(b, b.get(handle, _Handle.ENGINE))
+        with b.if_(ne(objection, 0)):
+            refuse.with_text(objection, numbers, Status.WRONG_PROCESSOR)
+        return refuse
+
+    def _check_and_run(
+        self, b: WordBuilder, handle: Index, inputs: Index, outputs: Index, stream: Index
+    ) -> None:
+        manifest, starts, refuse = self._manifest, self._output_starts, self._begin(b, handle)
         if manifest.inputs:
             refuse.when(eq(inputs, 0), "the list of inputs is NULL. Give a tensor for each input.")
         if manifest.outputs:
@@ -177,17 +183,14 @@ class Interface:
             for position, word in enumerate(words, self._input_starts[n]):
                 b.set(given, position, word)
 
-        context, base = b.get(handle, _Handle.CONTEXT), address_of(b, constants.SYMBOL)
-        ranks = [len(info.shape) for info in manifest.outputs]
-        entry, weights = address_of(b, manifest.entry), address_of(b, WEIGHTS)
-        listed = base + self.constants.words([len(ranks), *ranks])
-        status = b.result(abi.CALL, context, entry, weights, given, results, listed, 0)
+        record = b.get(handle, _Handle.ENGINE)
+        status, context = self._engine.call(b, refuse, record, (given, results), stream)
         with b.if_(ne(status, abi.OK)):
             self._fail(b, handle, context, status)
 
         # Only now, because the last run's outputs may have been this one's inputs.
-        self._release_outputs(b, handle)
         held = handle + _Handle.OUTPUTS * WORD
+        self._engine.release_outputs(b, record, held, stream)
         b.call("memmove", held, results, starts[-1] * WORD)
         for n, info in enumerate(manifest.outputs):
             tensor = outputs + n * Tensor.WORDS * WORD
@@ -211,12 +214,6 @@ class Interface:
         b.return_if(is_fault, Status.INTERNAL_ERROR.value)
         b.return_if(eq(status, abi.OUT_OF_MEMORY), Status.OUT_OF_MEMORY.value)
         b.return_(Status.BAD_INPUT.value)
-
-    def _release_outputs(self, b: WordBuilder, handle: Index) -> None:
-        for start in self._output_starts[:-1]:
-            block = b.get(handle, _Handle.OUTPUTS + start)
-            with b.if_(ne(block, 0)):
-                memory.release(b, b.get(handle, _Handle.RUNTIME), block)
 
     def _describe(
         self, b: WordBuilder, index: Index, record: Index, *, tensors: Sequence[TensorInfo]
@@ -245,14 +242,6 @@ def _dimension_name(b: WordBuilder, info: Index, axis: Index) -> None:
     b.return_if(ex.apply("or", lt(axis, 0), lt(rank - 1, axis)))
     distance = b.get(shape, rank + axis)
     b.return_if(ne(distance, 0), shape + distance)
-
-
-def _starts(tensors: Sequence[TensorInfo]) -> list[int]:
-    """The first word of each tensor in a list of `ir.abi`, and then the length of the list."""
-    starts = [0]
-    for info in tensors:
-        starts.append(starts[-1] + 1 + len(info.shape))
-    return starts
 
 
 def _checked_input(

@@ -10,13 +10,16 @@ from pathlib import Path, PurePosixPath
 
 from treadle.artifact import Artifact
 from treadle.artifact.files import StrPath, publish, writable
-from treadle.codegen.support import support_functions
 from treadle.codegen.workers import Workers
 from treadle.errors import ArtifactError, InputError, TargetError
 from treadle.export import constants, header, linking
-from treadle.export.interface import WEIGHTS, Interface
+from treadle.export.constants import WEIGHTS, Constants
+from treadle.export.engine import Engine, ProcessorEngine
+from treadle.export.gpu import GpuEngine
+from treadle.export.interface import Interface
 from treadle.export.sequences import Sequences
 from treadle.objects.writer import Member, data_object, renamed, write_archive
+from treadle.targets import parse_target
 from treadle.targets.processors import architecture_of
 
 #: The C library has a `create`, `destroy` or `error` with each of these prefixes.
@@ -52,19 +55,16 @@ def export_library(
 ) -> Export:
     """All the files appear, or none does. With a `context`, it has a language model's calls."""
     wanted, manifest = Path(path), artifact.manifest
-    target, name = manifest.target, _prefix(wanted)
+    name, texts = _prefix(wanted), Constants()
     if manifest.functions:
         raise InputError(
             "only a model can be exported as a library. Use save() instead, as a .trd."
         )
-    if target.family.has_own_memory:
-        raise TargetError(
-            f"a C library holds code for a CPU, but this is for {target.name}. "
-            "Save it as a .trd, or compile the model for a CPU."
-        )
     if not isinstance(cross_compiler, str | None):
         raise InputError(f"cross_compiler must be a command as a str, not {cross_compiler!r}.")
-    sequences = None if context is None else Sequences(manifest, context)
+    engine = _engine(artifact, texts)
+    sequences = None if context is None else Sequences(manifest, engine, context)
+    target, needed = engine.machine, engine.libraries
     linker = linking.choose_linker(target, cross_compiler)
     library = wanted if linker else wanted.with_suffix(".a")
     files = library, wanted.with_suffix(".h"), wanted.with_name(f"{wanted.stem}_example.c")
@@ -72,9 +72,11 @@ def export_library(
         places = [writable(file) for file in files]
         with tempfile.TemporaryDirectory(prefix=".treadle-", dir=places[0].parent) as folder:
             drafts = [Path(folder, file.name) for file in files]
-            members = _members(artifact, name, sequences)
+            members = _members(
+                artifact, name, engine, Interface(manifest, texts, engine, sequences)
+            )
             if linker and library.suffix.lower() == ".so":
-                linker.link(members, target, drafts[0])
+                linker.link(members, target, drafts[0], needed)
             else:
                 with open(drafts[0], "wb") as file:
                     write_archive(file, members)
@@ -89,8 +91,8 @@ def export_library(
 
     driver = linker.command if linker and linker.is_driver else (linking.usual_driver(target),)
     search = ["-Wl,-rpath,$ORIGIN"] if library.suffix.lower() == ".so" else []
-    build = [*driver, str(files[2]), str(library), *search, *linking.program_flags(target)]
-    link = linking.driver_command(driver, library, wanted) if library != wanted else None
+    build = [*driver, str(files[2]), str(library), *search, *linking.program_flags(manifest.target)]
+    link = linking.driver_command(driver, library, wanted, needed) if library != wanted else None
     example = shlex.join([*build, "-o", str(files[2].with_suffix(""))])
     return Export(*files, example, shlex.join(link) if link else None)
 
@@ -106,16 +108,27 @@ def _prefix(path: Path) -> str:
     return name if name[:1].isalpha() and name not in _TAKEN else f"model_{name}".rstrip("_")
 
 
-def _members(artifact: Artifact, name: str, sequences: Sequences | None) -> list[Member]:
+def _engine(artifact: Artifact, texts: Constants) -> Engine:
+    manifest = artifact.manifest
+    if not manifest.host_triple:
+        return ProcessorEngine(manifest, texts)
+    if not manifest.copy_takes_context:
+        raise TargetError(
+            f"{artifact.name} was compiled for {manifest.target.name} by an older Treadle, whose "
+            "code needs Python. Compile the model again."
+        )
+    return GpuEngine(artifact, parse_target(f"llvm -mtriple={manifest.host_triple}"), texts)
+
+
+def _members(artifact: Artifact, name: str, engine: Engine, interface: Interface) -> list[Member]:
     """The support code is compiled afresh, because an older artifact's cannot end its threads."""
-    manifest, interface = artifact.manifest, Interface(artifact.manifest, sequences)
-    functions = [*interface.functions, *support_functions(manifest.target)]
-    family = architecture_of(manifest.target)
+    manifest, functions = artifact.manifest, [*interface.functions, *engine.support]
+    family = architecture_of(engine.machine)
     # The code that says that a feature is missing must not need it.
     features = family.with_implied(family.processors[family.baseline].features)
     with Workers() as workers:
         compiled = workers.submit(
-            functions, replace(manifest.target, features=features), "default"
+            functions, replace(engine.machine, features=features), "default"
         ).result()
 
     data = {constants.SYMBOL: memoryview(interface.constants.data), WEIGHTS: artifact.weights.data}

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeAlias
 
 from treadle.errors import TargetError
 from treadle.objects.lld import ToolFailure, find_linker, run_tool
@@ -19,6 +20,8 @@ from treadle.targets.processors import architecture_of
 #: The library stays mapped, so that closing it cannot pull the code from under a live model.
 _STAY_MAPPED = ("-z", "nodelete")
 _NEEDED = ("libc.so.6", "libpthread.so.0")
+#: More of the system's, each by name and version.
+Libraries: TypeAlias = Sequence[tuple[str, int]]
 
 
 @dataclass(frozen=True)
@@ -27,14 +30,16 @@ class Linker:
     #: It is a C compiler, which brings the target's own C library.
     is_driver: bool
 
-    def link(self, members: Sequence[Member], target: Target, output: Path) -> None:
+    def link(
+        self, members: Sequence[Member], target: Target, output: Path, libraries: Libraries = ()
+    ) -> None:
         """`output` is in a folder of its own, which also takes the linker's other files."""
         folder = output.parent
         if self.is_driver:
             with open(folder / "objects.a", "wb") as file:
                 write_archive(file, members)
             # From the caller's folder, to which the driver's own options may refer.
-            self._run(driver_command(self.command, folder / "objects.a", output))
+            self._run(driver_command(self.command, folder / "objects.a", output, libraries))
             if not output.is_file():
                 raise TargetError(f"{self.command[0]} wrote no library. Name a C compiler.")
             return
@@ -45,11 +50,12 @@ class Linker:
             with open(folder / name, "wb") as file:
                 member.write(file)
         shared = [*self.command, "-shared"]
-        for name in _NEEDED:
+        needed = [*_NEEDED, *(f"lib{name}.so.{version}" for name, version in libraries)]
+        for name in needed:
             self._run([*shared, "nothing.o", "-soname", name, "-o", name], folder)
         options = ["--eh-frame-hdr", "--build-id", "-z", "now", *_STAY_MAPPED]
         naming = [f"-soname={output.name}", "-o", f"./{output.name}"]
-        self._run([*shared, *options, *objects, *_NEEDED, *naming], folder)
+        self._run([*shared, *options, *objects, *needed, *naming], folder)
 
     def _run(self, command: Sequence[str], folder: Path | None = None) -> None:
         try:
@@ -78,17 +84,22 @@ def usual_driver(target: Target) -> str:
     return "cc" if family is host.architecture() else family.toolchain.driver
 
 
-def driver_command(driver: Sequence[str], archive: Path, output: Path) -> list[str]:
+def driver_command(
+    driver: Sequence[str], archive: Path, output: Path, libraries: Libraries = ()
+) -> list[str]:
     """Makes the shared library of an archive."""
     return [
         *(*driver, "-shared", "-o", str(output), f"-Wl,-soname,{output.name}"),
         ",".join(["-Wl", *_STAY_MAPPED]),
         *("-Wl,--whole-archive", str(archive), "-Wl,--no-whole-archive", "-pthread"),
+        *(f"-l{name}" for name, _ in libraries),
     ]
 
 
 def program_flags(target: Target) -> list[str]:
     """What a program must be linked with, after the library."""
+    if target.family.has_own_memory:
+        return ["-ldl", "-pthread"]
     return [*(architecture_of(target).toolchain.blas_flags if target.blas else ()), "-pthread"]
 
 

@@ -9,8 +9,8 @@ from treadle.artifact import Manifest
 from treadle.codegen.support.words import WORD, Routine, WordBuilder, eq, lt, ne
 from treadle.errors import InputError
 from treadle.export.constants import Refusals
+from treadle.export.engine import Engine
 from treadle.export.records import DTYPE_CODES, Status, Tensor
-from treadle.ir import abi
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir.index import Index
@@ -23,12 +23,15 @@ _MOST_TOKENS = 512
 class _Sequence(enum.IntEnum):
     LENGTH = 0
     PAGES = 1
-    #: A block for each tensor of the state, and then the table of pages.
-    BLOCKS = 2
+    #: For the engine, which has the state's memory.
+    OWNER = 2
+    #: The numbers of the pages, and then a block for each tensor of the state.
+    TABLE = 3
+    BLOCKS = 4
 
 
 class Sequences:
-    def __init__(self, manifest: Manifest, context: int) -> None:
+    def __init__(self, manifest: Manifest, engine: Engine, context: int) -> None:
         state, names = manifest.state, tuple(info.name for info in manifest.inputs)
         shapes = {(len(info.shape), *info.shape[:1], *info.shape[2:3]) for info in state}
         is_paged = len(shapes) == 1 and all(isinstance(n, int) for x in state for n in x.shape[1:])
@@ -36,10 +39,10 @@ class Sequences:
             raise InputError("only a language model has a context. Export this model without one.")
         if isinstance(context, bool) or not isinstance(context, int) or not 0 < context < 1 << 31:
             raise InputError(f"context must be a whole number from 1 to 2^31 - 1, not {context!r}.")
-        self._manifest, self.context = manifest, context
+        self._manifest, self._engine, self.context = manifest, engine, context
         self.vocabulary, self._page = int(manifest.outputs[0].shape[1]), int(state[0].shape[2])
         #: Of one page, in each block.
-        self._bytes = [ix.product(map(int, x.shape[1:])) * x.dtype.size for x in state] + [WORD]
+        self._bytes = [ix.product(map(int, x.shape[1:])) * x.dtype.size for x in state]
         self.resize = Routine("sequence_resize", self._resize)
         self.public: dict[str, Callable[..., None]] = {
             "sequence_new": self._new,
@@ -52,12 +55,14 @@ class Sequences:
         self,
         b: WordBuilder,
         refuse: Refusals,
+        record: Index,
         run: Callable[[Index, Index], Index],
         arguments: tuple[Index, Index, Index, Index],
     ) -> None:
         """`run(inputs, outputs)` gives a status. The length changes only if every pass succeeds."""
         sequence, ids, count, logits = arguments
         self._check(b, refuse, sequence, ids, count)
+        self._engine.attach(b, refuse, record, sequence + _Sequence.OWNER * WORD)
         held, pages = b.get(sequence, _Sequence.LENGTH), b.get(sequence, _Sequence.PAGES)
         needed = b.word(ix.ceildiv(held + count, self._page))
         with b.if_(lt(pages, needed)):
@@ -76,7 +81,7 @@ class Sequences:
             width, state = ix.ceildiv(held + first + tokens, self._page), self._manifest.state
             inputs: list[tuple[Index, tuple[Index, ...]]] = [
                 *((data, (tokens,)) for data in (ids + first * WORD, positions, zeros)),
-                (b.get(blocks, len(state)), (1, width)),
+                (b.get(sequence, _Sequence.TABLE), (1, width)),
                 (row, (1,)),
                 *(
                     (b.get(blocks, n), (needed, *map(int, x.shape[1:])))
@@ -125,8 +130,11 @@ class Sequences:
 
     def _free(self, b: WordBuilder, sequence: Index) -> None:
         b.return_if(eq(sequence, 0))
+        owner = b.get(sequence, _Sequence.OWNER)
         with b.loop("block", len(self._bytes)) as block:
-            b.call("free", b.get(sequence, _Sequence.BLOCKS.value + block))
+            self._engine.free(b, owner, b.get(sequence, _Sequence.BLOCKS.value + block))
+        self._engine.detach(b, owner)
+        b.call("free", b.get(sequence, _Sequence.TABLE))
         b.call("free", sequence)
 
     def _truncate(self, b: WordBuilder, sequence: Index, length: Index) -> None:
@@ -147,13 +155,14 @@ class Sequences:
             b.set(sizes, number, page_bytes)
         with b.loop("block", len(self._bytes)) as n:
             size, old = b.get(sizes, n), b.get(sequence, _Sequence.BLOCKS.value + n)
-            new = b.result("aligned_alloc", abi.ALIGNMENT, ix.round_up(pages * size, abi.ALIGNMENT))
+            owner = b.get(sequence, _Sequence.OWNER)
+            new = self._engine.renew(b, owner, old, pages * size, kept * size)
             b.return_if(eq(new, 0), 1)
-            with b.if_(ne(old, 0)):
-                b.call("memmove", new, old, kept * size)
-                b.call("free", old)
             b.set(sequence, _Sequence.BLOCKS.value + n, new)
-        table = b.get(sequence, _Sequence.BLOCKS + len(self._bytes) - 1)
+        table = b.result("calloc", pages, WORD)
+        b.return_if(eq(table, 0), 1)
+        b.call("free", b.get(sequence, _Sequence.TABLE))
+        b.set(sequence, _Sequence.TABLE, table)
         with b.loop("page", pages) as page:
             b.set(table, page, page)
         b.set(sequence, _Sequence.PAGES, pages)

@@ -148,7 +148,7 @@ class IOBinding:
 
     def synchronize_inputs(self) -> None:
         """Waits for the GPU, on all of its streams."""
-        if isinstance(device := self._module.device, Driver):
+        if device := _driver_of(self._module):
             device.synchronize()
 
     synchronize_outputs = synchronize_inputs
@@ -173,7 +173,7 @@ def run_in_place(
     module: Module, inputs: Mapping[str, Any], out: Mapping[str, Any]
 ) -> dict[str, Array | DeviceArray]:
     """Leaves the outputs on the module's device. They are complete, as ONNX Runtime's are."""
-    if not isinstance(device := module.device, Driver):
+    if not (device := _driver_of(module)):
         return module.run(inputs, out or None)
     results = module.run(inputs, out or None, stream=device.api.default_stream)
     device.wait(device.api.default_stream)
@@ -185,6 +185,11 @@ def type_name(element_type: int) -> str:
     from onnx import TensorProto
 
     return f"tensor({TensorProto.DataType.Name(element_type).lower()})"
+
+
+def _driver_of(module: Module) -> Driver | None:
+    device = module.target.family.has_own_memory and module.device
+    return device if isinstance(device, Driver) else None
 
 
 def _driver_for(device_type: str, device_id: int) -> Driver | None:
@@ -220,7 +225,7 @@ def _at(
     if driver := _driver_for(device_type, device_id):
         return DeviceArray(driver, address, dtype, shape, driver.api.default_stream, None)
     memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(address)
-    return np.ndarray(shape, dtype, memory)
+    return np.ndarray(shape, dtype, memoryview(memory))
 
 
 def _dtype(element_type: Any) -> np.dtype[Any]:

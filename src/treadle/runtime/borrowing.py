@@ -11,12 +11,10 @@ from treadle.errors import InputError
 from treadle.runtime import dlpack
 from treadle.runtime.device_array import DeviceArray
 from treadle.runtime.drivers import Driver
-from treadle.targets.drivers import APIS
+from treadle.targets.drivers import APIS, PER_THREAD_STREAM
 
 #: What `device=` calls the GPUs of each DLDeviceType.
 _GPUS = {api.dlpack_device: api.device for api in APIS.values()}
-#: The handle that means another stream in each thread.
-_PER_THREAD = 2
 _REFUSALS = BufferError, RuntimeError, TypeError, ValueError
 
 
@@ -72,12 +70,12 @@ class Borrower:
     def _take(self, value: Any) -> tuple[dlpack.Tensor, object] | None:
         """A tensor on the GPU, ready for the stream, and what keeps its memory."""
         default = self._driver.api.default_stream
-        if exchange := dlpack.exchange_of(type(value)):
+        if exchange := dlpack.exchange_of(value.__class__):
             tensor = exchange.describe(value)
             if not self._is_here(tensor.device):
                 return None
             current = exchange.current_stream(tensor.device) or default
-            if current != _PER_THREAD and self.stream in (None, current):
+            if current != PER_THREAD_STREAM and self.stream in (None, current):
                 self.stream = current
                 return _with_known_dtype(tensor), value
         elif not (hasattr(value, "__dlpack_device__") and self._is_here(value.__dlpack_device__())):
@@ -116,6 +114,6 @@ def _handle(stream: Any) -> int:
         handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
     if isinstance(handle, bool) or not isinstance(handle, int) or not 0 <= handle < 1 << 63:
         raise InputError(f"stream must be a GPU's stream, or its handle as an int, not {stream!r}.")
-    if handle == _PER_THREAD:
+    if handle == PER_THREAD_STREAM:
         raise InputError("a run cannot use the per-thread default stream. Create a stream for it.")
     return handle

@@ -14,6 +14,8 @@ OUT_OF_MEMORY = 2
 BUFFER_POINTER, BUFFER_SIZE = 1, 2
 #: CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES.
 MAX_DYNAMIC_SHARED = 8
+#: The handle that means another stream in each thread, so that no queue can serve it.
+PER_THREAD_STREAM = 2
 
 
 class KernelNode(NamedTuple):

@@ -64,6 +64,12 @@ def driver_libraries(vendor: str) -> list[str]:
     return {"amd": _hip_libraries(), "nvidia": list(CUDA_LIBRARIES)}[vendor]
 
 
+def usual_libraries(vendor: str) -> list[str]:
+    """As `driver_libraries`, for a program that runs on another machine."""
+    hip = [*_HIP_LIBRARIES, f"/opt/rocm/lib/{_HIP_LIBRARIES[0]}"]
+    return {"amd": hip, "nvidia": list(CUDA_LIBRARIES)}[vendor]
+
+
 def _hip_libraries() -> list[str]:
     def inside(folders: Sequence[Path]) -> list[str]:
         return [str(folder / "lib" / name) for folder in folders for name in _HIP_LIBRARIES]

@@ -66,7 +66,7 @@ class WordBuilder(Builder):
             ex.convert(self.call_for(ir.Type(DType.i32), callee, *arguments), DType.i64)
         )
 
-    def return_if(self, condition: Expr, value: Operand = 0) -> None:
+    def return_if(self, condition: Expr | None, value: Operand = 0) -> None:
         with self.if_(condition):
             self.return_(value)
 

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import enum
+from typing import cast
 
 from treadle.codegen.support.layout import Call
 from treadle.ir.device import DeviceKernel
 from treadle.targets.drivers import Api
 
-#: The driver's functions that a queue calls.
+#: The driver's functions that a queue calls, and that an exported library loads its model with.
 FUNCTIONS = (
+    *("Init", "DeviceGet", "DevicePrimaryCtxRetain", "DevicePrimaryCtxRelease"),
+    *("ModuleLoadData", "ModuleGetFunction", "FuncSetAttribute", "ModuleUnload"),
     *("CtxPushCurrent", "CtxPopCurrent", "GetDevice", "SetDevice", "CtxSynchronize"),
     *("MemAlloc", "MemFree", "MemHostAlloc", "MemFreeHost"),
     *("MemcpyHtoDAsync", "MemcpyDtoHAsync", "MemcpyDtoDAsync"),
@@ -149,4 +152,4 @@ class Queue(enum.IntEnum):
     COUNT = enum.auto()
     CLOCK = enum.auto()
     FIRST_GRAPH = enum.auto()
-    WORDS = FIRST_GRAPH + GRAPHS * Graph.WORDS
+    WORDS = cast(int, FIRST_GRAPH) + GRAPHS * Graph.WORDS
