@@ -1,12 +1,15 @@
 """Streams, graphs and DLPack on a real GPU, with PyTorch as the other library."""
 
+import os
+import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import treadle
-from tests.runtime.on_stand_in import built, compare, run_and_compare
+from tests.runtime.on_stand_in import STEERED, built, compare, run_and_compare, steer
 from tests.support.graphs import artifact_of, assert_close, model_of, normal, weights
 from treadle.graph import ops
 from treadle.graph.evaluator import evaluate
@@ -45,6 +48,22 @@ def test_a_graph_serves_every_size(chip):
     module = Module(built(chip))
     for rows in (3, 3, 3, 70, 0, 1, 9000, 3):
         run_and_compare(module, rows)
+
+
+def test_loops_and_branches(chip):
+    steer(Module(artifact_of(STEERED, chip, back_end=True)))
+
+
+def test_a_signal_stops_an_endless_loop(chip):
+    def endless(x):
+        return ops.loop([ops.less(0, x), x], lambda state: (ops.less(0, state[1]), state[1]))[1]
+
+    module = Module(artifact_of(model_of(endless, ()), chip, back_end=True))
+    module.run(zero := {"x0": np.array(0, np.float32)})
+    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        module.run({"x0": np.array(1, np.float32)})
+    assert module.run(zero)["y0"] == 0
 
 
 def test_threads_run_at_once(chip):

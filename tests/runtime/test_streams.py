@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import treadle
-from tests.runtime.on_stand_in import compare, run_and_compare
+from tests.runtime.on_stand_in import STEERED, compare, run_and_compare, steer
 from tests.support.drivers import KERNEL_SECONDS
 from tests.support.foreign import Foreign, read_later, with_exchange
 from tests.support.graphs import artifact_of, assert_close, model_of, normal, weights
@@ -261,3 +261,22 @@ def test_a_state_stays_on_the_device_and_its_step_replays(driver):
         assert_close(np.asarray(module.run({"x0": X}, state=state, stream=stream)["y0"]), expected)
     assert driver.calls["replay"] == 3
     assert_close(state["x1"], total)
+
+
+def test_loops_and_branches(driver):
+    driver.serve((artifact := artifact_of(STEERED, driver.chip, back_end=True)).kernels)
+    steer(Module(artifact))
+    assert driver.calls["replay"]
+
+
+@pytest.mark.parametrize("driver", ["sm_90"], indirect=True)
+def test_a_kernel_gets_all_the_shared_memory_that_it_asks_for(driver, monkeypatch):
+    more = b".extern .shared .align 64 .b8 dynamic_shared_70000[];"
+    kernels = [replace(each, code=each.code + more) for each in driver.artifact.kernels]
+    assert {each.dynamic_shared for each in kernels} == {70_000}
+    monkeypatch.setattr(driver.artifact, "kernels", kernels)
+    driver.serve(kernels)
+    module = Module(driver.artifact)
+    for rows in (3, 3, 4):
+        run_and_compare(module, rows)
+    assert driver.calls["set_attribute"] == len(kernels) and driver.calls["update"]

@@ -102,12 +102,13 @@ def command(
         _print_counts(module)
     if print_time or (repeat and not profile):
         _print_time(time_runs(run, repeat), place)
+    runs = repeat or (1 if is_simulator(device) else 10)
     if profile and module.device is None:
         _print_profile(module, arrays, repeat)
     elif profile and not is_counted:
-        _print_launches(module.profile(arrays, repeat or 1), place)
+        _print_launches(module.profile(arrays, runs), place)
     if trace:
-        kernels = module.profile(arrays, repeat or (1 if module.device else 10))
+        kernels = module.profile(arrays, runs)
         _write_trace(trace, kernels, f"{steps.label(model)} {place}")
 
 
