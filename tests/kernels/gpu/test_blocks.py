@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tests.kernels.gpu.test_product_counts import simulate
 from tests.support import needs
 from tests.support.blocks import FORMATS, random_matrix
 from tests.support.graphs import artifact_of, assert_close, kernel_of, model_of, normal, runners
@@ -103,6 +104,14 @@ def test_deep_wide_and_tiny_matrices(chip, name, rows, columns, depth, as_bytes)
     matrix, x = matrix.with_byte_activations() if as_bytes else matrix, whole_steps(rows, depth)
     run, _ = compiled(lambda x: times(x, matrix), x, chip=chip)
     assert_close(run(x), (x @ weights.T).astype(np.float32), 1e-5)
+
+
+@pytest.mark.parametrize("name", ["q4_0", "q6_k"])
+def test_one_row_reads_each_weight_once_in_whole_lines(name):
+    matrix = random_matrix(FORMATS[name], 32, 2048)[0].with_byte_activations()
+    _, _, (counts,), _ = simulate(lambda x: times(x, matrix), (1, 2048), chip="sm_90")
+    assert counts.bytes_loaded - counts.workgroups * 4 * 2048 <= 1.02 * matrix.nbytes
+    assert counts.coalescing >= 0.95 and counts.worst_conflict == 1
 
 
 @pytest.mark.parametrize("rows", [4, 40])
