@@ -12,7 +12,7 @@ from tests.runtime.on_stand_in import built, run_and_compare
 from tests.support import needs
 from tests.support.graphs import artifact_of, assert_close, kernel_of, model_of, normal
 from treadle import te
-from treadle.gemm.launch import scratch
+from treadle.gemm.launch import Scratch
 from treadle.graph import ops
 from treadle.ir.device import Span
 from treadle.ir.parser import parse
@@ -107,7 +107,7 @@ def wide(task: index, thread: index, y: global_i64, {pointers}, at: index):
     if not (driver.vendor == "amd" or find_ptxas()):
         needs.missing("needs ptxas (pip install nvidia-cuda-nvcc)")
     assert resources_of(kernel, target).spills == 0
-    with closing(open_device(None, target)) as device, scratch(device) as memory:
+    with closing(open_device(None, target)) as device, Scratch(device) as memory:
         device.load([kernel])
         start = memory.upload("words", words).address
         y, *xs = (Span("words", start + 64 * n, 64) for n in range(count - 1))

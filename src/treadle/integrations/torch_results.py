@@ -141,7 +141,8 @@ def _laid_out(
 ) -> torch.Tensor:
     """Only a tensor with gaps between its elements, which is rare, is copied."""
     if is_cuda:
-        dense = torch.from_dlpack(array).permute(axes)
+        dense = torch.from_dlpack(array)  # In place, since eager's result is no view.
+        dense.as_strided_(*([each[n] for n in axes] for each in (dense.shape, dense.stride())))
     else:
         dense = to_tensor(np.asarray(array).transpose(axes))
     strides, offset = layout

@@ -38,7 +38,8 @@ class Driver(ABC):
         self.api, self._chip = APIS[self._VENDOR], chip
         #: By their code, which several kernels may share.
         self._modules: dict[bytes, c_void_p] = {}
-        self._kernels: dict[str, tuple[c_void_p, DeviceKernel]] = {}
+        #: With the dynamic shared memory of each, which takes a search of its code to find.
+        self._kernels: dict[str, tuple[c_void_p, DeviceKernel, int]] = {}
         #: The addresses of the tables of arguments, by their kernels' names.
         self._tables: dict[str, int] = {}
         try:
@@ -67,9 +68,9 @@ class Driver(ABC):
             for kernel in kernels:
                 module, function = self._module(kernel), c_void_p()
                 self._call("ModuleGetFunction", byref(function), module, kernel.name.encode())
-                self._kernels[kernel.name] = function, kernel
-                if kernel.dynamic_shared and self.api.symbol("FuncSetAttribute"):
-                    limit = drivers.MAX_DYNAMIC_SHARED, kernel.dynamic_shared
+                self._kernels[kernel.name] = function, kernel, (shared := kernel.dynamic_shared)
+                if shared and self.api.symbol("FuncSetAttribute"):
+                    limit = drivers.MAX_DYNAMIC_SHARED, shared
                     status = self._status("FuncSetAttribute", function, *limit)
                     self._check("FuncSetAttribute", status, f" in loading {kernel.name}")
 
@@ -133,7 +134,7 @@ class Driver(ABC):
 
     def launch_packed(self, kernel: str, grid: tuple[int, int, int], arguments: bytes) -> None:
         """For a kernel of another compiler, whose arguments are not all 64-bit words."""
-        function, described = self._kernels[kernel]
+        function, described, shared = self._kernels[kernel]
         threads = described.workgroup
         if grid[0] > self.api.most_workgroups(threads) or max(grid[1:]) > MAX_GRID_SIDE:
             raise self.too_many_workgroups(described, grid)
@@ -146,7 +147,7 @@ class Driver(ABC):
             ctypes.addressof(size),
             self.api.extra_end,
         )
-        sizes = map(c_uint, (*grid, threads, 1, 1, described.dynamic_shared))
+        sizes = map(c_uint, (*grid, threads, 1, 1, shared))
         stream = c_void_p(self.api.default_stream)
         with self._current():
             status = self._status("LaunchKernel", function, *sizes, stream, None, extra)
