@@ -133,7 +133,7 @@ class _Arm:
                 for vector, (even, odd) in enumerate(by_vector):
                     for row in range(paired):
                         upper, half = row // 2 * 2, row % 2 * 2
-                        x = ex.shuffle(*rows[upper : upper + 2], _halves_at(step))
+                        x = ex.shuffle(rows[upper], rows[upper + 1], _halves_at(step))
                         columns = ex.shuffle(even, odd, (half, half + 4, half + 1, half + 5))
                         sums[row][vector] = b.let(_dot(_SMMLA, sums[row][vector], x, columns))
                     for row in range(paired, len(sums)):

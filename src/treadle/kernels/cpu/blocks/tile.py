@@ -277,11 +277,9 @@ class _Tile:
                         b.assign(total, ex.fma(level, factor, total))
         for row, own in enumerate(sums):
             for vector, chained in enumerate(own):
-                product, total = reduce(ex.add, list[Expr](chained)), self._total(row, vector)
-                total = (
-                    ex.add(product, total) if offsets else ex.fma(product, scales[vector], total)
-                )
-                self._set_total(row, vector, total)
+                product, old = reduce(ex.add, list[Expr](chained)), self._total(row, vector)
+                new = ex.add(product, old) if offsets else ex.fma(product, scales[vector], old)
+                self._set_total(row, vector, new)
 
     def _levels(self, weights: _Weights, step: int, vector: int, byte: Index) -> Expr:
         form, tables = self._form, self._tables
