@@ -58,6 +58,10 @@ def test_one_kernel_serves_every_number_of_rows():
     check_products(cases_of(["q4_0"], 100, 576), heights=heights, threads=(1, 3))
 
 
+def test_threads_share_many_columns():
+    check_products(cases_of(["q8"], 13_000, 128, [True]), heights=(1, 9), threads=(2, 3))
+
+
 @pytest.mark.parametrize("name", QUANTIZED)
 def test_every_format(name):
     check_products(cases_of([name]))

@@ -20,7 +20,8 @@ from treadle.ir.nodes import Expr
 from treadle.kernels.cpu import tiling
 from treadle.kernels.cpu.blocks.activations import rounding_function
 from treadle.kernels.cpu.blocks.layout import Panel, Panels
-from treadle.kernels.cpu.blocks.tile import Method, tile_function
+from treadle.kernels.cpu.blocks.method import Method
+from treadle.kernels.cpu.blocks.tile import tile_function
 from treadle.kernels.cpu.epilogue import TileResults
 from treadle.kernels.cpu.tile import BYTES_AHEAD
 from treadle.kernels.cpu.tiling import Runs, named
@@ -36,6 +37,9 @@ _VECTORS = 2
 _MOST_LEVELS = 16
 #: A thread takes rows of its own if that gives it this many tiles, and else panels of its own.
 _FEWEST_OWN_TILES = 4
+#: Each task stages its rows again, which is little work beside this many panels.
+_FEWEST_SPARE_PANELS = 64
+_MOST_GROUPS = 64
 
 
 def choose_layout(machine: Machine, form: BlockFormat, shape: tuple[int, int]) -> Panels | None:
@@ -80,9 +84,7 @@ class _Matmul:
 
     def build(self) -> None:
         b, frame, product, layout = self.b, self.frame, self.product, self.layout
-        fewest = ix.ceildiv(self.tiles, self.block_tiles)
-        by_rows = fewest, ix.maximum(self.tiles // _FEWEST_OWN_TILES, fewest)
-        blocks, groups = tiling.share_out(frame.machine.threads, by_rows, (1, layout.count))
+        blocks, groups = self._share_out(frame.machine.threads)
         task = frame.split_into(blocks * groups)
         counts = named(b, blocks, "blocks"), named(b, groups, "groups")
         block, group = (named(b, each, "part") for each in ix.unravel(task, counts))
@@ -105,6 +107,16 @@ class _Matmul:
                 results.prefetch(self.width, has_first_output=False)
                 ahead = ex.address(panel, distance + tile * lines * gap)
                 self._multiply(tile, panel, results, ahead, gap)
+
+    def _share_out(self, threads: Index) -> tuple[Index, Index]:
+        """The blocks of rows and the groups of panels. Each pair of them is a task."""
+        fewest, panels = ix.ceildiv(self.tiles, self.block_tiles), self.layout.count
+        by_rows = fewest, ix.maximum(self.tiles // _FEWEST_OWN_TILES, fewest)
+        blocks, groups = tiling.share_out(threads, by_rows, (1, panels))
+        # Where threads divide many panels, smaller groups let a faster thread take more of them.
+        most = min(panels // _FEWEST_SPARE_PANELS, _MOST_GROUPS)
+        extra = ix.maximum(most // ix.maximum(groups, 1) - 1, 0) * groups
+        return blocks, groups + ix.minimum(groups - 1, 1) * extra
 
     def _stage(self, tile: Index, first_row: Index, height: Index) -> None:
         b, frame, method, lanes = self.b, self.frame, self.method, self.frame.lanes

@@ -9,10 +9,8 @@ The activations of a tile lie as [runs, rows, run], and their scales and sums as
 
 from __future__ import annotations
 
-import math
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache, partial, reduce
 
 import numpy as np
@@ -24,89 +22,21 @@ from treadle.ir.builder import Builder
 from treadle.ir.dtypes import Array, DType
 from treadle.ir.index import Index, Symbol
 from treadle.ir.nodes import Expr, Function, Type, Var
-from treadle.kernels.cpu.blocks.activations import Rounding
 from treadle.kernels.cpu.blocks.instructions import (
     Block,
-    Instructions,
     as_bytes,
-    instructions_of,
 )
 from treadle.kernels.cpu.blocks.layout import (
     STEP,
     UNIT,
-    Panel,
     as_pointer,
     in_each_byte,
     select_entry,
 )
-from treadle.targets.target import Target
+from treadle.kernels.cpu.blocks.method import Method
 
-#: A longer run has its scales applied less often, but one large activation coarsens more others.
-_LONGEST_RUN = 64
 #: Chains of multiply-adds that hide each other's latency.
 _CHAINS = 8
-#: By the width of a vector: the feature and the intrinsic that take its lanes from another's.
-_PERMUTES = {
-    64: ("avx512f", "llvm.x86.avx512.permvar.sf.512"),
-    32: ("avx2", "llvm.x86.avx2.permps"),
-}
-
-
-@dataclass(frozen=True)
-class Method:
-    """What the tiles of all heights have in common."""
-
-    panel: Panel
-    lanes: int
-    line_bytes: int
-    #: None if activations stay f32.
-    instructions: Instructions | None
-    permute: str
-
-    @staticmethod
-    def of(panel: Panel, target: Target) -> Method:
-        form = panel.format
-        fits_bytes = all(level in range(-128, 128) for level in form.table)
-        instructions = instructions_of(target) if form.byte_activations and fits_bytes else None
-        feature, permute = _PERMUTES.get(target.vector_bytes, ("", ""))
-        permute = permute if feature in target.features else ""
-        return Method(panel, target.vector_bytes // 4, target.line_bytes, instructions, permute)
-
-    @property
-    def run(self) -> int:
-        return math.gcd(self.panel.format.block, _LONGEST_RUN if self.instructions else UNIT)
-
-    @property
-    def pass_depth(self) -> int:
-        return max(self.run, UNIT)
-
-    @property
-    def pass_lines(self) -> int:
-        """The lines of the cache that a pass reads of a panel, rounded up."""
-        return -(-self.panel.record_bytes * self.pass_depth // (self.panel.span * self.line_bytes))
-
-    @property
-    def largest(self) -> int:
-        """Of the unsigned bytes that stand for weights. A table's levels are raised by 128."""
-        return 255 if self.panel.format.table else (1 << self.panel.format.bits) - 1
-
-    @property
-    def is_signed(self) -> bool:
-        return self.instructions is not None and self.instructions.takes_signed(self.largest)
-
-    @property
-    def excess(self) -> int:
-        """By how much a byte that is multiplied exceeds its level, zero points aside."""
-        form = self.panel.format
-        return (128 if form.table else form.zero) - 128 * self.is_signed
-
-    @property
-    def rounding(self) -> Rounding:
-        return Rounding(self.run, self.lanes, None if self.panel.format.is_affine else -self.excess)
-
-    @property
-    def left(self) -> DType:
-        return DType.i8 if self.instructions else DType.f32
 
 
 @cache
@@ -211,8 +141,9 @@ class _Tile:
         products = method.instructions.add(b, initials, block)
         factors = [weights.factor("scales", vector) for vector in self._vectors]
         offsets = [self._offsets(weights, *each) for each in enumerate(factors) if form.is_affine]
-        # With stores among the arithmetic, LLVM would load operands too early, and spill them.
-        totals = {}
+        # With stores among the arithmetic, LLVM loads operands too early, and spills them. But
+        # it would keep totals that are stored last in registers for a second run of the pass.
+        stores_last, waiting = method.run == method.pass_depth, {}
         for row in rows:
             scale = b.let(ex.splat(ex.load(scales, row), lanes), "scale")
             if offsets:
@@ -222,8 +153,12 @@ class _Tile:
                 if offsets:
                     total = ex.fma(offsets[vector], summed, total)
                 product = ex.mul(ex.convert(products[row][vector], DType.f32), factor)
-                totals[row, vector] = b.let(ex.fma(product, scale, total))
-        for place, total in totals.items():
+                total = b.let(ex.fma(product, scale, total))
+                if stores_last:
+                    waiting[row, vector] = total
+                else:
+                    self._set_total(row, vector, total)
+        for place, total in waiting.items():
             self._set_total(*place, total)
 
     def _bytes(self, weights: _Weights, step: int) -> list[Expr]:
