@@ -19,7 +19,7 @@ from treadle.kernels.frame import Frame
 #: The context is divided until there are this many tasks, or a part has only so many keys. Neither
 #: depends on the threads, and so nor do the results.
 _ENOUGH_TASKS = 64
-_FEWEST_KEYS = 4 * g.KEY_BLOCK
+_FEWEST_KEYS = 8 * g.KEY_BLOCK
 
 
 def parts_of(attention: Node) -> Index:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -33,14 +34,16 @@ class Rows:
             lanes.mask, lanes.map(lambda i: self.cached.element(self.cache, (*at, i))), 0
         )
 
-    def prefetch(self, row: Index, first: Index, count: int) -> None:
-        """Asks for elements of a row, which need not exist."""
-        frame = self.cached.frame
-        for i in range(0, count, frame.target.line_bytes // self.cache.dtype.size):
-            if place := frame.locate(
-                self.cache, (self.page, self.head, self.slot + row, first + i)
-            ):
-                frame.b.prefetch(*place, level=1)
+    def prefetch(self, step: Index, steps: int, start: float = 0, stop: float = 1) -> None:
+        """Asks, in one of `steps` even steps, for a share of a block, which need not exist."""
+        frame, size = self.cached.frame, KEY_BLOCK * ix.evaluate(self.cache.shape[3], {})
+        line, each = (
+            frame.target.line_bytes // self.cache.dtype.size,
+            math.ceil(size * (stop - start) / steps),
+        )
+        if place := frame.locate(self.cache, (self.page, self.head, self.slot, 0)):
+            for i in range(0, each, line):
+                frame.b.prefetch(place[0], place[1] + int(size * start) + step * each + i, level=1)
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from treadle.kernels.decoding import LEAST_SCORE, Cached
 from treadle.loops.vectorize import Lanes, accumulator, vector_for, vector_loop
 
 #: Of queries in a panel, and the panels of a task.
-_VECTORS, _PANELS = 3, 2
+_VECTORS, _PANELS = 3, 4
 
 
 def most_tokens(c: Cached) -> int:
@@ -111,7 +111,7 @@ class _Prompt:
             def copy(lanes: Lanes) -> None:
                 b.write(into, [row, lanes.first], rows.vector(row, lanes))
 
-            later.prefetch(row, 0, size)
+            later.prefetch(row, KEY_BLOCK)
             vector_loop(b, size, self.lanes, copy)
 
     def score(self, panel: Index, count: Index) -> None:

@@ -23,19 +23,20 @@ from treadle.loops.vectorize import Lanes, accumulator, vector_for
 
 #: A register tile has this many keys, or vectors of a value, for each of its heads.
 _TILE = 4
+_MOST_HEADS = 6
+#: The share of the next keys that is fetched during the softmax, so that memory is never idle.
+_FETCHED_EARLY = 0.25
 
 
 def attend(share: Share, token: Index, position: Index) -> None:
     c, b, s = share.cached, share.cached.frame.b, _Step(share)
     with b.loop("member", c.group) as member:
         s.start(token, member)
-    most = (c.frame.target.vector_registers - 4) // _TILE
-    heads = -(-c.group // -(-c.group // min(most, 6)))
     with share.blocks(c.first_key(position), position + 1) as block:
-        in_bunches(c, c.group, heads, partial(s.multiply, block))
+        in_bunches(c, c.group, s.heads, partial(s.multiply, block))
         with b.loop("member", c.group) as member:
             s.weigh(block, token, member)
-        in_bunches(c, c.group, heads, partial(s.mix, block))
+        in_bunches(c, c.group, s.heads, partial(s.mix, block))
     with b.loop("member", c.group) as member:
         total = b.let(ex.reduce_lanes("add", s.totals.load(member, 0, lanes=s.lanes)))
         share.write(token, member, s.mixed[member], s.largest.load(member), total)
@@ -45,6 +46,9 @@ class _Step:
     def __init__(self, share: Share) -> None:
         self.share, self.c, frame = share, share.cached, share.cached.frame
         self.b, self.lanes, group = frame.b, frame.lanes, self.c.group
+        #: The register tiles that the heads take, and the heads in each.
+        self.bunches = -(-group // min((frame.target.vector_registers - 4) // _TILE, _MOST_HEADS))
+        self.heads = -(-group // self.bunches)
         self.zeros = ir.Const(Type(DType.f32, self.lanes), 0)
         self.queries = frame.scratch("queries", [group, ix.round_up(self.c.depth, self.lanes)])
         #: The products of `_TILE` keys share a vector, each in several lanes yet to be added.
@@ -78,8 +82,8 @@ class _Step:
             sums = [
                 [accumulator(b, "add", DType.f32, self.lanes) for _ in rows] for _ in range(members)
             ]
-            for key in keys:
-                block.values.prefetch(key, 0, self.c.features)
+            tiles = KEY_BLOCK // _TILE
+            block.values.prefetch(first_member // self.heads * tiles + tile, self.bunches * tiles)
 
             def add_products(first: Index, count: int) -> None:
                 for lanes in vectors_of(self.c, first, count):
@@ -99,9 +103,15 @@ class _Step:
     def weigh(self, block: Block, token: Index, member: Index) -> None:
         """A step of the online softmax. What was summed before is to be scaled by `fading`."""
         b, c, lanes = self.b, self.c, self.lanes
-        old = b.let(self.largest.load(member))
+        old, vectors = b.let(self.largest.load(member)), KEY_BLOCK // lanes
+
+        def prefetch(step: Index) -> None:
+            steps = 2 * vectors
+            block.next_keys.prefetch(member * steps + step, c.group * steps, 0, _FETCHED_EARLY)
+
         largest = b.variable(ex.splat(old, lanes), "largest")
         with b.loop("vector", ix.ceildiv(block.count, lanes)) as vector:
+            prefetch(vector)
             tiles = (vector * (lanes // _TILE) + n for n in range(lanes // _TILE))
             products = self._folded(
                 [b.let(self.products.load(member, n, 0, lanes=lanes)) for n in tiles]
@@ -120,6 +130,7 @@ class _Step:
         fading = c.weight(ex.splat(old, lanes), most)
         total = b.variable(ex.mul(self.totals.load(member, 0, lanes=lanes), fading), "total")
         with b.loop("vector", ix.ceildiv(block.count, lanes)) as vector:
+            prefetch(vectors + vector)
             weights = c.weight(self.weights.load(member, vector * lanes, lanes=lanes), most)
             b.write(self.weights, [member, vector * lanes], weights)
             b.assign(total, ex.add(total, weights))
@@ -129,12 +140,15 @@ class _Step:
 
     def mix(self, block: Block, first_member: Index, members: int) -> None:
         b, heads = self.b, [first_member + n for n in range(members)]
+        across = -(-self.c.features // (width := _TILE * self.lanes))
+        steps = self.bunches * across * KEY_BLOCK
 
         def mix_features(first: Index, count: int) -> None:
             vectors = vectors_of(self.c, first, count)
             sums = [[accumulator(b, "add", DType.f32, self.lanes) for _ in vectors] for _ in heads]
+            tile = first_member // self.heads * across + first // width
             with b.loop("key", block.count) as key:
-                block.next_keys.prefetch(key, first, count)
+                block.next_keys.prefetch(tile * KEY_BLOCK + key, steps, _FETCHED_EARLY)
                 weights = [b.let(ex.splat(self.weights.load(n, key), self.lanes)) for n in heads]
                 for column, lanes in enumerate(vectors):
                     value = b.let(block.values.vector(key, lanes))
@@ -149,7 +163,7 @@ class _Step:
                         ex.fma(old, self.fading.load(member), total),
                     )
 
-        in_bunches(self.c, self.c.features, _TILE * self.lanes, mix_features)
+        in_bunches(self.c, self.c.features, width, mix_features)
 
     def _folded(self, vectors: Sequence[Expr]) -> Expr:
         """Adds neighbouring lanes until all the vectors fit in one, in their order."""
