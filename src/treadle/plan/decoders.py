@@ -91,6 +91,9 @@ def _cache_behind(operand: Value, *, is_transposed: bool) -> Value | None:
         or heads % x.shape[1]
     ):
         return None
+    lengths = operand.shape[0], operand.shape[-1 if is_transposed else -2]
+    if any(own == 1 != seen for own, seen in zip(x.shape[::2], lengths, strict=True)):
+        return None
     group = ix.ravel(head, operand.shape[1:-2]) // (heads // x.shape[1])
     wanted = sequence, group, *((column, row) if is_transposed else (row, column))
     return x if _plain(indices, x.shape) == _plain(wanted, x.shape) else None

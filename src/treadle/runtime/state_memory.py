@@ -71,10 +71,12 @@ class DeviceBlock:
         device.synchronize()
 
     def read(self, offset: int, array: Array) -> None:
+        self._device.synchronize()  # A run may still be under way, on any stream.
         if array.nbytes:
             self._device.download(array.ctypes.data, self.address + offset, array.nbytes)
 
     def write(self, offset: int, array: Array) -> None:
+        self._device.synchronize()
         if array.nbytes:
             self._device.upload(self.address + offset, array.ctypes.data, array.nbytes)
 

@@ -9,7 +9,7 @@ import pytest
 
 import treadle
 from tests.frontends.onnx.engines import onnx_runtime
-from tests.frontends.onnx.texts import compare_node, ints, parse
+from tests.frontends.onnx.texts import compare, compare_node, ints, parse
 from tests.support.graphs import artifact_of, assert_close, normal
 from treadle import InputError, ModelError, Module
 from treadle.frontends.binding import Binding
@@ -96,7 +96,7 @@ def follow(proto, masks, room=0, **machine):
         mask = np.concatenate(masks[: step + 1], axis=1).astype(np.int64)
         x = normal(*new.shape, 128, seed=step)
         inputs = {"inputs_embeds": x, "attention_mask": mask, **TABLES}
-        state.resize(**{} if room else {"capacity": mask.shape[1] + step})
+        state.resize(**{} if room else {"capacity": mask.shape[1] + 400 * step})
         expected, *presents = expect(inputs | pasts).values()
         y, *own = plain.run(inputs | ours).values()
         for found in y, *stateful.run(inputs, state=state).values():
@@ -137,6 +137,13 @@ def test_a_past_that_is_concatenated():
 @pytest.mark.parametrize("make", [grouped, spelled])
 def test_on_a_simulated_gpu(make):
     follow(make(), ones(2, 5, 1), target="sm_80", device="sim")
+
+
+def test_one_past_may_serve_a_whole_batch():
+    graph = """(float[3, 2, 1, 8] q, float[1, 2, 4, 8] past, float[1, 2, 1, 8] k) => (y, present) {
+        present = Concat<axis=2>(past, k) turned = Transpose<perm=[0, 1, 3, 2]>(present)
+        scores = MatMul(q, turned) weights = Softmax(scores) y = MatMul(weights, present) }"""
+    compare(graph, [normal(3, 2, 1, 8), normal(1, 2, 4, 8), normal(1, 2, 1, 8)])
 
 
 def test_the_command_compiles_and_shows_state(tmp_path):
