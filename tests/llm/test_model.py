@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import huggingface_hub
 import numpy as np
@@ -225,13 +226,16 @@ def test_the_compile_cache_follows_the_files(folder, tmp_path, caplog, monkeypat
     own, stages = shutil.copytree(folder, tmp_path / "own"), []
     first = treadle.LanguageModel(own, progress=lambda *stage: stages.append(stage))
     assert len(stages) > 3
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: own)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download := Mock(return_value=own))
     with caplog.at_level(logging.INFO, "treadle"):
         treadle.LanguageModel("hf://some/model", context=9)
-    assert "in the cache" in caplog.text
+    download.reset_mock()
+    treadle.LanguageModel("hf://some/model")
+    assert "in the cache" in caplog.text and not download.called
     edit_config(own, rms_norm_eps=1.0)
     (own / "tokenizer.json").unlink()
-    second = treadle.LanguageModel(own)
+    second = treadle.LanguageModel("hf://some/model")
+    assert download.called
     assert not np.allclose(*(each.sequence().extend([1, 2]) for each in (first, second)))
     with pytest.raises(treadle.ModelError, match="has no tokenizer"):
         second.encode("Hi")

@@ -21,7 +21,7 @@ from treadle.ir.dtypes import Array, DType
 #: Every block of integers is a multiple of this long.
 GRANULE = 16
 #: About so many weights are unpacked at a time.
-_CHUNK = 1 << 20
+_CHUNK = 1 << 18
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,8 @@ from __future__ import annotations
 import time
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from random import Random
 from typing import Generic, TypeVar
-
-import numpy as np
 
 from treadle.ir.dtypes import Array
 from treadle.llm.sampling import Sampling
@@ -31,6 +30,7 @@ class Answer:
 
 @dataclass(frozen=True)
 class Limits:
+    context: int
     max_tokens: int | None
     stop_ids: Collection[int]
     stop_texts: tuple[str, ...]
@@ -70,7 +70,7 @@ class Strand:
         self.sequence, self.answer = sequence, Answer()
         #: All that the sequence is to hold.
         self._tokens = list(prompt)
-        self._stream, self._random = stream, np.random.default_rng(seed)
+        self._stream, self._random = stream, Random(seed)
         #: Text that may be the start of a stop string.
         self._held = ""
 
@@ -85,7 +85,7 @@ class Strand:
         self.answer.read_tokens = self.answer.read_tokens or len(unread)
         return unread
 
-    def advance(self, logits: Array, sampling: Sampling, limits: Limits, context: int) -> str:
+    def advance(self, logits: Array, sampling: Sampling, limits: Limits) -> str:
         """Draws a token, and gives the text that can now be shown."""
         answer, token = self.answer, sampling.choose(logits, self._random)
         answer.ids.append(token)
@@ -96,7 +96,7 @@ class Strand:
             self._held += self._stream.add(token)
             if len(answer.ids) == limits.max_tokens:
                 answer.ending = "max_tokens"
-            elif len(self._tokens) > context:
+            elif len(self._tokens) > limits.context:
                 answer.ending = "context"
         text = self._held + self._stream.rest() if answer.ending else self._held
         shown = len(text)
@@ -130,10 +130,16 @@ class Drawing:
         if self.limits.max_tokens == 0:
             for strand in live.values():
                 strand.answer.ending = "max_tokens"
-        while live := {n: each for n, each in live.items() if not each.answer.ending}:
-            start, rules = time.perf_counter(), (self.sampling, self.limits, self.cache.context)
-            logits = self.cache.extend({x.sequence: x.unread() for x in live.values()}, False)
-            texts = {n: live[n].advance(row, *rules) for n, row in zip(live, logits, strict=True)}
+            return
+        while live:
+            start, strands = time.perf_counter(), list(live.items())
+            logits = self.cache.read({strand.sequence: strand.unread() for _, strand in strands})
+            pieces = []
+            for row, (number, strand) in enumerate(strands):
+                if text := strand.advance(logits[row], self.sampling, self.limits):
+                    pieces.append((number, text))
+                if strand.answer.ending:
+                    del live[number]
             self.seconds[is_later] += time.perf_counter() - start
             is_later = True
-            yield from (each for each in texts.items() if each[1])
+            yield from pieces

@@ -128,7 +128,7 @@ class LanguageModel:
             if variables:
                 raise InputError(f"{min(variables)} is for a chat template, and so for messages.")
             return self._tokenizer.encode(text)
-        if isinstance(text, bytes) or not isinstance(text, abc.Sequence) or not text:
+        if not isinstance(text, list | tuple) or not text:
             raise InputError(f"cannot encode {text!r:.80}. Give a str, or a list of messages.")
         return self._template.encode(text, variables)
 
@@ -220,6 +220,7 @@ class LanguageModel:
                 f"stop must be a str or a list of them, and not empty: it is {stop!r}."
             )
         limits = Limits(
+            self.context,
             None if max_tokens is None else whole_number("max_tokens", max_tokens, 0),
             frozenset(self.stop_ids if stop_ids is None else self._cache.checked(stop_ids)),
             texts,
@@ -258,14 +259,14 @@ def _compiled(
 ) -> Artifact:
     # Opening a saved model needs no compiler.
     from treadle.driver.compiler import build
+    from treadle.driver.downloads import find_language_model
     from treadle.driver.options import Options
-    from treadle.frontends.language.source import LanguageSource
 
     if weights not in (None, "q4", "q8", "f16", "bf16", "f32"):
         raise InputError(f"weights is {weights!r}. Use 'q4', 'q8', 'f16', 'bf16' or 'f32'.")
     if cache not in (None, "f16", "f32"):
         raise InputError(f"cache is {cache!r}. Use 'f16' or 'f32'.")
-    stored = LanguageSource.find(model)
+    stored = find_language_model(model)
     source = replace(stored, weights=weights, cache=DType(cache) if cache else None)
     source = source.for_context(context) if context else source
     return build(source, Options(target), progress=progress).artifact

@@ -1,18 +1,25 @@
-"""Chooses the next token. No step sorts or accumulates the whole vocabulary, which is slow."""
+"""Chooses the next token.
+
+A pass over the weights leaves the processor's caches cold, so that each different call of NumPy
+takes over ten microseconds, and a small model's token only a hundred times that. So NumPy makes
+a few passes over the vocabulary, as a table whose columns it reduces, and Python does the rest.
+"""
 
 from __future__ import annotations
 
 import math
+from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
+from itertools import accumulate
 from numbers import Integral, Real
+from random import Random
 
 import numpy as np
 
 from treadle.errors import Error, InputError
 from treadle.ir.dtypes import Array
 
-#: Tokens are summed, and their maxima taken, in groups of this many.
-_GROUP = 256
+_COLUMNS = 128
 
 
 @dataclass(frozen=True)
@@ -33,41 +40,44 @@ class Sampling:
                 span = "from 0 to 1" if high == 1 else "that is not negative"
                 raise InputError(f"{name} must be a number {span}, not {value!r}.")
 
-    def choose(self, logits: Array, random: np.random.Generator) -> int:
+    def choose(self, logits: Array, random: Random) -> int:
         best = int(logits.argmax())
-        if not math.isfinite(peak := logits[best]):
+        if not math.isfinite(peak := logits.item(best)):
             raise Error(
                 f"the model gave a logit of {peak}",
                 "Its weights may be damaged. If its keys or values pass 65504, use cache='f32'.",
             )
         if self.temperature < 1e-20 or self.top_k == 1:
             return best
-        tokens = None
         if self.top_k and self.top_k < len(logits):
-            tokens = _largest(logits, self.top_k)
-            logits = logits[tokens]
-        weights = logits - peak
-        weights *= np.float32(1 / self.temperature)
-        # Less than this is never drawn, and would be slow as a subnormal number.
-        np.exp(np.maximum(weights, -80, out=weights), out=weights)
+            ranked = _largest(logits, self.top_k)
+            weights = [math.exp((logit - peak) / self.temperature) for logit, _ in ranked]
+            return self._among(ranked, weights, sum(weights), random)
+        table = np.zeros(len(logits) + -len(logits) % _COLUMNS, np.float32)
+        every = np.subtract(logits, peak, out=table[: len(logits)])
+        np.exp(np.multiply(every, 1 / self.temperature, out=every), out=every)
         if self.top_p < 1 or self.min_p:
-            kept = self._likeliest(weights)
-            tokens, weights = kept if tokens is None else tokens[kept], weights[kept]
-        drawn = _draw(weights, random.random())
-        return drawn if tokens is None else int(tokens[drawn])
+            total = float(every.sum())
+            # Together, all those below the second weigh less than top-p leaves out.
+            floor = max(self.min_p, min((1 - self.top_p) * total / len(every), 1))
+            kept = (every >= floor).nonzero()[0]
+            if len(kept) <= _COLUMNS:
+                ranked = _ranked(every, kept)
+                return self._among(ranked, [weight for weight, _ in ranked], total, random)
+            falling = np.sort(every[kept])[::-1]
+            last = int(falling.cumsum(dtype=np.float64).searchsorted(self.top_p * total))
+            every *= every >= falling[min(last, len(kept) - 1)]
+        table = table.reshape(-1, _COLUMNS)
+        column, rest = _draw(np.add.reduce(table).tolist(), random.random())
+        return _draw(table[:, column].tolist(), rest)[0] * _COLUMNS + column
 
-    def _likeliest(self, weights: Array) -> Array:
-        """Those that top-p and min-p keep. The largest weight is 1."""
-        total = float(weights.sum())
-        # Together, all those below the second weigh less than top-p leaves out.
-        floor = max(self.min_p, min((1 - self.top_p) * total / len(weights), 1))
-        kept = np.flatnonzero(weights >= floor)
-        if self.top_p < 1:
-            candidates = weights[kept]
-            ranked = np.sort(candidates)[::-1]
-            last = ranked.cumsum(dtype=np.float64).searchsorted(self.top_p * total)
-            kept = kept[candidates >= ranked[min(int(last), len(kept) - 1)]]
-        return kept
+    def _among(
+        self, ranked: list[tuple[float, int]], weights: list[float], total: float, random: Random
+    ) -> int:
+        """The weights fall from 1, and `total` counts those that are not listed."""
+        count = 1 + bisect_left(list(accumulate(weights)), self.top_p * total)
+        kept = [each for each in weights[:count] if each >= self.min_p]
+        return ranked[_draw(kept, random.random())[0]][1]
 
 
 def whole_number(name: str, value: object, least: int) -> int:
@@ -76,22 +86,21 @@ def whole_number(name: str, value: object, least: int) -> int:
     return int(value)
 
 
-def _largest(logits: Array, count: int) -> Array:
-    """Where they are. The maxima of `count` groups show how small the last can be."""
-    groups = max(_GROUP, count) * 4
-    if rows := len(logits) // groups:
-        maxima = logits[: rows * groups].reshape(rows, groups).max(axis=0)
-        tokens = np.flatnonzero(logits >= np.partition(maxima, -count)[-count])
-    else:
-        tokens = np.arange(len(logits))
-    return np.sort(tokens[np.argpartition(logits[tokens], -count)[-count:]])
+def _largest(logits: Array, count: int) -> list[tuple[float, int]]:
+    """The maxima of that many columns show how small the last can be."""
+    columns = min(max(_COLUMNS, 3 * count), len(logits))
+    table = logits[: len(logits) - len(logits) % columns].reshape(-1, columns)
+    floor = sorted(np.maximum.reduce(table).tolist())[-count]
+    return _ranked(logits, (logits >= floor).nonzero()[0])[:count]
 
 
-def _draw(weights: Array, share: float) -> int:
-    """The position at which the running sum passes that share of the whole."""
-    sums = np.add.reduceat(weights, np.arange(0, len(weights), _GROUP)).cumsum(dtype=np.float64)
-    target = share * sums[-1]
-    group = int(sums[:-1].searchsorted(target, "right"))
-    own = weights[group * _GROUP :][:_GROUP].cumsum(dtype=np.float64)
-    within = own[:-1].searchsorted(target - (sums[group - 1] if group else 0), "right")
-    return group * _GROUP + int(within)
+def _ranked(scores: Array, tokens: Array) -> list[tuple[float, int]]:
+    return sorted(zip(scores.take(tokens).tolist(), tokens.tolist(), strict=True), reverse=True)
+
+
+def _draw(weights: list[float], share: float) -> tuple[int, float]:
+    """The weight in which the running sum passes that share of the whole, and how far into it."""
+    sums = [0.0, *accumulate(weights)]
+    target = min(share, 1 - 1e-15) * sums[-1]
+    position = bisect_right(sums, target) - 1
+    return position, (target - sums[position]) / weights[position]

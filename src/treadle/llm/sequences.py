@@ -106,11 +106,19 @@ class Cache:
     def extend(self, additions: Mapping[Sequence, Iterable[int]], all_logits: bool) -> Array:
         """The logits have a row for each sequence, or for each token."""
         new = {self.own(sequence): self.checked(ids) for sequence, ids in additions.items()}
+        return self.read(new, all_logits)
+
+    def read(self, new: Mapping[Sequence, list[int]], all_logits: bool = False) -> Array:
+        """As `extend`, for ids that have been checked."""
         with self._lock:
+            lacks = {}
             for sequence, ids in new.items():
-                self.check_room(len(sequence), len(ids))
+                self.check_room(held := len(sequence._ids), len(ids))
+                if lack := self._pages_for(held + len(ids)) - len(sequence._pages):
+                    lacks[sequence] = lack
             try:
-                self._reserve({sequence: len(sequence) + len(ids) for sequence, ids in new.items()})
+                if lacks or self.returned:
+                    self._reserve(lacks)
                 logits = self._run(new, all_logits)
             except BaseException:
                 for sequence in new:
@@ -140,11 +148,8 @@ class Cache:
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self._page)
 
-    def _reserve(self, lengths: Mapping[Sequence, int]) -> None:
+    def _reserve(self, lacks: Mapping[Sequence, int]) -> None:
         """The lowest pages are given out first, so that the top can be given back."""
-        lacks = {each: self._pages_for(n) - len(each._pages) for each, n in lengths.items()}
-        if not (self.returned or any(lacks.values())):
-            return
         while self.returned:
             heapq.heappush(self._free, self.returned.pop())
         if (missing := sum(lacks.values()) - len(self._free)) > 0:
@@ -167,20 +172,23 @@ class Cache:
         positions: list[int] = []
         owners: list[int] = []
         wanted: list[int] = []
-        table = np.zeros((len(new), max(len(each._pages) for each in new)), np.int64)
+        pages: list[int] = []
+        width, parts = max([len(each._pages) for each in new]), []
         for number, (sequence, own) in enumerate(new.items()):
-            table[number, : len(sequence._pages)] = sequence._pages
-            positions += range(len(sequence), len(sequence) + len(own))
+            pages += sequence._pages + [0] * (width - len(sequence._pages))
+            positions += range(len(sequence._ids), len(sequence._ids) + len(own))
             owners += [number] * len(own)
             ids += own
             wanted += range(len(ids) - (len(own) if all_logits else 1), len(ids))
-        tokens, parts = np.array((ids, positions, owners), np.int64), []
+        table = np.array(pages, np.int64).reshape(-1, width)
         for start in range(0, len(ids), _PASS_TOKENS):
             stop = start + _PASS_TOKENS
-            inputs = dict(
-                zip(("ids", "positions", "sequences"), tokens[:, start:stop], strict=True)
-            )
-            inputs["table"] = table
-            inputs["rows"] = np.array([n - start for n in wanted if start <= n < stop], np.int64)
+            inputs = {
+                "ids": np.array(ids[start:stop], np.int64),
+                "positions": np.array(positions[start:stop], np.int64),
+                "sequences": np.array(owners[start:stop], np.int64),
+                "table": table,
+                "rows": np.array([n - start for n in wanted if start <= n < stop], np.int64),
+            }
             parts.append(self._module.run(inputs, state=self._state)["logits"])
         return np.concatenate(parts) if parts[1:] else parts[0]
