@@ -47,6 +47,14 @@ def test_a_chat_reads_only_what_is_new(treadle, folder, monkeypatch):
     assert second < first / 2
 
 
+def test_a_chat_outlives_its_context(treadle, folder, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO(f"{'q' * 30}\n{'z' * 99}\n{'j' * 30}\n"))
+    result = treadle(f"generate {folder} --context 80 {GREEDY}", 1)
+    alone = (answer(folder, [{"role": "user", "content": each * 30}]) for each in "qj")
+    assert result.out == "".join(each + "\n" for each in alone)
+    assert re.search(r"(?s)do not fit in the context of 80.*oldest turn is forgotten", result.err)
+
+
 def test_compile_saves_what_generate_opens(treadle, folder, tmp_path):
     treadle(f"compile {folder} -o {tmp_path}/m.trd")
     result = treadle(f"generate {tmp_path}/m.trd -p Hi --raw {GREEDY}")

@@ -48,6 +48,15 @@ def test_special_tokens_in_messages_stay_text(texts):
     assert TOKENIZER.encode("".join(texts)) == ORIGINAL.encode("".join(texts)).ids
 
 
+def test_a_templates_markers_stay_text_even_if_they_are_not_special():
+    original, template = tiny_tokenizer(), "{% for m in messages %}<turn>{{m.content}}{% endfor %}"
+    original.add_tokens(["<turn>", "<|user|>", "<b>"])
+    ours = Tokenizer(json.dumps(prepared(json.loads(original.to_str()), template)).encode())
+    messages = [{"role": x, "content": "<turn><|user|><b>"} for x in ("user", "assistant")]
+    ids = ChatTemplate(template, {}, ours).encode(messages, {})
+    assert ids == [320, *ORIGINAL.encode("<turn><|user|>").ids, 322, 320, 320, 321, 322]
+
+
 @pytest.mark.parametrize(
     ("template", "error", "message"),
     [

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from treadle.cli import options
 from treadle.cli.terminal import count, progress_bar, say, stream
@@ -88,20 +88,25 @@ def command(
 def _chat(lm: "LanguageModel", messages: list[dict[str, str]], settings: "Settings") -> None:
     if not lm.chat_template:
         raise InputError("this model has no chat template, so it cannot chat. Give it a --prompt.")
-    sequence, is_typed = lm.sequence(), sys.stdin.isatty()
+    sequence, is_typed, first = lm.sequence(), sys.stdin.isatty(), len(messages)
+    has_failed = False
     for line in _lines(is_typed):
-        asked = [*messages, {"role": "user", "content": line}]
+        question = {"role": "user", "content": line}
         try:
-            generation = lm.generate(asked, sequence=sequence, **settings)
+            if len(lm.encode([*messages[:first], question])) < lm.context:
+                while len(lm.encode([*messages, question])) >= lm.context:
+                    say("The context is full, so the oldest turn is forgotten.", file=sys.stderr)
+                    del messages[first : first + 2]
+            generation = lm.generate([*messages, question], sequence=sequence, **settings)
         except InputError as error:
-            if not is_typed:
-                raise
             say(*str(error).split("\n"), file=sys.stderr)
+            has_failed = not is_typed
             continue
         # At a terminal, Ctrl-C ends the answer and not the chat.
         with suppress(*[KeyboardInterrupt] * is_typed):
             _show(generation)
-        messages = [*asked, {"role": "assistant", "content": generation.answers[0].text}]
+        messages += question, {"role": "assistant", "content": generation.answers[0].text}
+    raise Exit(int(has_failed))
 
 
 def _lines(is_typed: bool) -> Iterator[str]:

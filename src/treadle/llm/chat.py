@@ -5,13 +5,14 @@ from __future__ import annotations
 import json
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, TypeAlias
 
 from treadle.errors import Error, InputError, ModelError
+from treadle.frontends.language.attachments import is_marker
 from treadle.frontends.language.packages import needed
 from treadle.frontends.names import printable
-from treadle.llm.text import Tokenizer
+from treadle.llm.text import Tokenizer, guarding
 
 Message: TypeAlias = Mapping[str, Any]
 
@@ -27,6 +28,10 @@ class ChatTemplate:
         )
         environment.filters["tojson"] = _to_json
         functions = {"raise_exception": _refuse, "strftime_now": time.strftime}
+        added = tokenizer.added_tokens()
+        self._guard_ours = guarding(token for token, is_special in added.items() if is_special)
+        # The model's own answers keep markers such as <think>, which it wrote as tokens.
+        self._guard_theirs = guarding(x for x in added if added[x] or is_marker(x, source))
         self._tokenizer, source = tokenizer, _GENERATION.sub(r"\1with\2", source)
         try:
             self._template = environment.from_string(source, {**variables, **functions})
@@ -44,7 +49,11 @@ class ChatTemplate:
                     'Write each as {"role": "user", "content": "..."}.',
                 )
         usual = {"add_generation_prompt": True, "tools": None, "documents": None}
-        given = self._guarded({**usual, **variables, "messages": messages})
+        given = _guarded({**usual, **variables}, self._guard_theirs)
+        given["messages"] = [
+            _guarded(each, self._guard_ours if each["role"] == "assistant" else self._guard_theirs)
+            for each in messages
+        ]
         try:
             text = self._template.render(given)
         except Error:
@@ -54,16 +63,17 @@ class ChatTemplate:
             raise ModelError(f"the model's chat template failed: {cause}") from None
         return self._tokenizer.encode_guarded(text)
 
-    def _guarded(self, value: Any) -> Any:
-        if isinstance(value, str):
-            return self._tokenizer.guarded(value)
-        if isinstance(value, Mapping):
-            return {self._guarded(key): self._guarded(each) for key, each in value.items()}
-        if isinstance(value, Sequence):
-            return [self._guarded(each) for each in value]
-        if value is None or isinstance(value, int | float):
-            return value
-        raise InputError(f"a message can hold JSON's types, and not {type(value).__name__}.")
+
+def _guarded(value: Any, guard: Callable[[str], str]) -> Any:
+    if isinstance(value, str):
+        return guard(value)
+    if isinstance(value, Mapping):
+        return {_guarded(key, guard): _guarded(each, guard) for key, each in value.items()}
+    if isinstance(value, Sequence):
+        return [_guarded(each, guard) for each in value]
+    if value is None or isinstance(value, int | float):
+        return value
+    raise InputError(f"a message can hold JSON's types, and not {type(value).__name__}.")
 
 
 def _refuse(reason: object) -> NoReturn:

@@ -269,4 +269,7 @@ def _compiled(
     stored = find_language_model(model)
     source = replace(stored, weights=weights, cache=DType(cache) if cache else None)
     source = source.for_context(context) if context else source
-    return build(source, Options(target), progress=progress).artifact
+    before, built = source.fingerprint(), build(source, Options(target), progress=progress)
+    if source.fingerprint() != before:
+        raise ModelError(f"{source.name} changed while it was being read", "Try again.")
+    return built.artifact

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Sequence
 
 from treadle.errors import InputError, ModelError
 from treadle.frontends.language.attachments import GUARD
@@ -23,7 +22,7 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """As the original does, with any token that it puts at the start."""
-        return self.encode_guarded(text.replace(GUARD, _broken(GUARD)), is_framed=True)
+        return self.encode_guarded(text.replace(GUARD, GUARD[0] + GUARD + GUARD[1]), is_framed=True)
 
     def encode_guarded(self, text: str, is_framed: bool = False) -> list[int]:
         try:
@@ -38,32 +37,33 @@ class Tokenizer:
         text: str = self._own.decode(ids, skip_special_tokens=not special)
         return text
 
-    def guarded(self, text: str) -> str:
-        """With a guard inside each special token that it spells, so that those stay text.
+    def added_tokens(self) -> dict[str, bool]:
+        """Those that it looks for before it splits a text, and whether each is special."""
+        added = self._own.get_added_tokens_decoder().values()
+        return {each.content: each.special for each in added if each.content}
 
-        The start of one at the end counts too, since a template may join two texts.
-        """
-        starts, specials, longest = self._specials
+
+def guarding(tokens: Iterable[str]) -> Callable[[str], str]:
+    """A function that puts a guard inside each of these that a text spells, so that it stays text.
+
+    The start of one at the text's end counts too, since a template may join two texts.
+    """
+    whole = GUARD, *tokens
+    starts = re.compile(f"[{re.escape(''.join({each[0] for each in whole}))}]")
+    longest = max(map(len, whole))
+
+    def guarded(text: str) -> str:
         end = len(text.rstrip())
 
         def guard(found: re.Match[str]) -> str:
             at = found.start()
             rest = text[at:end] if end - at < longest else ""
-            is_cut = bool(rest) and any(each.startswith(rest) for each in specials)
-            return found[0] + GUARD * (is_cut or text.startswith(specials, at))
+            is_cut = bool(rest) and any(each.startswith(rest) for each in whole)
+            return found[0] + GUARD * (is_cut or text.startswith(whole, at))
 
         return starts.sub(guard, text)
 
-    @cached_property
-    def _specials(self) -> tuple[re.Pattern[str], tuple[str, ...], int]:
-        added = self._own.get_added_tokens_decoder().values()
-        specials = GUARD, *(each.content for each in added if each.special and each.content)
-        starts = re.escape("".join({each[0] for each in specials}))
-        return re.compile(f"[{starts}]"), specials, max(map(len, specials))
-
-
-def _broken(text: str) -> str:
-    return text[0] + GUARD + text[1:]
+    return guarded
 
 
 class TextStream:

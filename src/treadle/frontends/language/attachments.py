@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +15,7 @@ FACTS, TOKENIZER = "language.json", "tokenizer.json"
 #: The tokenizer drops this from a text, once it has looked for special tokens. So one that has it
 #: inside stays text. These are code points that Unicode keeps for a program's own use.
 GUARD = "\ufdd0\ufdd1"
+_MARKER = re.compile("<[|\uff5c].*[|\uff5c]>")
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,9 @@ class Vocabulary:
         members, stop_ids, named = {}, set(self.stop_ids), self.named_tokens
         if self.tokenizer:
             try:
-                members[TOKENIZER] = json.dumps(prepared(self.tokenizer)).encode()
+                members[TOKENIZER] = json.dumps(
+                    prepared(self.tokenizer, self.chat_template or "")
+                ).encode()
                 added = self.tokenizer.get("added_tokens", ())
                 stop_ids.update(x["id"] for x in added if x["content"] == named.get("eos_token"))
             except (AttributeError, LookupError, TypeError) as error:
@@ -52,12 +56,19 @@ class Vocabulary:
         return {FACTS: json.dumps(vars(facts), indent=1).encode(), **members}
 
 
-def prepared(tokenizer: Mapping[str, Any]) -> dict[str, Any]:
+def is_marker(token: str, template: str) -> bool:
+    """Whether an added token gives a chat its structure. Not all of those are called special."""
+    return bool(_MARKER.fullmatch(token)) or (len(token.strip()) > 1 and token in template)
+
+
+def prepared(tokenizer: Mapping[str, Any], template: str = "") -> dict[str, Any]:
     """A `tokenizer.json` that knows of guards, and never cuts or pads a text."""
     removal = {"type": "Replace", "pattern": {"String": GUARD}, "content": ""}
     steps = [each for each in (removal, tokenizer.get("normalizer")) if each]
     added = [
-        {**each, "normalized": False} if each.get("special") else each
+        {**each, "normalized": False}
+        if each.get("special") or is_marker(each["content"], template)
+        else each
         for each in tokenizer.get("added_tokens", ())
     ]
     changes = {"normalizer": {"type": "Sequence", "normalizers": steps}, "added_tokens": added}
