@@ -139,6 +139,30 @@ def test_on_a_simulated_gpu(make):
     follow(make(), ones(2, 5, 1), target="sm_80", device="sim")
 
 
+def test_halves_whose_heads_are_normalized():
+    """ONNX Runtime's CPU takes no gains, so there a node of their own applies them."""
+
+    def model(operands, gains):
+        return parse(
+            f"""(float16[1, 5, 32] q, float16[1, 5, 16] k, float16[1, 5, 16] v,
+            float16[16] a, float16[16] b) => (y)
+            <int32[1] last = {{4}}, int32 total = {{5}}, int64[4] split = {{0, 0, 2, 16}},
+                int64[3] joined = {{0, 0, 32}}>
+        {{
+            heads = Reshape(q, split) scaled = RMSNormalization<epsilon=1e-6>(heads, a)
+            qn = Reshape(scaled, joined) kn = RMSNormalization<epsilon=1e-6>(k, b)
+            y, keys, values = com.microsoft.GroupQueryAttention<num_heads=2, kv_num_heads=1>
+                ({operands}, v, "", "", last, total {gains})
+        }}""",
+            opset=23,
+        )
+
+    shapes = {"q": (1, 5, 32), "k": (1, 5, 16), "v": (1, 5, 16), "a": (16,), "b": (16,)}
+    inputs = {n: normal(*shape, seed=ord(n), dtype=np.float16) for n, shape in shapes.items()}
+    found = module_of(model("q, k", ', ""' * 7 + ", a, b"), state=False).run(inputs)
+    assert_close(found["y"], onnx_runtime(model("qn, kn", ""))(inputs)["y"], 3e-3)
+
+
 def test_one_past_may_serve_a_whole_batch():
     graph = """(float[3, 2, 1, 8] q, float[1, 2, 4, 8] past, float[1, 2, 1, 8] k) => (y, present) {
         present = Concat<axis=2>(past, k) turned = Transpose<perm=[0, 1, 3, 2]>(present)
