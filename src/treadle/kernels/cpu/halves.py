@@ -14,9 +14,12 @@ from treadle.ir.builder import Builder
 from treadle.ir.dtypes import Array, DType
 from treadle.ir.index import Index
 from treadle.ir.nodes import Expr
+from treadle.kernels.cpu.dots import F32
 from treadle.kernels.cpu.panels import pack_panels
-from treadle.kernels.cpu.tiling import TileShape, choose_tile
+from treadle.kernels.cpu.tiling import TileShape, tallest_tile
 from treadle.kernels.frame import Frame, Machine
+
+_VECTORS = 3
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,8 @@ def half_panels(machine: Machine, form: BlockFormat, shape: tuple[int, int]) -> 
     if not form.is_half:
         return None
     rows, length = shape
-    tile = choose_tile(machine.target, rows, may_widen=True)
+    # A tall tile converts each weight for more rows, and takes eight sequences in one pass.
+    tile = tallest_tile(machine.target, min(_VECTORS, max(-(-rows // machine.lanes()), 1)), F32)
     width = tile.vectors * machine.lanes()
     return HalfPanels(form.dtype, tile, (-(-rows // width), length, width))
 

@@ -53,11 +53,11 @@ def pick_tile(
     widest = min(most, -(-columns // frame.lanes)) if isinstance(columns, int) else most
     default = choose_tile(frame.target, columns, dot, may_widen=may_widen)
     widths = range(widest, min(widest - 1, 1), -1)
-    others = [_tallest(frame.target, vectors, dot) for vectors in widths]
+    others = [tallest_tile(frame.target, vectors, dot) for vectors in widths]
     return frame.pick(name, default, [*others, replace(default, rows=default.rows - 1)])
 
 
-def _tallest(target: Target, vectors: int, dot: Dot) -> TileShape:
+def tallest_tile(target: Target, vectors: int, dot: Dot) -> TileShape:
     """Beside the sums, registers hold a row of weights, a factor, and any unfinished products."""
     working = 3 if dot.is_unfused else 1 if target.has_fma else 2
     spare = target.vector_registers - vectors - working
@@ -83,7 +83,7 @@ def choose_tile(
     widest = min(target.vector_registers // 8, max(needed, 1))
     if may_widen and not dot.is_unfused and (needed % 3 == 0 or needed > _MANY_VECTORS):
         widest = max(widest, min(3, target.vector_registers // 5))
-    return min((_tallest(target, vectors, dot) for vectors in range(widest, 0, -1)), key=cycles)
+    return min((tallest_tile(target, vectors, dot) for vectors in range(widest, 0, -1)), key=cycles)
 
 
 @dataclass(frozen=True)
@@ -280,9 +280,9 @@ class Multiplier:
         is_small = shape.rows * shape.vectors <= 12 and ix.at_most(128, panel_depth)
         exact = [count for count in (8 if is_small else 4, 4, 3) if depth_factor % count == 0]
         size = dot.right.stored.size
-        is_near = ix.at_most(panel_depth * self.width * size, frame.target.l1_bytes * 5 // 4)
-        # A panel that is read at under two lines a step needs no help to be fetched in time.
-        is_wide = self.width * size >= 2 * frame.target.line_bytes
+        is_near = ix.at_most(panel_depth * self.width * 4, frame.target.l1_bytes * 5 // 4)
+        # A panel that is read at under two lines a step, or in halves, needs no help to be fetched in time.
+        is_wide = size == 4 and self.width * size >= 2 * frame.target.line_bytes
         is_far = not is_near or ix.at_most(panel_tiles, 3)
         prefetches = frame.pick("prefetch", is_wide and is_far, (True, False))
         near_prefetch = frame.target.line_bytes // size if prefetches else 0
