@@ -401,9 +401,10 @@ class _Gemm:
 
     def _panel_stream(self, start: Expr, tiles: Index) -> Stream:
         words = self.width * start.type.dtype.size // 4
-        return Stream.over(
-            self.b, start, words, tiles, words / tiling.usual_tiles(self.block_tiles)
-        )
+        # Halves take so few prefetches that there can always be enough for a few tiles.
+        is_cheap = start.type.dtype.size == 2 and not isinstance(self.block_tiles, int)
+        usual = _FEW_TILES if is_cheap else tiling.usual_tiles(self.block_tiles)
+        return Stream.over(self.b, start, words, tiles, words / usual)
 
     def _copy_panel(self, batch: Index, panel: Index, first_k: Index, depth: Index) -> Expr:
         frame, right, interleaved = self.frame, self.product.right, self.reading.interleaved
