@@ -69,11 +69,14 @@ def test_any_operator_may_read_them():
         filters = ops.reshape(w, (24, 4, 3, 3))
         (chosen,) = ops.branch(flag, lambda: [w], lambda: [ops.mul(w, 2)])
         (state,) = ops.repeat(2, [w], lambda _, state: [ops.add(state[0], w)])
-        narrow = ops.matmul(ops.cast(x, DType.f16), ops.cast(w, DType.f16))
         return (
             *(w, chosen, state, ops.matmul(x, w), linear(w, matrix), ops.softmax(w)),
             ops.conv(image, filters, *window_of(image, (3, 3), pads=(1, 1)), 1),
-            ops.cast(narrow, DType.f32),
         )
 
     check(everything, (3, 24), (1, 4, 6, 6), np.array(True))
+
+    def in_f16(x):
+        return ops.matmul(x, ops.cast(ops.packed(matrix), DType.f16))
+
+    assert len(check(in_f16, normal(3, 24, dtype=np.float16), tolerance=1e-3)) == 1

@@ -216,7 +216,7 @@ def concatenate(matrices: Sequence[BlockMatrix]) -> BlockMatrix:
 
     def read(rows: Array) -> Blocks:
         owners = np.searchsorted(starts, rows, side="right") - 1
-        parts = [matrices[n].read(rows[owners == n] - starts[n]) for n in np.unique(owners)]
+        parts = [matrices[int(n)].read(rows[owners == n] - starts[n]) for n in np.unique(owners)]
         if len(parts) == 1:
             return parts[0]
         order = np.argsort(np.argsort(owners, kind="stable"))
