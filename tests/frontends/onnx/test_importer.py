@@ -5,6 +5,7 @@ import inspect
 import re
 import textwrap
 
+import numpy as np
 import onnx
 import pytest
 
@@ -13,6 +14,7 @@ from treadle.errors import InputError, ModelError
 from treadle.frontends.onnx import definitions
 from treadle.frontends.onnx.importer import import_model
 from treadle.frontends.onnx.registry import OPERATORS, find_operator
+from treadle.graph.evaluator import evaluate
 
 TWO_INPUTS = "(float[n, 3, ?] a, float[n, 3, ?] b) => (float[] y) { y = Neg(a) }"
 
@@ -187,3 +189,18 @@ def test_every_version_of_an_operator_has_a_meaning_with_all_its_attributes():
             meaning = find_operator(schema.name, schema.since_version)
             assert meaning, (schema.name, schema.since_version)
             assert schema.attributes.keys() - refused <= meaning.keywords, schema.name
+
+
+def test_nodes_may_come_in_any_order():
+    proto = parse(
+        """(float[2] x, bool flag) => (float[2] y) {
+            y = If(flag) <
+                then_branch = a () => (float[2] t) { t = Mul(twice, less) },
+                else_branch = b () => (float[2] e) { e = Identity(x) }
+            >
+            twice = Add(less, less)
+            less = Neg(x)
+        }"""
+    )
+    inputs = {"x": np.array([1, 3], np.float32), "flag": np.array(True)}
+    assert evaluate(import_model(proto), inputs)["y"].tolist() == [2, 18]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 import onnx
@@ -10,6 +10,7 @@ from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, num
 
 from treadle.errors import Error
 from treadle.frontends.onnx.importer import import_model
+from treadle.frontends.onnx.order import names_read
 from treadle.graph import nodes as g
 from treadle.graph.evaluator import evaluate
 from treadle.ir.dtypes import Array
@@ -36,7 +37,7 @@ class Pieces:
         """The nodes at these positions. None if they read a tensor whose type is not known."""
         nodes = [self._model.graph.node[position] for position in kept]
         made = [name for node in nodes for name in node.output if name]
-        read = dict.fromkeys(name for node in nodes for name in _reads(node))
+        read = dict.fromkeys(name for node in nodes for name in names_read(node))
         needed = [name for name in read if name not in made]
         inputs = [name for name in needed if name not in self._initializers]
         if not nodes or not all(name in self._types for name in inputs):
@@ -104,13 +105,3 @@ class Pieces:
             self._initializers[name] = numpy_helper.from_array(op.array, name)
         elif isinstance(op, g.Sizes) and name in self._arrays:
             self._initializers[name] = numpy_helper.from_array(self._arrays[name], name)
-
-
-def _reads(node: NodeProto) -> Iterator[str]:
-    """Its operands, and what its subgraphs take from around them."""
-    yield from filter(None, node.input)
-    for graph in (each.g for each in node.attribute if each.HasField("g")):
-        own = {each.name for each in (*graph.input, *graph.initializer)}
-        own.update(name for inner in graph.node for name in inner.output)
-        read = [name for inner in graph.node for name in _reads(inner)]
-        yield from (x for x in (*read, *(each.name for each in graph.output)) if x not in own)

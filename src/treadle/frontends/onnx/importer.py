@@ -34,6 +34,7 @@ from treadle.frontends.onnx.definitions import (
     opsets_of,
 )
 from treadle.frontends.onnx.narrow import NARROW_TYPES, packed_bytes
+from treadle.frontends.onnx.order import in_order
 from treadle.frontends.onnx.registry import Item, Operator
 from treadle.frontends.onnx.signature import declare_inputs
 from treadle.frontends.onnx.state import Caches
@@ -130,7 +131,7 @@ class _Importer:
         for tensor in graph.initializer:
             with sourced(printable(tensor.name)):
                 scope.maps[0].setdefault(tensor.name, self._tensor(tensor))
-        self._nodes(graph.node, scope)
+        self._nodes(in_order(graph.node, scope), scope)
         return [
             _as_tensor(_look_up(info.name, scope, "the output"), "the output", info.name)
             for info in graph.output
@@ -290,5 +291,5 @@ def _look_up(name: str, scope: Scope, what: str) -> Item:
     except KeyError:
         raise ModelError(
             f"{what} '{printable(name)}' is not an input, an initializer or an earlier node's "
-            "output, so the graph is incomplete, out of order or has a cycle"
+            "output, so the graph is incomplete or has a cycle"
         ) from None

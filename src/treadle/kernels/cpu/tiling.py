@@ -281,8 +281,8 @@ class Multiplier:
         exact = [count for count in (8 if is_small else 4, 4, 3) if depth_factor % count == 0]
         size = dot.right.stored.size
         is_near = ix.at_most(panel_depth * self.width * 4, frame.target.l1_bytes * 5 // 4)
-        # A panel that is read at under two lines a step, or in halves, needs no help to be fetched in time.
-        is_wide = size == 4 and self.width * size >= 2 * frame.target.line_bytes
+        # Halves, and a panel that is read at under two lines a step, are fetched in time unaided.
+        is_wide = size == 4 and self.width * 4 >= 2 * frame.target.line_bytes
         is_far = not is_near or ix.at_most(panel_tiles, 3)
         prefetches = frame.pick("prefetch", is_wide and is_far, (True, False))
         near_prefetch = frame.target.line_bytes // size if prefetches else 0
