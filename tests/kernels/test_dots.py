@@ -22,6 +22,7 @@ from treadle.graph import ops
 from treadle.graph.evaluator import evaluate
 from treadle.graph.nodes import Attention
 from treadle.ir.dtypes import DType
+from treadle.kernels.cpu.peak import TASKS, peak_program
 from treadle.plan.program import plan
 from treadle.targets import parse_target
 
@@ -120,6 +121,13 @@ def test_integer_products_are_exact(shape, weight_shape, options, target):
 
     kernels = check(function, integers(shape, np.uint8), np.array(201, np.uint8), target=target)
     assert any(name.endswith("_i8") for name in kernels)
+
+
+def test_the_peak_of_bytes_counts_the_instructions_that_it_runs():
+    target = parse_target(AVX512_VNNI)
+    program = peak_program(target, steps=1000, of_bytes=True)
+    assembly = compile_function(program.functions[1], target, want_text=True).assembly
+    assert program.sites[0].flops == assembly.count("vpdpbusd") * 128 * 1000 * TASKS
 
 
 def rectified(shape, share):
