@@ -145,9 +145,9 @@ class _DeviceStatements(Statements):
                 returns = type_of(returned.type) if returned else "void"
                 if name not in code.declarations:
                     code.declarations[name] = inline_ptx.define(name, returns, values)
-                value = call(code, name, returns, *values)
+                outcome = call(code, name, returns, *values)
                 if returned:
-                    self.define(returned, value)
+                    self.define(returned, outcome)
             case _:
                 super()._emit(statement)
 

@@ -31,7 +31,8 @@ def spell_out(function: Function) -> None:
                 has_copies |= copies.is_of_copies(read_call(each.rest).callee)
                 stem = f"%ptx.{label}.{len(block)}"
                 for result, text in _spelled(each, read_call(each.rest), stem):
-                    block.append(Instruction(result, *text.split(" ", 1), each.source))
+                    opcode, rest = text.split(" ", 1)
+                    block.append(Instruction(result, opcode, rest, each.source))
             else:
                 block.append(each)
     if has_copies:
