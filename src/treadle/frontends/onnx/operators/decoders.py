@@ -29,7 +29,7 @@ def rotary_embedding(
     rotary_embedding_dim: int = 0,
     scale: float = 1.0,
 ) -> Value:
-    """Positions of rank 1 are that of the first token. Packing only lifts a limit on sizes."""
+    """Positions of rank 1 are that of the first token. `is_packed_batching` only lifts a limit."""
     if scale != 1:
         raise ModelError(f"its scale is {scale}, but only 1 is supported")
     ops.common_dtype([x], _FLOATS, "a rotary embedding")
