@@ -25,7 +25,7 @@ class Treadle:
     """For a `Contestant`. Each measurement is in tokens a second."""
 
     def __init__(self, path, threads, target):
-        for library in ("tokenizers", "treadle.driver.compiler", "treadle.llm.model"):
+        for library in ("tokenizers", "treadle.llm.model"):
             importlib.import_module(library)
         from treadle import LanguageModel
 

@@ -200,12 +200,12 @@ def test_a_sequence_has_one_owner(lm):
         copy.copy(lm.sequence())
 
 
-def test_a_saved_model_needs_nothing_else(lm, tmp_path):
+def test_a_saved_or_cached_model_needs_no_compiler(lm, folder, tmp_path):
     lm.save(tmp_path / "m.trd")
     messages = [{"role": "user", "content": "Hi"}]
     script = f"""if True:
         import sys, treadle
-        lm = treadle.LanguageModel("m.trd")
+        lm, _ = treadle.LanguageModel("m.trd"), treadle.LanguageModel({str(folder)!r})
         print(ascii("".join(lm.generate({messages}, **{GREEDY}))), lm.context, lm.stop_ids)
         assert not {{"torch", "transformers", "gguf", "llvmlite.binding"}} & set(sys.modules)
     """

@@ -61,18 +61,24 @@ def key(fingerprint: str, options: Mapping[str, object], target: Target) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=vars).encode()).hexdigest()
 
 
+def get(key: str) -> Artifact | None:
+    path = folder() / f"{key}.trd"
+    with suppress(OSError, ArtifactError), open(path, "rb") as cached:
+        artifact = Artifact(cached, _NAME)
+        with suppress(OSError):
+            os.utime(path)  # marks it as recently used
+        return artifact
+    return None
+
+
 def get_or_build(key: str, build: Callable[[BinaryIO], None], rebuild: bool = False) -> Artifact:
     """The cached artifact, or else the one that `build` writes to an empty file.
 
     If the cache's disk fills up, `build` is called again with a temporary file.
     """
     path, limit = folder() / f"{key}.trd", limit_bytes()
-    if not rebuild:
-        with suppress(OSError, ArtifactError), open(path, "rb") as cached:
-            artifact = Artifact(cached, _NAME)
-            with suppress(OSError):
-                os.utime(path)  # marks it as recently used
-            return artifact
+    if not rebuild and (artifact := get(key)):
+        return artifact
     try:
         # Entries are code that this user will run, so nobody else may add any.
         make_folder(path.parent, 0o700)

@@ -28,6 +28,8 @@ _log = logging.getLogger(__name__)
 class Build:
     artifact: Artifact
     dumps: dict[str, str]
+    #: In the compile cache, if it may be there.
+    key: str = ""
 
 
 class Compilation:
@@ -67,7 +69,7 @@ class Compilation:
         outcome = "Compiled %r for %s" if self._stage else "Found %r for %s in the cache"
         seconds = time.perf_counter() - self._start
         _log.info(f"{outcome} in %.2f s", self.name, self.target.name, seconds)
-        return Build(built, self.dumps)
+        return Build(built, self.dumps, key)
 
     def build_uncached(self, program: Program, compiler: Compiler) -> Build:
         return Build(cache.build_uncached(partial(self._emit, program, compiler)), self.dumps)

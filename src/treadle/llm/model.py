@@ -16,15 +16,17 @@ from treadle.artifact import Artifact
 from treadle.artifact.files import StrPath
 from treadle.artifact.from_json import reader
 from treadle.artifact.reader import is_artifact
+from treadle.driver import language
 from treadle.errors import ArtifactError, InputError, ModelError
 from treadle.frontends.language.attachments import FACTS, TOKENIZER, Facts
+from treadle.frontends.language.source import LanguageSource
 from treadle.ir.dtypes import Array, DType
 from treadle.llm.chat import ChatTemplate, Message
 from treadle.llm.generation import Drawing, Generation, Limits, Strand
 from treadle.llm.sampling import Sampling, whole_number
 from treadle.llm.sequences import Cache, Sequence
 from treadle.llm.text import TextStream, Tokenizer
-from treadle.module import Module, resolve_threads
+from treadle.module import Module
 from treadle.runtime import check_device
 from treadle.targets import parse_target
 
@@ -77,6 +79,7 @@ class LanguageModel:
         if not isinstance(source, str | os.PathLike):
             raise InputError(f"the source must be a path or a str, not {type(source).__name__}.")
         context = None if context is None else whole_number("context", context, 1)
+        threads = None if threads is None else whole_number("threads", threads, 1)
         self._name = os.fspath(source)
         if is_artifact(self._name):
             for name, value in {"weights": weights, "target": target, "cache": cache}.items():
@@ -85,9 +88,9 @@ class LanguageModel:
             artifact = Artifact.open(source)
         else:
             target = "cpu" if target is None else target
-            check_device(device, parse_target(target))
-            resolve_threads(threads, parse_target(target))
-            artifact = _compiled(source, target, weights, cache, context, progress)
+            if target != "cpu" or device is not None:
+                check_device(device, parse_target(target))
+            artifact = language.compiled(_source(source, weights, cache, context), target, progress)
         self._facts, self._attachments = facts_of(artifact), artifact.attachments
         #: The program, whose inputs are token ids and their positions.
         self.module = Module(artifact, threads, device)
@@ -249,27 +252,12 @@ def facts_of(artifact: Artifact) -> Facts:
     return facts
 
 
-def _compiled(
-    model: StrPath,
-    target: str,
-    weights: str | None,
-    cache: str | None,
-    context: int | None,
-    progress: Progress | None,
-) -> Artifact:
-    # Opening a saved model needs no compiler.
-    from treadle.driver.compiler import build
-    from treadle.driver.downloads import find_language_model
-    from treadle.driver.options import Options
-
+def _source(
+    model: StrPath, weights: str | None, cache: str | None, context: int | None
+) -> LanguageSource:
     if weights not in (None, "q4", "q8", "f16", "bf16", "f32"):
         raise InputError(f"weights is {weights!r}. Use 'q4', 'q8', 'f16', 'bf16' or 'f32'.")
     if cache not in (None, "f16", "f32"):
         raise InputError(f"cache is {cache!r}. Use 'f16' or 'f32'.")
-    stored = find_language_model(model)
-    source = replace(stored, weights=weights, cache=DType(cache) if cache else None)
-    source = source.for_context(context) if context else source
-    before, built = source.fingerprint(), build(source, Options(target), progress=progress)
-    if source.fingerprint() != before:
-        raise ModelError(f"{source.name} changed while it was being read", "Try again.")
-    return built.artifact
+    source = replace(language.find(model), weights=weights, cache=DType(cache) if cache else None)
+    return source.for_context(context) if context else source
