@@ -34,10 +34,14 @@ def test_such_a_model_cannot_be_saved(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_an_axis_that_depends_on_a_large_input_is_refused():
+def test_an_axis_that_depends_on_a_large_input_is_computed_first():
     graph = "(float[999] x) => (y) { axis = ArgMax(x)  y = Unsqueeze(x, axis) }"
-    with pytest.raises(treadle.ModelError, match="axes must be constant"):
-        treadle.compile(parse(graph))
+    module = treadle.compile(parse(graph))
+    for axis in (0, 1):
+        x = np.eye(999, dtype="f")[axis]
+        np.testing.assert_array_equal(
+            module.run({"x": x})["y"], np.expand_dims(x, axis), strict=True
+        )
 
 
 def test_an_initializer_can_be_overridden_and_an_input_can_be_an_output(tmp_path):

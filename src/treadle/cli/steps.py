@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from treadle.artifact import Artifact
 from treadle.artifact.reader import is_artifact
@@ -74,23 +74,27 @@ def compile_source(
 
 def compile_for_inputs(source: Source, options: Options, given: Given) -> tuple[Build, Options]:
     """Compiles for the inputs that change the graph, as `treadle.compile` does at each run."""
-    from treadle.driver.specialization import needed_values
+    from treadle.driver.specialization import refined
+    from treadle.module import Module
+
+    def run_part(binding: Binding, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+        on_cpu = replace(options, target="cpu", precision="f32", binding=binding)
+        return Module(compile_source(source, on_cpu).artifact).run(inputs)
 
     binding = Binding({}, source.initialized_inputs().intersection(given))
     while True:
         options = replace(options, binding=binding)
         try:
             return compile_source(source, options), options
-        except UnboundInputError as lack:
-            arrays = fit(given, lack.inputs)[0]
-            if absent := [name for name in lack.needed if name not in arrays]:
+        except UnboundInputError as error:
+            arrays = fit(given, error.inputs)[0]
+            if absent := [name for name in error.lack.values if name not in arrays]:
                 raise InputError(
                     f"input {absent[0]!r} decides a rank or an axis, so it cannot be made up",
                     f"Give its value, as in -i {absent[0]}=FILE.npy",
                 ) from None
-            arrays = example_inputs(lack.inputs, arrays, options.input_shapes).arrays
-            values = needed_values(lack, arrays)
-            binding = replace(binding, values={**binding.values, **values})
+            arrays = example_inputs(error.inputs, arrays, options.input_shapes).arrays
+            binding = refined(binding, error, arrays, run_part)
 
 
 def open_or_compile(model: str, flags: Flags, device: str | None, given: Given) -> Artifact:

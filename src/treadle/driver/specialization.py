@@ -1,31 +1,44 @@
 """Modules that compile their model again when a call's inputs change its graph.
 
 That happens where an input decides a rank or an axis, and where a caller gives an input that has
-an initializer, which is otherwise a constant.
+an initializer, which is otherwise a constant. It also happens when a call breaks what is assumed
+of open dimensions, such as that one name is one size.
 """
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, SupportsIndex, TypeAlias
+from typing import Any, SupportsIndex, TypeAlias, TypeVar
 
-from treadle.artifact import Artifact
+import numpy as np
+
 from treadle.errors import InputError, ModelError
-from treadle.frontends.binding import MAX_BOUND_ELEMENTS, UNBOUND, Binding, UnboundInputError
-from treadle.ir.dtypes import Array
+from treadle.frontends.binding import (
+    FOR_THESE_SHAPES,
+    MAX_BOUND_ELEMENTS,
+    UNBOUND,
+    Axis,
+    Binding,
+    UnboundInputError,
+)
 from treadle.ir.program import TensorInfo
 from treadle.module import KernelProfile, Module, State, resolve_threads
 from treadle.runtime import Signature
 from treadle.runtime.device_array import DeviceArray
 from treadle.runtime.families import Loaded
+from treadle.runtime.inputs import DimensionError
 from treadle.targets import Target
 
 Compile: TypeAlias = Callable[[Binding], Module]
+_Shapes: TypeAlias = tuple[tuple[str, tuple[int, ...]], ...]
+T = TypeVar("T")
 
 #: A variant that is dropped comes back from the compile cache.
 _MAX_VARIANTS = 32
+_MAX_EXCEPTIONS = 1024
 
 
 def specialize(
@@ -33,7 +46,8 @@ def specialize(
 ) -> Module:
     """The module of a model. It is a plain one unless some call could need another graph."""
     plain = _attempt(build, UNBOUND)
-    if isinstance(plain, Module) and not initialized:
+    is_open = any(isinstance(size, str) for info in plain.inputs for size in info.shape)
+    if isinstance(plain, Module) and not initialized and (plain.state_tensors or not is_open):
         return plain
     return _SpecializingModule(build, plain, initialized, target, threads)
 
@@ -43,7 +57,7 @@ def _attempt(build: Compile, binding: Binding) -> Module | UnboundInputError:
         return build(binding)
     except UnboundInputError as error:
         # Its traceback would keep the whole graph alive.
-        return UnboundInputError(str(error), error.needed, error.inputs)
+        return UnboundInputError(str(error), error.lack, error.inputs)
 
 
 class _SpecializingModule(Module):
@@ -61,11 +75,15 @@ class _SpecializingModule(Module):
         self._target, self._threads = target, resolve_threads(threads, target)
         #: From the least to the most recently used.
         self._variants: dict[str, Module | UnboundInputError] = {}
+        #: The shapes of calls that broke an assumption, and the sizes that then served them.
+        self._exceptions: dict[_Shapes, Mapping[Axis, int | None]] = {}
         self._lock = threading.Lock()
 
-    @property
-    def _artifact(self) -> Artifact:  # type: ignore[override]
-        return self._unbound()._artifact
+    def __getattr__(self, name: str) -> Any:
+        """The fields that `Module` has."""
+        if name.startswith("__") or not name.startswith("_"):
+            raise AttributeError(f"'Module' object has no attribute {name!r}")
+        return getattr(self._unbound(), name)
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
@@ -82,7 +100,9 @@ class _SpecializingModule(Module):
         state: State | None = None,
         stream: Any = None,
     ) -> dict[str, Any]:
-        return self._variant_for(inputs).run(inputs, out, state, stream)
+        return self._with_variant(
+            inputs, lambda m: m.run(inputs, out, state, stream), state is None
+        )
 
     def to_device(self, array: Any) -> DeviceArray:
         return self._unbound().to_device(array)
@@ -90,7 +110,7 @@ class _SpecializingModule(Module):
     def profile(
         self, inputs: Mapping[str, Any], repeat: int = 10, state: State | None = None
     ) -> list[KernelProfile]:
-        return self._variant_for(inputs).profile(inputs, repeat, state)
+        return self._with_variant(inputs, lambda m: m.profile(inputs, repeat, state), state is None)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         return self._unbound().__reduce_ex__(protocol)
@@ -98,7 +118,7 @@ class _SpecializingModule(Module):
     def __repr__(self) -> str:
         if isinstance(self._plain, Module):
             return repr(self._plain)
-        return f"<treadle.Module, compiled for each value of {list(self._plain.needed)}>"
+        return f"<treadle.Module {[info.name for info in self.inputs]}, compiled as it is called>"
 
     def _unbound(self) -> Module:
         if isinstance(self._plain, UnboundInputError):
@@ -108,15 +128,46 @@ class _SpecializingModule(Module):
     def _loaded(self) -> Loaded:
         return self._unbound()._loaded()
 
-    def _variant_for(self, inputs: Mapping[str, Any]) -> Module:
+    def _with_variant(
+        self, inputs: Mapping[str, Any], call: Callable[[Module], T], may_retry: bool
+    ) -> T:
         overridden = self._initialized.intersection(inputs if isinstance(inputs, Mapping) else ())
-        binding = Binding({}, overridden)
-        variant = self._variant(binding) if overridden else self._plain
-        # An import stops at the first node that needs a value, so a later one may need another.
+        binding = Binding({}, overridden) if overridden else UNBOUND
+        if self._exceptions and (known := self._exceptions.get(_shapes_of(inputs))):
+            return call(self._variant_for(replace(binding, sizes=known), inputs))
+        variant = self._variant_for(binding, inputs)
+        try:
+            return call(variant)
+        except InputError as error:
+            if not (may_retry and _is_wrong_guess(error)):
+                raise
+            first = error
+        shapes = _shapes_of(inputs)
+        for sizes in _narrowings(variant.inputs, dict(shapes)):
+            try:
+                result = call(self._variant_for(replace(binding, sizes=sizes), inputs))
+            except (InputError, ModelError) as error:
+                if _is_wrong_guess(error):
+                    continue
+                raise (
+                    first if isinstance(first, DimensionError) else InputError(str(error))
+                ) from None
+            if len(self._exceptions) >= _MAX_EXCEPTIONS:
+                self._exceptions.clear()
+            self._exceptions[shapes] = sizes
+            return result
+        raise first
+
+    def _variant_for(self, binding: Binding, inputs: Mapping[str, Any]) -> Module:
+        variant = self._plain if binding is UNBOUND else self._variant(binding)
+        # An import stops at the first node that lacks something, so a later one may lack more.
         while isinstance(variant, UnboundInputError):
-            binding = replace(binding, values={**binding.values, **needed_values(variant, inputs)})
+            binding = refined(binding, variant, inputs, self._run_part)
             variant = self._variant(binding)
         return variant
+
+    def _run_part(self, binding: Binding, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+        return self._variant_for(binding, inputs).run(inputs)
 
     def _variant(self, binding: Binding) -> Module | UnboundInputError:
         key = binding.fingerprint()
@@ -128,13 +179,68 @@ class _SpecializingModule(Module):
         return variant
 
 
-def needed_values(lack: UnboundInputError, inputs: Mapping[str, Any]) -> dict[str, Array]:
-    arrays = zip(lack.inputs, Signature(lack.inputs).bind(inputs)[0], strict=True)
-    values = {info.name: array for info, array in arrays if info.name in lack.needed}
+def refined(
+    binding: Binding,
+    error: UnboundInputError,
+    inputs: Mapping[str, Any],
+    run: Callable[[Binding, Mapping[str, Any]], Mapping[str, Any]],
+) -> Binding:
+    """With what the import lacked. `run` runs the model under some binding."""
+    lack = error.lack
+    # Whether dimensions of one name agree is for the variant to say.
+    apart = [replace(info, shape=_apart(info)) for info in error.inputs]
+    names = [info.name for info in apart]
+    arrays = dict(zip(names, Signature(apart).bind(inputs)[0], strict=True))
+    values = {name: arrays[name] for name in lack.values}
+    if lack.tensor:
+        values[lack.tensor] = run(replace(binding, until=lack.tensor), inputs)[lack.tensor]
     for name, array in values.items():
         if array.size > MAX_BOUND_ELEMENTS:
             raise InputError(
-                f"input {name!r} decides a rank or an axis, so it may have at most "
+                f"{name!r} decides a rank or an axis, so it may have at most "
                 f"{MAX_BOUND_ELEMENTS} elements, not {array.size}."
             )
-    return {name: array.copy() for name, array in values.items()}
+    return replace(
+        binding,
+        values={**binding.values, **{name: array.copy() for name, array in values.items()}},
+        sizes={**binding.sizes, **{(n, axis): arrays[n].shape[axis] for n, axis in lack.axes}},
+    )
+
+
+def _apart(info: TensorInfo) -> tuple[int | str, ...]:
+    sizes = enumerate(info.shape)
+    return tuple(n if isinstance(n, int) else f"{info.name}[{axis}]" for axis, n in sizes)
+
+
+def _is_wrong_guess(error: Exception) -> bool:
+    return isinstance(error, DimensionError) or FOR_THESE_SHAPES in str(error)
+
+
+def _shapes_of(inputs: Mapping[str, Any]) -> _Shapes:
+    """Nothing for inputs that a run will refuse."""
+    try:
+        return tuple((name, tuple(np.shape(x))) for name, x in inputs.items())
+    except (AttributeError, TypeError, ValueError):
+        return ()
+
+
+def _narrowings(
+    infos: Sequence[TensorInfo], shapes: Mapping[str, tuple[int, ...]]
+) -> Iterator[dict[Axis, int | None]]:
+    """Ever more of what a call says of the open dimensions, so that a variant serves many calls."""
+    open_axes = {
+        (info.name, axis): (name, size)
+        for info in infos
+        for axis, (name, size) in enumerate(zip(info.shape, shapes[info.name], strict=False))
+        if isinstance(name, str)
+    }
+    meanings = Counter(name for name, _ in {*open_axes.values()})
+    sizes: dict[Axis, int | None] = {}
+    steps: tuple[Mapping[Axis, int | None], ...] = (
+        {axis: None for axis, (name, _) in open_axes.items() if meanings[name] > 1},
+        {axis: size for axis, (_, size) in open_axes.items() if size <= 1},
+        {axis: size for axis, (_, size) in open_axes.items()},
+    )
+    for step in steps:
+        if (narrower := {**sizes, **step}) != sizes:
+            yield (sizes := narrower)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from treadle.errors import ModelError
 from treadle.ir.dtypes import Array
@@ -12,31 +13,50 @@ from treadle.ir.program import TensorInfo
 #: A model is compiled for the value of an input only if that has at most this many elements.
 MAX_BOUND_ELEMENTS = 128
 
+#: In the message of a check that stands for a guess about sizes, and not for a fault.
+FOR_THESE_SHAPES = "Compile it with these input_shapes."
+
+#: An input's name, and one of its axes.
+Axis: TypeAlias = tuple[str, int]
+
 
 @dataclass(frozen=True)
 class Binding:
-    #: Inputs that are taken to have these values. They stay inputs, but nothing reads them.
+    #: Inputs, and tensors of the main graph, that are taken to have these values. Such inputs
+    #: stay inputs, but nothing reads them.
     values: Mapping[str, Array] = field(default_factory=dict)
     #: Inputs that the caller gives although they have an initializer.
     overridden: frozenset[str] = frozenset()
     #: Past inputs and present outputs become state.
     keeps_state: bool = False
+    #: Open dimensions that have these sizes. With None, one is parted from others of its name.
+    sizes: Mapping[Axis, int | None] = field(default_factory=dict)
+    #: The model ends at this tensor, which is its only output.
+    until: str | None = None
 
     def fingerprint(self) -> str:
         values = [(name, x.shape, x.tobytes()) for name, x in sorted(self.values.items())]
-        return repr((values, sorted(self.overridden), self.keeps_state))
+        sizes = sorted(self.sizes.items())
+        return repr((values, sorted(self.overridden), self.keeps_state, sizes, self.until))
 
 
 UNBOUND = Binding()
 
 
-class UnboundInputError(ModelError):
-    """The model has no graph until the values of some of its inputs are known."""
+@dataclass(frozen=True)
+class Lack:
+    """What a call must tell: some inputs' values, some of their sizes, or a tensor's value."""
 
-    def __init__(
-        self, message: str, needed: tuple[str, ...], inputs: tuple[TensorInfo, ...]
-    ) -> None:
+    values: tuple[str, ...] = ()
+    axes: tuple[Axis, ...] = ()
+    tensor: str | None = None
+
+
+class UnboundInputError(ModelError):
+    """The model has no graph until more is known of its inputs."""
+
+    def __init__(self, message: str, lack: Lack, inputs: tuple[TensorInfo, ...]) -> None:
         super().__init__(message)
-        self.needed = needed
+        self.lack = lack
         #: All of the model's inputs.
         self.inputs = inputs

@@ -14,6 +14,10 @@ from treadle.runtime.device_array import DeviceArray
 from treadle.runtime.dlpack import from_dlpack, is_dlpack
 
 
+class DimensionError(InputError):
+    """One name stands for two sizes."""
+
+
 class Signature:
     def __init__(self, inputs: Sequence[TensorInfo]) -> None:
         self._inputs = tuple((info, info.dtype.numpy) for info in inputs)
@@ -69,7 +73,7 @@ class Signature:
                     raise _wrong_shape(info, shape, f"Axis {axis} must have size {wanted}.")
             elif sizes.setdefault(wanted, size) != size:
                 other = next(each for each, _ in self._inputs if wanted in each.shape)
-                raise InputError(
+                raise DimensionError(
                     f"the inputs disagree on the dimension {wanted!r}: it is {sizes[wanted]} in "
                     f"axis {other.shape.index(wanted)} of {other.name!r}, but {size} in axis "
                     f"{axis} of {info.name!r}. Give both the same size."

@@ -3,7 +3,7 @@
 import onnx
 
 from tests.support.graphs import artifact_of
-from treadle.driver.specialization import specialize
+from treadle.driver.specialization import refined, specialize
 from treadle.frontends.binding import UNBOUND, Binding, UnboundInputError
 from treadle.frontends.onnx.importer import import_model
 from treadle.graph.evaluator import evaluate
@@ -23,15 +23,13 @@ def compiled(proto, target="cpu", device=None):
 
 
 def evaluated(proto):
-    def run(inputs):
-        binding = UNBOUND
-        while True:
-            try:
-                return evaluate(optimize(import_model(proto, binding=binding), "default"), inputs)
-            except UnboundInputError as error:
-                binding = Binding({**binding.values, **{n: inputs[n] for n in error.needed}})
+    def run(binding, inputs):
+        try:
+            return evaluate(optimize(import_model(proto, binding=binding), "default"), inputs)
+        except UnboundInputError as error:
+            return run(refined(binding, error, inputs, run), inputs)
 
-    return run
+    return lambda inputs: run(UNBOUND, inputs)
 
 
 def folded(proto):

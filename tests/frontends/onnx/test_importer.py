@@ -34,6 +34,11 @@ def test_a_given_size_holds_wherever_its_name_appears():
     assert (a[:2], b) == ((2, 3), (2, 3, 4))
 
 
+def test_one_name_may_be_given_two_sizes():
+    given = {"a": (1, 3, 1), "b": (2, 3, 1)}
+    assert shapes(import_model(parse(TWO_INPUTS), input_shapes=given)) == [*given.values()]
+
+
 def test_an_initializer_is_not_an_input():
     proto = parse("(float[1] x, float[1] w = {2}) => (float[] y) { y = Mul(x, w) }")
     assert import_model(proto).input_names == ("x",)
@@ -47,7 +52,6 @@ def test_an_initializer_is_not_an_input():
         ({"a": [1, 4, 1]}, "does not fit the model"),
         ({"a": [-1, 3, 1]}, "not negative"),
         ({"a": [1.5, 3, 1]}, "whole numbers"),
-        ({"a": [1, 3, 1], "b": [2, 3, 1]}, "'n' to 2, but it is also set to 1"),
     ],
 )
 def test_wrong_input_shapes(given, message):

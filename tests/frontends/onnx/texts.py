@@ -7,7 +7,7 @@ import numpy as np
 import onnx.parser
 import pytest
 
-from tests.frontends.onnx.engines import onnx_runtime
+from tests.frontends.onnx.engines import compiled, onnx_runtime
 from tests.support.graphs import engines
 from treadle.errors import InputError
 from treadle.frontends.onnx.importer import import_model
@@ -67,3 +67,15 @@ def refuses(model, message, **inputs):
     for run in engines(model):
         with pytest.raises(InputError, match=message):
             run(inputs)
+
+
+def agrees(graph, *runs, opset=18, atol=1e-5):
+    """As `compare`, for a model that may be compiled anew at a call. Gives what runs it."""
+    proto = parse(graph, opset) if isinstance(graph, str) else graph
+    run, expect = compiled(proto), onnx_runtime(proto)
+    for arrays in runs:
+        named = zip(proto.graph.input, arrays, strict=True)
+        inputs = {info.name: np.asarray(array) for info, array in named}
+        for found, expected in zip(run(inputs).values(), expect(inputs).values(), strict=True):
+            np.testing.assert_allclose(found, expected, rtol=1e-4, atol=atol, strict=True)
+    return run

@@ -90,13 +90,11 @@ def _import(
         raise ModelError("the model has no outputs")
     importer = _Importer(Definitions(proto), opsets_of(proto.opset_import), read_tensor)
     with building() as builder:
-        inputs = declare_inputs(proto.graph, input_shapes or {}, binding.overridden)
+        inputs = declare_inputs(proto.graph, input_shapes or {}, binding)
         bound = {name: ops.constant(array) for name, array in binding.values.items()}
         try:
             filled = caches.declare(inputs) if caches else {}
-            outputs = importer.graph(proto.graph, ChainMap({**inputs, **bound, **filled}))
-        except ops.NotConstantError as error:
-            raise dependence.explain(error, inputs, bound) from None
+            by_name = importer.main(proto.graph, inputs, bound, filled, binding.until)
         except ops.SizeError as error:
             if not input_shapes:
                 raise
@@ -105,7 +103,6 @@ def _import(
                 str(error),
                 f"Here, input {given}. Give the inputs sizes that the model was made for.",
             ) from None
-        by_name = dict(zip((info.name for info in proto.graph.output), outputs, strict=True))
         for name in (*inputs, *by_name):
             if not isinstance(name, str):
                 raise ModelError(f"the name '{printable(name)}' is not UTF-8 text")
@@ -124,18 +121,35 @@ class _Importer:
     #: Inside a body from the standard, whose nodes are not the model's own.
     is_standard_body: bool = False
 
-    def graph(self, graph: GraphProto, scope: Scope) -> list[Value]:
-        """Builds the graph's nodes. `scope` has its inputs, and the values around it."""
+    def main(
+        self,
+        graph: GraphProto,
+        inputs: Mapping[str, Value],
+        bound: Mapping[str, Value],
+        filled: Mapping[str, Value],
+        until: str | None,
+    ) -> dict[str, Value]:
+        """The outputs of the model's own graph, or else the tensor `until`."""
+        scope: Scope = ChainMap({**{n: bound.get(n, x) for n, x in inputs.items()}, **filled})
+        self._initialize(graph, scope)
+        for node in in_order(graph.node, scope):
+            try:
+                self._nodes([node], scope)
+            except ops.NotConstantError as error:
+                operands = {n: x for n in node.input if isinstance(x := scope.get(n), Value)}
+                raise dependence.explain(error, inputs, bound, operands) from None
+            if until in scope:
+                return {until: _as_tensor(scope[until], "the tensor", until)}
+            scope.update({name: bound[name] for name in node.output if name in bound})
+        names = [info.name for info in graph.output]
+        return {n: _as_tensor(_look_up(n, scope, "the output"), "the output", n) for n in names}
+
+    def _initialize(self, graph: GraphProto, scope: Scope) -> None:
         if graph.sparse_initializer:
             raise ModelError("sparse initializers are not supported; store them as dense tensors")
         for tensor in graph.initializer:
             with sourced(printable(tensor.name)):
                 scope.maps[0].setdefault(tensor.name, self._tensor(tensor))
-        self._nodes(in_order(graph.node, scope), scope)
-        return [
-            _as_tensor(_look_up(info.name, scope, "the output"), "the output", info.name)
-            for info in graph.output
-        ]
 
     def _nodes(self, nodes: Iterable[NodeProto], scope: Scope) -> None:
         for node in nodes:
@@ -185,7 +199,7 @@ class _Importer:
         passed = zip(function.input, inputs, strict=False)
         scope: Scope = ChainMap({name: item for name, item in passed if item})
         inner = replace(self, opsets={**self.opsets, **opsets_of(function.opset_import)})
-        inner._nodes(functions.instantiate(function, node), scope)
+        inner._nodes(in_order(functions.instantiate(function, node), scope), scope)
         return [scope.get(name) for name in function.output]
 
     def _operator(
@@ -231,7 +245,13 @@ class _Importer:
         if len(graph.input) != len(inputs):
             raise ModelError(f"its subgraph has {len(graph.input)} inputs, not {len(inputs)}")
         names = (info.name for info in graph.input)
-        return self.graph(graph, outer.new_child(dict(zip(names, inputs, strict=True))))
+        scope = outer.new_child(dict(zip(names, inputs, strict=True)))
+        self._initialize(graph, scope)
+        self._nodes(in_order(graph.node, scope), scope)
+        return [
+            _as_tensor(_look_up(info.name, scope, "the output"), "the output", info.name)
+            for info in graph.output
+        ]
 
 
 def _checked_inputs(inputs: list[Item | None], definition: Definition) -> list[Item | None]:

@@ -1,11 +1,12 @@
 """A model's inputs: their declared types, narrowed by the shapes that the user gives."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 
 from onnx import GraphProto, ValueInfoProto
 
 from treadle.errors import InputError, ModelError
+from treadle.frontends.binding import Binding
 from treadle.frontends.names import printable
 from treadle.frontends.onnx.arguments import element_type
 from treadle.graph import ops
@@ -14,10 +15,10 @@ from treadle.ir.index import Index, Symbol
 
 
 def declare_inputs(
-    graph: GraphProto, shapes: Mapping[str, Sequence[int]], overridden: Collection[str] = ()
+    graph: GraphProto, shapes: Mapping[str, Sequence[int]], binding: Binding
 ) -> dict[str, Value]:
     """The inputs by name. One that has an initializer is a constant, unless it is overridden."""
-    constants = {tensor.name for tensor in graph.initializer}.difference(overridden)
+    constants = {tensor.name for tensor in graph.initializer}.difference(binding.overridden)
     declared = [info for info in graph.input if info.name not in constants]
     names = [info.name for info in declared]
     for name in shapes:
@@ -26,17 +27,18 @@ def declare_inputs(
                 f"a shape is given for {name!r}, which is not an input of the model",
                 f"Its inputs are: {', '.join(map(repr, names)) or 'none'}.",
             )
-    # A size that is given for a named dimension holds wherever that name appears.
-    named: dict[str, Index] = {}
+    # If one size is given for a named dimension, it holds wherever that name appears.
+    given: dict[str, set[int]] = {}
     for info in declared:
         if info.name in shapes:
-            _fix_dimensions(info, shapes[info.name], named)
+            _fix_dimensions(info, shapes[info.name], given)
+    named: dict[str, Index] = {name: min(sizes) for name, sizes in given.items() if len(sizes) == 1}
     inputs = {}
     for info in declared:
         try:
             if info.name in inputs:
                 raise ModelError("the model declares it twice")
-            inputs[info.name] = _declare(info, shapes.get(info.name), named)
+            inputs[info.name] = _declare(info, shapes.get(info.name), named, binding)
         except ModelError as error:
             raise ModelError(f"input '{printable(info.name)}': {error}") from None
     return inputs
@@ -56,7 +58,7 @@ def _dimensions(info: ValueInfoProto) -> list[int | str | None] | None:
     return dimensions
 
 
-def _fix_dimensions(info: ValueInfoProto, shape: Sequence[int], named: dict[str, Index]) -> None:
+def _fix_dimensions(info: ValueInfoProto, shape: Sequence[int], named: dict[str, set[int]]) -> None:
     given = f"the shape {list(shape)} given for {info.name!r}"
     if not all(isinstance(size, Integral) and int(size) >= 0 for size in shape):
         raise InputError(f"{given} must consist of whole numbers that are not negative")
@@ -69,13 +71,13 @@ def _fix_dimensions(info: ValueInfoProto, shape: Sequence[int], named: dict[str,
         declared = ", ".join("?" if dim is None else printable(str(dim)) for dim in dimensions)
         raise InputError(f"{given} does not fit the model, which declares [{declared}]")
     for dim, size in zip(dimensions, shape, strict=True):
-        if isinstance(dim, str) and named.setdefault(dim, int(size)) != size:
-            raise InputError(
-                f"{given} sets the dimension {dim!r} to {size}, but it is also set to {named[dim]}"
-            )
+        if isinstance(dim, str):
+            named.setdefault(dim, set()).add(int(size))
 
 
-def _declare(info: ValueInfoProto, given: Sequence[int] | None, named: dict[str, Index]) -> Value:
+def _declare(
+    info: ValueInfoProto, given: Sequence[int] | None, named: dict[str, Index], binding: Binding
+) -> Value:
     if not info.type.HasField("tensor_type"):
         raise ModelError("it is not a tensor; sequences, maps and optionals are not supported")
     dtype = element_type(info.type.tensor_type.elem_type)
@@ -83,7 +85,8 @@ def _declare(info: ValueInfoProto, given: Sequence[int] | None, named: dict[str,
     if dimensions is None:
         raise ModelError("the model does not say its rank; give its shape in input_shapes")
     shape: list[Index] = []
-    for axis, dim in enumerate(dimensions):
+    for axis, declared in enumerate(dimensions):
+        dim = binding.sizes.get((info.name, axis), declared)
         if dim is None:
             shape.append(Symbol(f"{printable(info.name)}[{axis}]"))
         else:

@@ -90,10 +90,11 @@ def split_to_sequence(
         lengths = ops.read_sizes(split, "split")
     else:
         each = constant_int(split, "the length of a piece") if split else 1
-        if not isinstance(size, int) or each < 1 or size > each * _MAX_LENGTH:
+        if not isinstance(size, int):
+            raise ops.NotConstantError("the number of pieces must be constant", ops.scalar(size))
+        if each < 1 or size > each * _MAX_LENGTH:
             raise ModelError(
-                f"pieces of {each} from a size of {size} do not make a fixed number of at most "
-                f"{_MAX_LENGTH} tensors; give the inputs fixed shapes"
+                f"pieces of {each} from a size of {size} do not make at most {_MAX_LENGTH} tensors"
             )
         lengths = [min(each, size - start) for start in range(0, size, each)]
     pieces = split_by_attribute(x, axis=axis, split=lengths, outputs=len(lengths))

@@ -13,7 +13,26 @@ from treadle.ir.index import Symbol, maximum
 
 @operator("If", since=1)
 def branch(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> Sequence[Value]:
-    return ops.branch(condition, lambda: then_branch(()), lambda: else_branch(()))
+    """A branch that is invalid for these sizes is an error only in a run that takes it."""
+    bodies, entered, left = (else_branch, then_branch), list[int](), list[int]()
+
+    def build(side: int) -> Sequence[Value]:
+        entered.append(side)
+        results = bodies[side](())
+        left.append(side)
+        return results
+
+    condition = ops.condition_of(condition)
+    try:
+        return ops.branch(condition, lambda: build(1), lambda: build(0))
+    except ModelError as error:
+        is_certain = match.uniform(condition) is not None or entered == left
+        if is_certain or isinstance(error, ops.NotConstantError):
+            raise
+        valid, cause = 1 - entered[-1], str(error)
+    taken = ops.read_size(ops.cast(condition, DType.i64), "taken", 0, 1)
+    ops.require(taken, "eq", valid, f"it takes a branch that is not valid: {cause}")
+    return bodies[valid](())
 
 
 @operator("Loop", since=1)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from treadle.errors import ModelError
+from treadle.frontends.binding import FOR_THESE_SHAPES
 from treadle.frontends.onnx.arguments import constant_ints
 from treadle.frontends.onnx.registry import operator
 from treadle.graph import ops
@@ -42,7 +43,9 @@ def _copy_if_zero(size: Index, axis: int, shape: Shape) -> Index:
     if ops.is_from_data(size):
         return named(size + (1 - is_nonzero(size)) * shape[axis])
     # A size that is computed from the inputs' shapes is meant as itself. It stays plain that way.
-    ops.require(1, "le", size, f"cannot reshape with {size} equal to ", size)
+    ops.require(
+        1, "le", size, f"cannot reshape with {size} equal to ", size, f". {FOR_THESE_SHAPES}"
+    )
     return size
 
 
@@ -79,8 +82,9 @@ def squeeze_by_attribute(x: Value, *, axes: Sequence[int] = ()) -> Value:
         return ops.squeeze(x, axes)
     for size in x.shape:
         if not isinstance(size, int):
-            message = f"it has no axes, so its rank would change when {size} is 1"
-            ops.require(is_nonzero(size - 1), "eq", 1, message, "; give the inputs fixed shapes")
+            message = f"it has no axes, so its rank would change when {size} is 1."
+            remedy = "" if ops.is_from_data(size) else f" {FOR_THESE_SHAPES}"
+            ops.require(is_nonzero(size - 1), "eq", 1, message + remedy)
     return ops.reshape(x, [size for size in x.shape if size != 1])
 
 
