@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import tokenizers
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
@@ -82,3 +83,9 @@ def test_a_stream_gives_whole_characters(text):
 def test_a_stream_of_any_tokens_is_their_text(ids):
     stream = TextStream(TOKENIZER)
     assert "".join(map(stream.add, ids)) + stream.rest() == ORIGINAL.decode(ids)
+
+
+def test_a_tokenizers_package_with_another_interface_is_named(monkeypatch):
+    monkeypatch.setattr(tokenizers, "__version__", "1.0.1")
+    with pytest.raises(treadle.ModelError, match=r"1\.0\.1 is installed\n.*treadle\[llm\]"):
+        Tokenizer(ORIGINAL.to_str().encode())

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from treadle.errors import InputError, ModelError
 from treadle.frontends.language.attachments import GUARD
-from treadle.frontends.language.packages import needed
+from treadle.frontends.language.packages import INSTALL, needed
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 
@@ -15,6 +15,10 @@ _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 class Tokenizer:
     def __init__(self, description: bytes) -> None:
         library = needed("tokenizers")
+        if not (version := library.__version__).startswith("0."):
+            raise ModelError(
+                f"this needs tokenizers before 1.0, and {version} is installed", INSTALL
+            )
         try:
             self._own = library.Tokenizer.from_buffer(description)
         except ValueError as error:

@@ -128,3 +128,5 @@ def test_sources_that_are_not_there(tmp_path, folder, monkeypatch):
     assert_refused(tmp_path, "no config.json")
     monkeypatch.setitem(sys.modules, "safetensors", None)
     assert_refused(folder, r"safetensors package.*\n.*treadle\[llm\]")
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    assert_refused("hf://OWNER/NAME", r"^this needs the huggingface_hub .*\n.*treadle\[llm\]")

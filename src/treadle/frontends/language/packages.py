@@ -5,6 +5,8 @@ from typing import Any
 
 from treadle.errors import ModelError
 
+INSTALL = "Install it with: pip install 'treadle[llm]'"
+
 
 def needed(module: str) -> Any:
     try:
@@ -12,5 +14,5 @@ def needed(module: str) -> Any:
     except ImportError as error:
         raise ModelError(
             f"this needs the {module.partition('.')[0]} package, which is not installed",
-            "Install it with: pip install 'treadle[llm]'",
+            INSTALL,
         ) from error

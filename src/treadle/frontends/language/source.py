@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from treadle.errors import InputError, ModelError
 from treadle.frontends import hub
+from treadle.frontends.language.packages import needed
 
 if TYPE_CHECKING:
     from treadle.frontends.language.checkpoint import Checkpoint
@@ -143,6 +144,7 @@ def _fetch(address: str) -> tuple[Path, ...]:
             f"{address} is not the address of a language model on the Hugging Face Hub",
             "Write hf://OWNER/NAME, or hf://OWNER/NAME/FILE.gguf.",
         )
+    needed("huggingface_hub")
     if path:
         return tuple(hub.download(address, repository, each) for each in _parts(path))
     if not hub.is_downloaded(repository, "tokenizer.json"):
