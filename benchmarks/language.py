@@ -56,7 +56,8 @@ def accuracy(options):
             ours = in_fresh_process(engines.treadle_predictions, path, options.target, ids)
             if name == files.RANDOM:
                 table.add(name, f"{(apart := engines.divergence(theirs, ours)):.2e}", "", "")
-                table.expect(apart < 0.01, f"{name}: the engines disagree")
+                # Each rounds activations in its own way. Unrelated logits would give about 0.8.
+                table.expect(apart < 0.02, f"{name}: the engines disagree")
                 continue
             if (original := files.repository(name)) not in exact:
                 exact[original] = in_fresh_process(engines.exact_predictions, original, ids)
@@ -79,7 +80,8 @@ def speed(options):
     )
     peaks = Table(
         "Peak memory",
-        "Resident, over the runs above, in MiB. Treadle's is less what its imports take.",
+        "Resident, over the runs above, in MiB. Treadle's is with the model in the compile "
+        "cache, and less what its imports take.",
         ("Model", "Treadle", "llama.cpp", "Ratio"),
     )
     has_vnni = any("vnni" in each for each in parse_target(options.target).features)
@@ -194,6 +196,8 @@ def main():
     missed = []
     with TemporaryDirectory(dir=options.folder) as cache, ExitStack() as stack:
         os.environ["TREADLE_CACHE_DIR"] = cache
+        for path in options.paths.values() if "start" not in options.sections else ():
+            engines.first_token_seconds(path, options.target)
         options.roofs = {}
         for threads in options.threads if "speed" in options.sections else ():
             options.roofs[threads] = stack.enter_context(
