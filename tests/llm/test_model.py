@@ -167,6 +167,21 @@ def test_an_interrupted_prompt_leaves_the_sequence_as_it_was(lm, model, monkeypa
     assert_last(sequence.extend(IDS[5:99]), model, IDS[:99])
 
 
+def test_an_interrupt_as_the_cache_shrinks_loses_no_page(lm, model, monkeypatch):
+    sequence, resize = lm.sequence(), treadle.State.resize
+
+    def interrupted(state, pages):
+        resize(state, pages=pages)
+        raise KeyboardInterrupt
+
+    sequence.extend(IDS)
+    sequence.truncate(3)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(treadle.State, "resize", interrupted)
+        sequence.extend([1])
+    assert_last(sequence.extend(IDS[3:300]), model, IDS[:300])
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

@@ -67,9 +67,8 @@ class Sampling:
             falling = np.sort(every[kept])[::-1]
             last = int(falling.cumsum(dtype=np.float64).searchsorted(self.top_p * total))
             every *= every >= falling[min(last, len(kept) - 1)]
-        table = table.reshape(-1, _COLUMNS)
-        column, rest = _draw(np.add.reduce(table).tolist(), random.random())
-        return _draw(table[:, column].tolist(), rest)[0] * _COLUMNS + column
+        column, rest = _draw(np.add.reduce(table.reshape(-1, _COLUMNS)).tolist(), random.random())
+        return _draw(table[column::_COLUMNS].tolist(), rest)[0] * _COLUMNS + column
 
     def _among(
         self, ranked: list[tuple[float, int]], weights: list[float], total: float, random: Random

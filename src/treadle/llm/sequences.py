@@ -162,10 +162,14 @@ class Cache:
                 self._resize(2 * top)
 
     def _resize(self, pages: int) -> None:
-        self._state = self._state or self._module.state(pages=0)
+        """Wherever it is interrupted, the state has every page that can be given out."""
+        if self._state is None:
+            self._state = self._module.state(pages=0)
+        if pages > self._capacity:
+            self._state.resize(pages=pages)
+        free = sorted(x for x in (*self._free, *range(self._capacity, pages)) if x < pages)
+        self._free, self._capacity = free, pages
         self._state.resize(pages=pages)
-        self._free = sorted(x for x in (*self._free, *range(self._capacity, pages)) if x < pages)
-        self._capacity = pages
 
     def _run(self, new: Mapping[Sequence, list[int]], all_logits: bool) -> Array:
         ids: list[int] = []

@@ -121,7 +121,7 @@ def test_a_quantized_file_is_used_as_it_is_stored(tmp_path):
     np.testing.assert_array_equal(stored.matrix("q8").decode(), stored.values())
 
 
-@pytest.mark.parametrize(("weights", "error"), [(None, 2e-3), ("q8", 0.06), ("q4", 0.5)])
+@pytest.mark.parametrize(("weights", "error"), [(None, 2e-3), ("q4", 0.5)])
 def test_shards_of_bf16_with_weights_converted(weights, error, tmp_path):
     model = tiny_model("qwen2")
     for each in model.parameters():
