@@ -25,12 +25,18 @@ if TYPE_CHECKING:
     from treadle.driver.compiler import compile
     from treadle.driver.scheduled import build, lower
     from treadle.integrations.io_binding import IOBinding, OrtValue
-    from treadle.integrations.session import (
+    from treadle.integrations.providers import get_available_providers, get_device
+    from treadle.integrations.replacement import (
+        disable_telemetry_events,
+        replace_onnxruntime,
+        set_default_logger_severity,
+    )
+    from treadle.integrations.session import InferenceSession
+    from treadle.integrations.session_options import (
         ExecutionMode,
         GraphOptimizationLevel,
-        InferenceSession,
+        RunOptions,
         SessionOptions,
-        get_available_providers,
     )
     from treadle.llm.model import LanguageModel
     from treadle.module import Module, State, load
@@ -51,6 +57,7 @@ __all__ = [
     "ModelError",
     "Module",
     "OrtValue",
+    "RunOptions",
     "ScheduleError",
     "SessionOptions",
     "SimulationError",
@@ -58,11 +65,15 @@ __all__ = [
     "TargetError",
     "build",
     "compile",
+    "disable_telemetry_events",
     "gemm",
     "get_available_providers",
+    "get_device",
     "load",
     "lower",
     "onnx_backend",
+    "replace_onnxruntime",
+    "set_default_logger_severity",
     "te",
     "tir",
     "tune",
@@ -74,26 +85,33 @@ __all__ = [
 _HOMES = {
     "DeviceArray": "runtime.device_array",
     "IOBinding": "integrations.io_binding",
+    "InferenceSession": "integrations.session",
     "LanguageModel": "llm.model",
     "Module": "module",
     "OrtValue": "integrations.io_binding",
     "State": "module",
     "build": "driver.scheduled",
     "compile": "driver.compiler",
-    "get_available_providers": "integrations.session",
     "load": "module",
     "lower": "driver.scheduled",
     "tune": "tuning",
     "tune_schedule": "tuning",
     **dict.fromkeys(
-        ("ExecutionMode", "GraphOptimizationLevel", "InferenceSession", "SessionOptions"),
-        "integrations.session",
+        ("ExecutionMode", "GraphOptimizationLevel", "RunOptions", "SessionOptions"),
+        "integrations.session_options",
+    ),
+    **dict.fromkeys(("get_available_providers", "get_device"), "integrations.providers"),
+    **dict.fromkeys(
+        ("disable_telemetry_events", "replace_onnxruntime", "set_default_logger_severity"),
+        "integrations.replacement",
     ),
     **{name: name for name in ("gemm", "onnx_backend", "te", "tir", "zoo")},
 }
 
 
 def __getattr__(name: str) -> object:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("treadle")
     if name not in _HOMES:
         raise AttributeError(f"module 'treadle' has no attribute {name!r}")
     home = importlib.import_module(f"treadle.{_HOMES[name]}")

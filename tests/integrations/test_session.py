@@ -1,7 +1,11 @@
 """`treadle.InferenceSession`, beside ONNX Runtime's."""
 
 import gc
+import json
+import queue
+import threading
 from contextlib import nullcontext
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -11,7 +15,7 @@ from onnx import TensorProto, helper
 
 import treadle
 from tests.support.drivers import StandIn, build_library
-from tests.support.linear import linear
+from tests.support.linear import BIAS, WEIGHTS, linear
 from treadle.targets import installed, parse_target
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -128,5 +132,185 @@ def test_mistakes(path):
         session.run(["z"], {"x": X})
     with pytest.raises(treadle.InputError, match="'x' is not an array"):
         session.run(None, {"x": [[1], [2, 3]]})
-    with pytest.raises(treadle.InputError, match=r"Give a treadle\.SessionOptions"):
-        treadle.InferenceSession(path, onnxruntime.SessionOptions())
+    with pytest.raises(treadle.InputError, match="give providers by keyword"):
+        treadle.InferenceSession(path, [CPU])
+    with pytest.raises(treadle.InputError, match="Give a RunOptions"):
+        session.run(None, {"x": X}, {"terminate": True})
+
+
+def options_with_overrides(engine, path, by_name):
+    """The caller must keep the value alive, for ONNX Runtime's sake."""
+    model = linear()
+    model.ir_version = 8
+    model.graph.input[0].type.tensor_type.shape.dim[0].denotation = "DATA_BATCH"
+    onnx.save(model, path)
+    options, value = engine.SessionOptions(), engine.OrtValue.ortvalue_from_numpy(-WEIGHTS)
+    options.intra_op_num_threads = 3
+    options.execution_order = type(options.execution_order)(1)
+    options.add_initializer("w", value)
+    options.add_initializer("of another model", value)
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if by_name:
+        options.add_free_dimension_override_by_name("rows", 3)
+    else:
+        options.add_free_dimension_override_by_denotation("data_batch", 3)
+    return options, value
+
+
+@pytest.mark.parametrize("by_name", [True, False])
+@pytest.mark.parametrize("maker", [treadle, onnxruntime])
+def test_overrides_take_effect_in_either_kind_of_options(path, maker, by_name):
+    options, _kept = options_with_overrides(maker, path, by_name)
+    reference, _also_kept = options_with_overrides(onnxruntime, path, by_name)
+    ours = treadle.InferenceSession(path, options, disabled_optimizers=["ConstantFolding"])
+    theirs = onnxruntime.InferenceSession(path, reference)
+    assert ours.get_inputs()[0].shape == theirs.get_inputs()[0].shape == [3, 30]
+    assert ours.module.threads == 3 and ours.get_session_options() is options
+    for session in (ours, theirs):
+        np.testing.assert_allclose(session.run(None, {"x": X})[0], BIAS - X @ WEIGHTS, atol=1e-3)
+
+
+@pytest.mark.parametrize("maker", [treadle, onnxruntime])
+@pytest.mark.parametrize(
+    ("key", "value", "error"),
+    [
+        ("session.gqa_value_layout", "BNHS", treadle.InputError),
+        ("ep.context_enable", "1", treadle.InputError),
+        ("session.disable_cpu_ep_fallback", "1", treadle.Error),
+    ],
+)
+def test_an_entry_that_matters_is_not_ignored(path, maker, key, value, error):
+    options = maker.SessionOptions()
+    with pytest.raises(RuntimeError):
+        options.get_session_config_entry(key)
+    with pytest.raises(error, match=f"{key}|fallback"):
+        options.add_session_config_entry(key, value)
+        treadle.InferenceSession(path, options)
+
+
+@pytest.mark.parametrize("maker", [treadle, onnxruntime])
+def test_external_initializers_are_refused(path, maker):
+    options, value = maker.SessionOptions(), maker.OrtValue.ortvalue_from_numpy(-WEIGHTS)
+    with pytest.raises(treadle.InputError, match="external"):
+        options.add_external_initializers(["w"], [value])
+        treadle.InferenceSession(path, options)
+
+
+@pytest.mark.parametrize("maker", [treadle, onnxruntime])
+def test_the_optimized_model_is_a_model(path, tmp_path, maker):
+    options, expected = maker.SessionOptions(), onnxruntime.InferenceSession(path)
+    for name, engine in [("saved.onnx", onnxruntime), ("saved.trd", treadle)]:
+        options.optimized_model_filepath = str(tmp_path / name)
+        treadle.InferenceSession(path, options)
+        again = engine.InferenceSession(tmp_path / name)
+        assert describe(again)[0][:2] == describe(expected)[0][:2]
+        assert again.get_provider_options() == expected.get_provider_options()
+        pairs = (each.run(["y"], {"x": X.tolist()}) for each in (again, expected))
+        np.testing.assert_allclose(*pairs, rtol=1e-5)
+    for model, name in [(path, "saved.ort"), (tmp_path / "saved.trd", "again.onnx")]:
+        options.optimized_model_filepath = str(tmp_path / name)
+        with pytest.raises(treadle.InputError, match="cannot write"):
+            treadle.InferenceSession(model, options)
+        assert not (tmp_path / name).exists()
+
+
+@pytest.mark.parametrize("maker", [treadle, onnxruntime])
+def test_a_profile_has_onnx_runtimes_form(path, tmp_path, maker):
+    def events(engine, options):
+        options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "trace")
+        session = engine.InferenceSession(path, options)
+        for _ in range(3):
+            session.run(None, {"x": X})
+        assert session.get_profiling_start_time_ns() > 0
+        return json.loads(Path(session.end_profiling()).read_text())
+
+    ours = events(treadle, maker.SessionOptions())
+    assert len(list(tmp_path.glob("trace*"))) == 1
+    theirs = events(onnxruntime, onnxruntime.SessionOptions())
+    assert {frozenset(each) for each in ours} == {frozenset(each) for each in theirs}
+    runs = [each["dur"] for each in ours if each["name"] == "model_run"]
+    kernels = [each["dur"] for each in ours if each["cat"] == "Node"]
+    assert len(runs) == 3 and kernels and len(kernels) % 3 == 0 and sum(kernels) <= sum(runs)
+    assert treadle.InferenceSession(path).end_profiling() == ""
+
+
+def test_run_async_reports_outputs_and_errors(path):
+    answers, options = queue.Queue(), onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 2
+    for engine in (treadle, onnxruntime):
+        session = engine.InferenceSession(path, options)
+        for x in (X, X[:, :5].copy()):
+            session.run_async(["y"], {"x": x}, lambda *answer: answers.put(answer), x.shape)
+            outputs, data, error = answers.get(timeout=60)
+            assert data == x.shape and bool(error) == (x is not X) != bool(outputs)
+            if outputs:
+                np.testing.assert_allclose(outputs[0], X @ WEIGHTS + BIAS, atol=1e-3)
+
+
+def test_terminate_ends_a_run_in_progress_and_refuses_new_ones():
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["": 17]>
+        g (int64 n, bool go, float[4] x) => (float[4] y) {
+            y = Loop(n, go, x) <body = b (int64 i, bool c, float[4] a) => (bool d, float[4] z) {
+                d = Identity(c)
+                z = Cos(a)
+            }>
+        }""").SerializeToString()
+    short = {"n": np.array(3), "go": np.array(True), "x": X[0, :4]}
+    session, options = treadle.InferenceSession(model), treadle.RunOptions()
+    threading.Timer(0.1, setattr, (options, "terminate", True)).start()
+    theirs = onnxruntime.RunOptions()
+    theirs.terminate = True
+    for feed, given in [
+        ({**short, "n": np.array(2**62)}, options),
+        (short, options),
+        (short, theirs),
+    ]:
+        with pytest.raises(treadle.Error, match="terminate flag"):
+            session.run(None, feed, given)
+    options.terminate = False
+    expected = onnxruntime.InferenceSession(model).run(None, short)
+    np.testing.assert_allclose(session.run(None, short, options), expected, rtol=1e-5)
+
+
+def test_providers_can_be_changed(path, tmp_path, drivers, monkeypatch):
+    monkeypatch.setenv("STAND_IN_CHIP", "sm_80")
+    compiled = treadle.compile(path, "sm_80")
+    compiled.save(tmp_path / "gpu.trd")
+    stand_in = StandIn(drivers, parse_target("sm_80"), compiled._artifact.kernels)
+    options = treadle.SessionOptions()
+    options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "trace")
+    session = treadle.InferenceSession(path, options)
+    session.disable_fallback()
+    stand_in.failing = {"load": 222}
+    with pytest.raises(treadle.Error):
+        session.set_providers([CUDA])
+    with pytest.raises(treadle.InputError, match="user_compute_stream"):
+        session.set_providers([CUDA], [{"user_compute_stream": "64"}])
+    assert (session.get_providers(), treadle.get_device()) == ([CPU], "GPU")
+    stand_in.failing = {}
+    session.set_providers([(CUDA, {"device_id": 0, "cudnn_conv_algo_search": "DEFAULT"})])
+    for each in (session, treadle.InferenceSession(tmp_path / "gpu.trd")):
+        assert each.get_provider_options() == {CUDA: {"device_id": "0"}}
+        np.testing.assert_allclose(each.run(["y"], {"x": X})[0], X @ WEIGHTS + BIAS, atol=1e-3)
+    events = json.loads(Path(session.end_profiling()).read_text())
+    assert {each["args"]["provider"] for each in events if each["cat"] == "Node"} == {CUDA}
+    del session, each
+    gc.collect()
+    assert (stand_in.complaints, stand_in.retained) == ([], 0)
+
+
+def test_values_answer_as_onnx_runtimes_do(path):
+    def answers(engine):
+        bits = engine.OrtValue.ortvalue_from_numpy_with_onnx_type(
+            X.view("u2"), TensorProto.BFLOAT16
+        )
+        value = engine.OrtValue.from_dlpack(array := np.zeros_like(X))
+        value.update_inplace(engine.OrtValue.ortvalue_from_numpy(X))
+        np.testing.assert_array_equal(array, X)
+        (y,) = engine.InferenceSession(path).run(["y"], {"x": value})
+        np.testing.assert_allclose(y, X @ WEIGHTS + BIAS, atol=1e-3)
+        asked = "data_type has_value is_sparse_tensor is_tensor_sequence shape tensor_size_in_bytes"
+        return [getattr(each, name)() for each in (bits, value) for name in asked.split()]
+
+    assert answers(treadle) == answers(onnxruntime)

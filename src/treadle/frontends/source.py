@@ -92,7 +92,7 @@ def open_onnx(model: OnnxLike) -> OnnxFile | _ZooSource:
         return OnnxFile(bytes(model), name="the model in memory")
     # Whoever holds a ModelProto has imported onnx already.
     if "onnx" in sys.modules and isinstance(model, sys.modules["onnx"].ModelProto):
-        return OnnxFile(_serialize(model), name="the ModelProto")
+        return OnnxFile(serialize(model), name="the ModelProto")
     raise ModelError(
         f"cannot read a model from an object of type {type(model).__name__}",
         'Give the path of an ONNX or MLIR file, a ModelProto, its bytes, "hf://ORG/REPO/FILE", '
@@ -109,7 +109,7 @@ def _fetch(address: str) -> OnnxFile:
     return file
 
 
-def _serialize(proto: ModelProto) -> bytes:
+def serialize(proto: ModelProto) -> bytes:
     from google.protobuf.message import EncodeError
 
     try:

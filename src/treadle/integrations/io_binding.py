@@ -6,7 +6,7 @@ import ctypes
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from treadle.errors import InputError
 from treadle.ir.dtypes import Array
 from treadle.module import Module
 from treadle.runtime.device_array import DeviceArray
+from treadle.runtime.dlpack import from_dlpack
 from treadle.runtime.drivers import Driver
 from treadle.runtime.families import open_device
 from treadle.targets import installed, parse_target
@@ -41,6 +42,21 @@ class OrtValue:
         zeros = np.zeros(shape, _dtype(element_type))
         return OrtValue.ortvalue_from_numpy(zeros, device_type, device_id)
 
+    @staticmethod
+    def ortvalue_from_numpy_with_onnx_type(data: Array, onnx_element_type: int) -> OrtValue:
+        """Shares the array's memory, whose elements have the bits of that type."""
+        dtype = _dtype(int(onnx_element_type))
+        if dtype.itemsize != data.itemsize:
+            raise InputError(
+                f"the array is {data.dtype}, which cannot hold {dtype}. Give elements of its size."
+            )
+        return OrtValue(data.view(dtype))
+
+    @staticmethod
+    def from_dlpack(data: Any) -> OrtValue:
+        """Shares the memory of a tensor on the host."""
+        return OrtValue(from_dlpack(data, "the tensor"))
+
     def numpy(self) -> Array:
         return np.asarray(self._array)
 
@@ -65,8 +81,18 @@ class OrtValue:
     def is_tensor(self) -> bool:
         return True
 
-    def update_inplace(self, array: Array) -> None:
-        own = self._array
+    has_value = is_tensor
+
+    def is_sparse_tensor(self) -> bool:
+        return False
+
+    is_tensor_sequence = is_sparse_tensor
+
+    def tensor_size_in_bytes(self) -> int:
+        return self._array.nbytes
+
+    def update_inplace(self, data: Array | OrtValue) -> None:
+        own, array = self._array, data.numpy() if isinstance(data, OrtValue) else data
         if (array.dtype, array.shape) != (own.dtype, own.shape):
             raise InputError(
                 f"the array is {array.dtype} {list(array.shape)}, but the value is {own.dtype} "
@@ -84,11 +110,15 @@ class OrtValue:
         return self._array.__dlpack_device__()
 
 
+class _Session(Protocol):
+    module: Module
+
+
 class IOBinding:
     """The inputs of a session's runs, and where its outputs go."""
 
-    def __init__(self, module: Module) -> None:
-        self._module = module
+    def __init__(self, session: _Session) -> None:
+        self._module = session.module
         self._inputs: dict[str, Array | DeviceArray] = {}
         #: The caller's tensor, or else the GPU for a new one, which is None for the host.
         self._outputs: dict[str, OrtValue | Driver | None] = {}

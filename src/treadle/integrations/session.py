@@ -1,250 +1,229 @@
-"""`InferenceSession` and its companions, as ONNX Runtime's Python package has them."""
+"""`InferenceSession`, as ONNX Runtime's Python package has it."""
 
 from __future__ import annotations
 
-import enum
 import functools
-import itertools
-import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+import os
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import numpy as np
 
-from treadle.driver.compiler import compile
-from treadle.errors import Error, InputError, InternalError, ModelError
-from treadle.frontends.source import OnnxLike, open_onnx
-from treadle.integrations.io_binding import IOBinding, OrtValue, run_in_place, type_name
+from treadle.errors import InputError, TargetError
+from treadle.frontends.source import OnnxLike
+from treadle.integrations.io_binding import IOBinding, OrtValue, run_in_place
+from treadle.integrations.providers import CPU, Providers, gpus_before_cpu
+from treadle.integrations.session_models import ModelMetadata, NodeArg, is_compiled, open_model
+from treadle.integrations.session_options import (
+    NO_CPU_FALLBACK,
+    RunOptions,
+    SessionOptions,
+    stop_of,
+)
+from treadle.integrations.session_trace import Trace
 from treadle.ir.dtypes import Array
-from treadle.module import Module
-from treadle.targets import installed
-
-if TYPE_CHECKING:
-    from onnx import ModelProto, ValueInfoProto
-
-
-_CPU = "CPUExecutionProvider"
-#: Each provider's target and vendor.
-_GPUS = {
-    "CUDAExecutionProvider": ("cuda", "nvidia"),
-    "ROCMExecutionProvider": ("rocm", "amd"),
-    "MIGraphXExecutionProvider": ("rocm", "amd"),
-}
-
-
-class GraphOptimizationLevel(enum.IntEnum):
-    """Treadle always optimizes, whichever is chosen."""
-
-    ORT_DISABLE_ALL = 0
-    ORT_ENABLE_BASIC = 1
-    ORT_ENABLE_EXTENDED = 2
-    ORT_ENABLE_LAYOUT = 3
-    ORT_ENABLE_ALL = 99
-
-
-class ExecutionMode(enum.IntEnum):
-    """Kernels always run one after another, each on all of the threads."""
-
-    ORT_SEQUENTIAL = 0
-    ORT_PARALLEL = 1
-
-
-@dataclass(slots=True)
-class SessionOptions:
-    """The thread counts and the fixed dimensions take effect. The rest cannot change a result."""
-
-    #: The most threads that a run uses. 0 stands for all that the process may use.
-    intra_op_num_threads: int = 0
-    #: With `ORT_PARALLEL`, a run uses the larger of the two counts.
-    inter_op_num_threads: int = 0
-    execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
-    graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
-    enable_cpu_mem_arena: bool = True
-    enable_mem_pattern: bool = True
-    enable_mem_reuse: bool = True
-    log_severity_level: int = -1
-    log_verbosity_level: int = 0
-    logid: str = ""
-    _dimensions: dict[str, int] = field(default_factory=dict, init=False, repr=False)
-
-    def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
-        """Fixes a named dimension."""
-        self._dimensions[name] = size
-
-    def add_session_config_entry(self, key: str, value: str) -> None:
-        """These tune ONNX Runtime's own internals, and have no effect here."""
-
-
-@dataclass(frozen=True)
-class NodeArg:
-    """An input or output, as the model declares it. An open dimension is its name, or None."""
-
-    name: str
-    #: As in "tensor(float)".
-    type: str
-    shape: list[int | str | None]
-
-
-@dataclass(frozen=True)
-class ModelMetadata:
-    """What the model's file says of itself."""
-
-    producer_name: str
-    graph_name: str
-    graph_description: str
-    domain: str
-    description: str
-    version: int
-    custom_metadata_map: dict[str, str]
-
-
-def get_available_providers() -> list[str]:
-    """The names of ONNX Runtime's providers whose hardware and driver this machine has."""
-    return list(filter(_is_available, (*_GPUS, _CPU)))
+from treadle.runtime.oversight import Oversight
+from treadle.targets import host
 
 
 class InferenceSession:
     """Stands in for ONNX Runtime's. Several threads may run it at once.
 
     The first of `providers` that can run the model chooses the target, and otherwise the CPU does.
+    The model may also be the path of a .trd file, and the options ONNX Runtime's own.
     """
 
     def __init__(
         self,
         path_or_bytes: OnnxLike,
         sess_options: SessionOptions | None = None,
-        providers: Sequence[str | tuple[str, Mapping[str, Any]]] | None = None,
+        providers: Providers | None = None,
         provider_options: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        enable_fallback: bool = True,
+        disabled_optimizers: Iterable[str] | None = None,
+        read_config_from_model: bool = False,
+        **unknown: object,
     ) -> None:
-        if not isinstance(sess_options, SessionOptions | None):
+        """The last three cannot change a result. ONNX Runtime too passes over `unknown`."""
+        is_path = isinstance(path_or_bytes, str | os.PathLike)
+        # Private in ONNX Runtime, but libraries read it.
+        self._model_path = os.fspath(path_or_bytes) if is_path else None  # type: ignore[arg-type]
+        self._model = open_model(path_or_bytes, sess_options)
+        options = self._model.options
+        self._options, self._falls_back = sess_options or options, bool(int(enable_fallback))
+        saved = os.fspath(options.optimized_model_filepath)
+        if saved.lower().endswith(".ort"):
             raise InputError(
-                f"sess_options is a {type(sess_options).__module__}.{type(sess_options).__name__}. "
-                "Give a treadle.SessionOptions, and give providers by keyword."
+                f"cannot write {saved}: that format is ONNX Runtime's own. "
+                "End optimized_model_filepath in .onnx, or in .trd for the compiled model."
             )
-        self._options = options = sess_options or SessionOptions()
-        self._source = open_onnx(path_or_bytes)
-        gpus = _gpus_before_cpu(providers or (), provider_options or ())
-        self._dimensions, threads = dict(options._dimensions), options.intra_op_num_threads
-        if threads and options.execution_mode == ExecutionMode.ORT_PARALLEL:
-            threads = max(threads, options.inter_op_num_threads)
-        self._provider, module = self._compile(gpus, threads or None)
-        #: The compiled model, which can be saved or profiled.
-        self.module = module
-        self._dtypes = {info.name: info.dtype.numpy for info in self.module.inputs}
+        trace = Trace(options.profile_file_prefix) if options.enable_profiling else None
+        with trace.span("session_initialization", Oversight()) if trace else nullcontext():
+            self._choose(providers, provider_options)
+        if is_compiled(saved):
+            self.module.save(saved)
+        elif saved:
+            self._model.save_as_onnx(saved)
+        self._trace, self._trace_start = trace, trace.start_ns if trace else 0
+        self._write_trace = trace and weakref.finalize(self, trace.write)
 
     def run(
         self,
         output_names: Sequence[str] | None,
         input_feed: Mapping[str, Any],
-        run_options: object = None,
+        run_options: RunOptions | None = None,
     ) -> list[Array]:
         """The named outputs, or all in the model's order. An input may be a nested list."""
         try:
-            outputs = self.module.run(input_feed)
+            if run_options is None and self._trace is None:
+                outputs = self.module.run(input_feed)
+            else:
+                with self._overseen(run_options):
+                    outputs = self.module.run(input_feed)
         except InputError:
             # Lists are looked for only now, to keep the usual call short.
             if not isinstance(input_feed, Mapping) or list not in map(type, input_feed.values()):
                 raise
-            return self.run(output_names, {n: self._converted(n, x) for n, x in input_feed.items()})
+            arrays = {name: self._converted(name, each) for name, each in input_feed.items()}
+            return self.run(output_names, arrays, run_options)
         return _named(outputs, output_names)
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Array], Any, str], object],
+        user_data: object,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """Another thread calls `callback(outputs, user_data, error)`. No error is ""."""
+        feed = dict(input_feed)
+
+        def run() -> None:
+            try:
+                outputs, message = self.run(output_names, feed, run_options), ""
+            except Exception as error:
+                outputs, message = [], str(error) or repr(error)
+            callback(outputs, user_data, message)
+
+        # What the callback raises is logged, when `result` raises it again.
+        _background(os.getpid()).submit(run).add_done_callback(Future.result)
 
     def io_binding(self) -> IOBinding:
         """Says where the tensors of `run_with_iobinding` are, so that they can stay on a GPU."""
-        return IOBinding(self.module)
+        return IOBinding(self)
 
-    def run_with_iobinding(self, iobinding: IOBinding, run_options: object = None) -> None:
+    def run_with_iobinding(
+        self, iobinding: IOBinding, run_options: RunOptions | None = None
+    ) -> None:
         if iobinding._module is not self.module:
             raise InputError("the binding is another session's. Use this one's io_binding().")
-        iobinding._run()
+        if run_options is None and self._trace is None:
+            return iobinding._run()
+        with self._overseen(run_options):
+            return iobinding._run()
 
     def run_with_ort_values(
         self,
         output_names: Sequence[str] | None,
         input_dict_ort_values: Mapping[str, OrtValue],
-        run_options: object = None,
+        run_options: RunOptions | None = None,
     ) -> list[OrtValue]:
         """As `run`. The outputs stay on the session's device."""
         inputs = {name: value._array for name, value in input_dict_ort_values.items()}
-        return [*map(OrtValue, _named(run_in_place(self.module, inputs, {}), output_names))]
+        with self._overseen(run_options):
+            outputs = run_in_place(self.module, inputs, {})
+        return [*map(OrtValue, _named(outputs, output_names))]
 
     def get_inputs(self) -> list[NodeArg]:
         """The inputs that a run must give."""
-        optional = self._source.initialized_inputs()
-        return [self._describe(x) for x in self._proto.graph.input if x.name not in optional]
+        return self._model.inputs()
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         """The inputs that the model has a value for."""
-        optional = self._source.initialized_inputs()
-        return [self._describe(x) for x in self._proto.graph.input if x.name in optional]
+        return self._model.inputs(initialized=True)
 
     def get_outputs(self) -> list[NodeArg]:
         """The outputs, in the model's order."""
-        return [self._describe(each) for each in self._proto.graph.output]
+        return self._model.outputs()
 
     def get_modelmeta(self) -> ModelMetadata:
         """The producer, the version and the other metadata in the model's file."""
-        proto, graph = self._proto, self._proto.graph
-        return ModelMetadata(
-            proto.producer_name,
-            graph.name,
-            graph.doc_string,
-            proto.domain,
-            proto.doc_string,
-            proto.model_version,
-            {entry.key: entry.value for entry in proto.metadata_props},
-        )
+        return self._model.metadata()
 
     def get_providers(self) -> list[str]:
         """The provider whose hardware runs the model."""
         return [self._provider]
 
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        """Those that take effect."""
+        return {self._provider: {} if self._provider == CPU else {"device_id": str(self._gpu)}}
+
+    def set_providers(
+        self,
+        providers: Providers | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+    ) -> None:
+        """Chooses again. If that fails, the session stays as it was."""
+        self._choose(providers, provider_options)
+
+    def disable_fallback(self) -> None:
+        """From now on, a GPU that cannot take the model is an error, and is not passed over."""
+        self._falls_back = False
+
+    def enable_fallback(self) -> None:
+        self._falls_back = True
+
     def get_session_options(self) -> SessionOptions:
         """The options that the session was made with."""
         return self._options
 
-    def _compile(self, gpus: Mapping[str, int | None], threads: int | None) -> tuple[str, Module]:
-        """A GPU is tried at once: its driver may refuse the code, or lack room for the weights."""
-        build = functools.partial(
-            compile, self._source, input_shapes=self._fixed_shapes(), threads=threads
-        )
-        for provider, following in zip(gpus, [*gpus, _CPU][1:], strict=False):
-            try:
-                kind, number = _GPUS[provider][0], gpus[provider]
-                module = build(kind, device=None if number is None else f"{kind}:{number}")
-                _ = module.device
-                return provider, module
-            except (InputError, InternalError, ModelError):
-                raise
-            except Error as error:
-                message = f"Failed to create {provider}: {error}\nFalling back to {following}."
-                warnings.warn(message, stacklevel=3)
-        return _CPU, build("cpu")
+    def end_profiling(self) -> str:
+        """Writes the profile, and gives its path. With no profile in progress, that is ""."""
+        self._trace = None
+        return (self._write_trace() if self._write_trace else None) or ""
 
-    @functools.cached_property
-    def _proto(self) -> ModelProto:
-        return self._source.proto
+    def get_profiling_start_time_ns(self) -> int:
+        return self._trace_start
 
-    def _describe(self, info: ValueInfoProto) -> NodeArg:
-        tensor = info.type.tensor_type
-        shape = [
-            each.dim_value
-            if each.HasField("dim_value") and each.dim_value >= 0
-            else self._dimensions.get(each.dim_param, each.dim_param or None)
-            for each in tensor.shape.dim
-        ]
-        return NodeArg(info.name, type_name(tensor.elem_type), shape)
+    def _choose(
+        self, providers: Providers | None, options: Sequence[Mapping[str, Any]] | None
+    ) -> None:
+        gpus = gpus_before_cpu(providers or (), options or ())
+        provider, module = self._model.module(gpus, falls_back=self._falls_back)
+        if provider == CPU and self._model.options._entries.get(NO_CPU_FALLBACK) == "1":
+            raise TargetError(
+                f"the model would run on the CPU, which the entry {NO_CPU_FALLBACK!r} forbids. "
+                "Name a GPU's provider that is available, or leave the entry out."
+            )
+        self._provider, self._gpu = provider, gpus.get(provider) or 0
+        #: The compiled model, which can be saved or profiled.
+        self.module = module
 
-    def _fixed_shapes(self) -> dict[str, Any]:
-        """An input with a dimension that is still open stays as it is."""
-        declared = self.get_inputs() if self._dimensions else []
-        return {x.name: x.shape for x in declared if x.shape and {*map(type, x.shape)} == {int}}
+    @contextmanager
+    def _overseen(self, run_options: object) -> Iterator[None]:
+        trace = self._trace
+        oversight = Oversight(stop_of(run_options), is_timed=trace is not None)
+        span = trace.span("model_run", oversight, self._provider) if trace else nullcontext()
+        with oversight.of_this_thread(), span:
+            yield
 
     def _converted(self, name: str, value: Any) -> Any:
+        dtype = next((each.dtype.numpy for each in self.module.inputs if each.name == name), None)
         try:
-            return np.array(value, self._dtypes.get(name)) if type(value) is list else value
+            return np.array(value, dtype) if type(value) is list else value
         except (OverflowError, TypeError, ValueError) as error:
             raise InputError(f"input {name!r} is not an array: {error}") from error
+
+
+@functools.cache
+def _background(process: int) -> ThreadPoolExecutor:
+    """A forked process has none of its parent's threads, and so gets its own."""
+    return ThreadPoolExecutor(host.default_threads(), "treadle-run")
 
 
 def _named(outputs: Mapping[str, Any], output_names: Sequence[str] | None) -> list[Any]:
@@ -257,33 +236,3 @@ def _named(outputs: Mapping[str, Any], output_names: Sequence[str] | None) -> li
             f"the model has no output {error.args[0]!r}. Give a list of names from "
             f"{list(outputs)}, or None for all."
         ) from None
-
-
-def _is_available(provider: str) -> bool:
-    if provider in _GPUS:
-        return bool(installed.usable_chips(_GPUS[provider][1]))
-    return provider == _CPU
-
-
-def _gpus_before_cpu(
-    providers: Sequence[Any], options: Sequence[Mapping[str, Any]]
-) -> dict[str, int | None]:
-    """Those that are available, in the order given, each with any `device_id`."""
-    if isinstance(providers, str):
-        raise InputError(f"providers is a string. Give a list, as in [{providers!r}].")
-    available: dict[str, Mapping[str, Any]] = {}
-    for position, provider in enumerate(providers):
-        given = options[position] if position < len(options) else {}
-        name, settings = (provider, given) if isinstance(provider, str) else provider
-        if _is_available(name):
-            available.setdefault(name, settings)
-        else:
-            # ONNX Runtime's text, to the missing space, since programs filter warnings by it.
-            warnings.warn(
-                f"Specified provider '{name}' is not in available provider names."
-                f"Available providers: '{', '.join(get_available_providers())}'",
-                stacklevel=3,
-            )
-    gpus = itertools.takewhile(_GPUS.__contains__, available)
-    numbers = {name: available[name].get("device_id") for name in gpus}
-    return {name: None if number is None else int(number) for name, number in numbers.items()}

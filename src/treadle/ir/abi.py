@@ -112,6 +112,14 @@ DESTROY_CONTEXT = "treadle_destroy_context"
 CALL = "treadle_call"
 #: release(runtime, block) frees an output.
 RELEASE = "treadle_release"
+#: trim(context), between calls, gives back an arena that is over twice what any call has needed
+#: since the last trim. Early copies of the support lack this function and the next two.
+TRIM = "treadle_trim"
+#: trim_spares(runtime) gives back each kind of freed block that no call has used since the last.
+TRIM_SPARES = "treadle_trim_spares"
+#: largest(context) gives the address of a word: the most bytes that a call has asked for at once
+#: since the last trim.
+LARGEST = "treadle_largest"
 
 MAX_THREADS = 1024
 #: In one launch of a device kernel.

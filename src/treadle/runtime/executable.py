@@ -6,7 +6,7 @@ import ctypes
 import struct
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
@@ -15,9 +15,10 @@ from treadle.artifact import Artifact, Manifest
 from treadle.errors import ArtifactError, Error, InputError, InternalError
 from treadle.ir import abi
 from treadle.ir.dtypes import Array
-from treadle.runtime import blas
+from treadle.runtime import blas, sweeper
 from treadle.runtime.arguments import Arguments
 from treadle.runtime.library import Library
+from treadle.runtime.oversight import current_oversight
 from treadle.runtime.support import Support, address_of, shared_support
 from treadle.runtime.visible import VisibleLibrary
 from treadle.targets import host
@@ -63,6 +64,7 @@ class NativeContext:
         self.address = support.create_context(threads)
         # Not at exit, when a daemon thread may still be using it.
         weakref.finalize(self, support.destroy_context, self.address).atexit = False
+        self.largest = support.largest(self.address)
         self.inputs, self.outputs = ((ctypes.c_int64 * count)() for count in words)
         entry, weights, ranks = model
         lists = map(ctypes.addressof, (self.inputs, self.outputs))
@@ -123,12 +125,19 @@ class Executable:
             words += array.shape
         try:
             self._pack_inputs(context.inputs, 0, *words, *state)
-            status = context.run(None if profile is None else ctypes.c_void_p(address_of(profile)))
+            if profile is not None:
+                status = context.run(ctypes.c_void_p(address_of(profile)))
+            elif oversight := current_oversight():
+                status = oversight.call(context.run, context.address, self._artifact.manifest)
+            else:
+                status = context.run(None)
             if status:
                 raise failure(self._artifact.manifest, status, context.details())
             results = self._unpack_outputs(context.outputs)
         finally:
             self._idle.append(context)
+            if context.largest.value > sweeper.LARGE:
+                sweeper.look_after(self, self._support)
         outputs = {}
         for name, dtype, start, end in self._outputs:
             outputs[name] = support.take_output(results[start], dtype, results[start + 1 : end])
@@ -148,12 +157,22 @@ class Executable:
                 raise failure(self._artifact.manifest, status, context.details())
         finally:
             self._idle.append(context)
+            if context.largest.value > sweeper.LARGE:
+                sweeper.look_after(self, self._support)
         return arguments.results(bytes(outputs))
 
     @contextmanager
     def repeatable(self, arguments: Arguments) -> Iterator[Callable[[], list[np.generic]]]:
         """Gives the call, to be made any number of times."""
         yield lambda: self.call(arguments)
+
+    def trim(self) -> None:
+        """Gives back each idle arena that is far more than runs have needed since the last call."""
+        for context in self._idle[::-1]:
+            with suppress(ValueError):  # A run has taken it meanwhile.
+                self._idle.remove(context)
+                self._support.trim_context(context.address)
+                self._idle.insert(0, context)
 
     def _take_context(self) -> NativeContext:
         try:

@@ -17,6 +17,7 @@ from treadle.ir import abi
 from treadle.ir.dtypes import Array
 from treadle.runtime.device_array import DeviceArray
 from treadle.runtime.drivers import Driver
+from treadle.runtime.oversight import current_oversight
 from treadle.runtime.support import address_of
 
 if TYPE_CHECKING:
@@ -61,6 +62,9 @@ class StreamExecutable:
 
         It then does not wait for them, unless it is told to or has state, which others may read.
         """
+        if profile is None and (oversight := current_oversight()):
+            profile = oversight.profile(self._model.manifest)
+            waits = waits or profile is not None
         words: list[int] = []
         moves: list[int] = []
         for each in inputs:

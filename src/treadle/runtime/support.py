@@ -47,7 +47,7 @@ def address_of(array: Array) -> int:
 
 
 class Support:
-    """The functions of `ir.abi`. All but `_release_small` let go of the GIL while they run."""
+    """The functions of `ir.abi`. All but two let go of the GIL while they run."""
 
     def __init__(self, abi_version: int, objects: Sequence[bytes], debug: bool = False) -> None:
         self._library = VisibleLibrary(objects, {}) if debug else Library(objects)
@@ -62,6 +62,22 @@ class Support:
         self._release_small = keeping_the_gil(self._library.address(abi.RELEASE))
         create_runtime = self._function(abi.CREATE_RUNTIME, 2)
         self.runtime = _allocated(create_runtime(host.default_threads(), PYTHON))
+        try:
+            # With the GIL, no run finds its context gone for a trim, and makes another.
+            self.trim_context = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(
+                self._library.address(abi.TRIM)
+            )
+            self._trim_spares = self._function(abi.TRIM_SPARES, 1)
+            self._largest: Callable[[int], int] | None = self._function(abi.LARGEST, 1)
+        except KeyError:
+            self._largest = None
+
+    def largest(self, context: int) -> ctypes.c_int64:
+        """The word of `abi.LARGEST`. It stays 0 if this copy cannot trim."""
+        return _word_at(self._largest(context)) if self._largest else ctypes.c_int64()
+
+    def trim(self) -> None:
+        self._trim_spares(self.runtime)
 
     def create_context(self, threads: int) -> int:
         return _allocated(self._create_context(self.runtime, threads))

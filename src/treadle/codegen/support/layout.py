@@ -19,7 +19,9 @@ class Shelf(enum.IntEnum):
 
     #: Counts the blocks that became spares, so that a new one displaces the oldest.
     TURN = 0
-    FIRST_SPARE = 1
+    #: What that was at the last `abi.TRIM_SPARES`.
+    TRIMMED_TURN = 1
+    FIRST_SPARE = 2
     WORDS = FIRST_SPARE + SPARES
 
 
@@ -51,6 +53,9 @@ class Call(enum.IntEnum):
     #: These two are laid out like a `Block`'s links, and close the ring of this run's blocks.
     NEXT_BLOCK = enum.auto()
     PREVIOUS_BLOCK = enum.auto()
+    #: The most bytes asked for since the last `abi.TRIM`: of the arena, and of that or a block.
+    ARENA_NEEDED = enum.auto()
+    LARGEST = enum.auto()
     WORDS = enum.auto()
 
 

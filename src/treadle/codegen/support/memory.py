@@ -2,6 +2,7 @@
 
 A page fault costs more than the arithmetic that fills the page. So the arena lasts from run to
 run, large regions get huge pages, and blocks of many pages are kept when they are freed.
+The caller says when to give back what has gone unused.
 """
 
 from __future__ import annotations
@@ -46,6 +47,8 @@ def _map(b: WordBuilder, size: Index) -> None:
 def reserve(b: WordBuilder, context: Index, size: Index) -> None:
     _refuse_absurd(b, size)
     size = b.word(ix.round_up(ix.maximum(size, 1), _GRAIN))
+    _note(b, context, Call.ARENA_NEEDED, size)
+    _note(b, context, Call.LARGEST, size)
     held = b.get(context, Call.ARENA_BYTES)
     with b.if_(lt(held, size)):
         linux.unmap(b, b.get(context, Call.ARENA), held)
@@ -63,6 +66,7 @@ def allocate(b: WordBuilder, context: Index, size: Index) -> None:
     exact, rounded = (ex.as_expr(ix.round_up(size + HEADER, unit)) for unit in (HEADER, _GRAIN))
     size = b.word(ex.select(lt(size, _GRAIN), exact, rounded))
     with b.if_(lt(_GRAIN, size)):
+        _note(b, context, Call.LARGEST, size)
         b.assign(found, _take_spare(b, b.get(context, Call.RUNTIME), size))
     with b.if_(eq(found, 0)):
         with b.if_(lt(size, _HUGE_PAGE)):
@@ -127,10 +131,46 @@ def copy(b: WordBuilder, destination: Index, source: Index, size: Index) -> None
     b.call("memmove", destination, source, size)
 
 
+@routine(abi.TRIM)
+def _trim(b: WordBuilder, context: Index) -> None:
+    held = b.get(context, Call.ARENA_BYTES)
+    with b.if_(lt(2 * b.get(context, Call.ARENA_NEEDED), held)):
+        linux.unmap(b, b.get(context, Call.ARENA), held)
+        b.set(context, Call.ARENA, 0)
+        b.set(context, Call.ARENA_BYTES, 0)
+    b.set(context, Call.ARENA_NEEDED, 0)
+    b.set(context, Call.LARGEST, 0)
+
+
+@routine(abi.TRIM_SPARES)
+def _trim_spares(b: WordBuilder, runtime: Index) -> None:
+    for shelf in _shelves(runtime):
+        turn = b.atomic("load", shelf, Shelf.TURN)
+        with b.if_(eq(b.atomic("exchange", shelf, Shelf.TRIMMED_TURN, turn), turn)):
+            _clear(b, shelf)
+
+
+@routine(abi.LARGEST)
+def _largest(b: WordBuilder, context: Index) -> None:
+    b.return_(context + Call.LARGEST * WORD)
+
+
 def free_spares(b: WordBuilder, runtime: Index) -> None:
-    for field in (Runtime.HEAP_SHELF, Runtime.MAPPED_SHELF):
-        with b.loop("slot", int(Shelf.WORDS), int(Shelf.FIRST_SPARE)) as slot:
-            _keep(b, runtime + field * WORD, slot, 0)
+    for shelf in _shelves(runtime):
+        _clear(b, shelf)
+
+
+def _shelves(runtime: Index) -> list[Index]:
+    return [runtime + field * WORD for field in (Runtime.HEAP_SHELF, Runtime.MAPPED_SHELF)]
+
+
+def _clear(b: WordBuilder, shelf: Index) -> None:
+    with b.loop("slot", int(Shelf.WORDS), int(Shelf.FIRST_SPARE)) as slot:
+        _keep(b, shelf, slot, 0)
+
+
+def _note(b: WordBuilder, context: Index, field: Call, size: Index) -> None:
+    b.set(context, field, ex.apply("max", b.get(context, field), size))
 
 
 def ring_of(context: Index) -> Index:
@@ -166,4 +206,16 @@ def _refuse_absurd(b: WordBuilder, size: Index) -> None:
     b.return_if(ex.apply("or", lt(size, 0), lt(_TOO_LARGE, size)))
 
 
-ROUTINES = (_map, reserve, allocate, _take_spare, _discard, free, release, copy)
+ROUTINES = (
+    _map,
+    reserve,
+    allocate,
+    _take_spare,
+    _discard,
+    free,
+    release,
+    copy,
+    _trim,
+    _trim_spares,
+    _largest,
+)

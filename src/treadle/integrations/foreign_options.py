@@ -1,0 +1,114 @@
+"""Reads ONNX Runtime's own `SessionOptions` object.
+
+It has no way to ask for the initializers and the dimensions that were added to it. So it is applied
+to a model with the same names and no operators, whose inputs and outputs then show them.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from treadle.errors import InputError
+from treadle.integrations.session_options import (
+    NO_CPU_FALLBACK,
+    UNSUPPORTED_ENTRIES,
+    SessionOptions,
+)
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+#: The settings with which that model would write files, which are off meanwhile.
+_QUIET = {"optimized_model_filepath": "", "enable_profiling": False, "log_severity_level": 4}
+_reading = threading.Lock()
+
+
+def adopt(given: object, proto: Callable[[], ModelProto] | None) -> SessionOptions:
+    """`proto` gives the model that the options are for, unless that is compiled already."""
+    if given is None or isinstance(given, SessionOptions):
+        return given or SessionOptions()
+    theirs = sys.modules.get("onnxruntime")
+    if not theirs or not isinstance(given, theirs.SessionOptions):
+        raise InputError(
+            f"sess_options is a {type(given).__name__}. "
+            "Give a SessionOptions, and give providers by keyword."
+        )
+    with _reading:
+        options = _plain_settings(given)
+        if proto:
+            _read_overrides(theirs, given, proto(), options)
+    return options
+
+
+def _plain_settings(given: Any) -> SessionOptions:
+    options = SessionOptions()
+    for each in dataclasses.fields(options):
+        if each.init and hasattr(given, each.name):
+            value = getattr(given, each.name)
+            setattr(options, each.name, type(each.default)(getattr(value, "value", value)))  # type: ignore[call-arg]
+    for key in (*UNSUPPORTED_ENTRIES, NO_CPU_FALLBACK):
+        with suppress(RuntimeError):  # It is not set.
+            options.add_session_config_entry(key, given.get_session_config_entry(key))
+    return options
+
+
+def _read_overrides(theirs: Any, given: Any, model: ModelProto, options: SessionOptions) -> None:
+    probe = _probe_for(model).SerializeToString()
+    before = {name: getattr(given, name) for name in _QUIET}
+    try:
+        for name, value in _QUIET.items():
+            setattr(given, name, value)
+        session = theirs.InferenceSession(probe, given, ["CPUExecutionProvider"], enable_fallback=0)
+        sizes = {each.name: each.shape[0] for each in session.get_inputs()}
+        feed = {name: np.empty((n if type(n) is int else 0, 0), "f4") for name, n in sizes.items()}
+        values = zip(session.get_outputs(), session.run(None, feed), strict=True)
+        options._initializers = {each.name: value for each, value in values if value.size}
+    except Exception as error:  # Its errors have no base of their own.
+        raise InputError(
+            f"cannot read ONNX Runtime's SessionOptions: {error}",
+            "They may have external initializers or custom operators, which Treadle does not "
+            "take. Give a treadle.SessionOptions.",
+        ) from error
+    finally:
+        for name, value in before.items():
+            setattr(given, name, value)
+    for name, size in sizes.items():
+        kind, _, key = name.partition("\n")
+        if type(size) is int and kind == "name":
+            options.add_free_dimension_override_by_name(key, size)
+        elif type(size) is int:
+            options.add_free_dimension_override_by_denotation(key, size)
+
+
+def _probe_for(model: ModelProto) -> ModelProto:
+    """Each open dimension has an input. Each initializer is empty, and is an output."""
+    from onnx import TensorProto, helper
+
+    axes = [axis for each in model.graph.input for axis in each.type.tensor_type.shape.dim]
+    inputs = [
+        helper.make_tensor_value_info(f"name\n{name}", TensorProto.FLOAT, [name, 0])
+        for name in sorted({axis.dim_param for axis in axes} - {""})
+    ]
+    inputs += [
+        helper.make_tensor_value_info(
+            f"meaning\n{key}", TensorProto.FLOAT, [None, 0], "", [key, ""]
+        )
+        for key in sorted({axis.denotation for axis in axes} - {""})
+    ]
+    # A model needs an output. Its Python interface cannot give a tensor of the later types.
+    types = {"\n": int(TensorProto.FLOAT)} | {
+        each.name: each.data_type
+        for each in model.graph.initializer
+        if each.data_type <= TensorProto.UINT64
+    }
+    outputs = [helper.make_tensor_value_info(name, kind, None) for name, kind in types.items()]
+    empties = [TensorProto(name=name, data_type=kind, dims=[0]) for name, kind in types.items()]
+    graph = helper.make_graph([], "probe", inputs, outputs, empties)
+    return helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 13)])
