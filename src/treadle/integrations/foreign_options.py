@@ -51,8 +51,8 @@ def _plain_settings(given: Any) -> SessionOptions:
     options = SessionOptions()
     for each in dataclasses.fields(options):
         if each.init and hasattr(given, each.name):
-            value = getattr(given, each.name)
-            setattr(options, each.name, type(each.default)(getattr(value, "value", value)))  # type: ignore[call-arg]
+            kind, value = type(getattr(options, each.name)), getattr(given, each.name)
+            setattr(options, each.name, kind(getattr(value, "value", value)))
     for key in (*UNSUPPORTED_ENTRIES, NO_CPU_FALLBACK):
         with suppress(RuntimeError):  # It is not set.
             options.add_session_config_entry(key, given.get_session_config_entry(key))

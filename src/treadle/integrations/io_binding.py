@@ -58,40 +58,50 @@ class OrtValue:
         return OrtValue(from_dlpack(data, "the tensor"))
 
     def numpy(self) -> Array:
+        """The same memory on the host, and a copy from a GPU."""
         return np.asarray(self._array)
 
     def shape(self) -> list[int]:
+        """The size of each axis."""
         return list(self._array.shape)
 
     def element_type(self) -> int:
+        """ONNX's number for it."""
         from onnx import helper
 
         return int(helper.np_dtype_to_tensor_dtype(self._array.dtype))
 
     def data_type(self) -> str:
+        """As in "tensor(float)"."""
         return type_name(self.element_type())
 
     def device_name(self) -> str:
+        """Either "cpu" or "cuda"."""
         return "cuda" if isinstance(self._array, DeviceArray) else _CPU
 
     def data_ptr(self) -> int:
+        """The address of the first element, on its device."""
         array = self._array
         return array.address if isinstance(array, DeviceArray) else array.ctypes.data
 
     def is_tensor(self) -> bool:
+        """Always: a value is a dense tensor."""
         return True
 
     has_value = is_tensor
 
     def is_sparse_tensor(self) -> bool:
+        """Never: a value is a dense tensor."""
         return False
 
     is_tensor_sequence = is_sparse_tensor
 
     def tensor_size_in_bytes(self) -> int:
+        """The memory that the elements take."""
         return self._array.nbytes
 
     def update_inplace(self, data: Array | OrtValue) -> None:
+        """Copies in a tensor of the same type and shape."""
         own, array = self._array, data.numpy() if isinstance(data, OrtValue) else data
         if (array.dtype, array.shape) != (own.dtype, own.shape):
             raise InputError(
@@ -125,9 +135,11 @@ class IOBinding:
         self._results: list[OrtValue] = []
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Array) -> None:
+        """Each run reads the array as it is then."""
         self._inputs[name] = arr_on_cpu
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
+        """Each run reads the value as it is then."""
         self._inputs[name] = ortvalue._array
 
     def bind_input(
@@ -143,6 +155,7 @@ class IOBinding:
         self._inputs[name] = _at(buffer_ptr, element_type, shape, device_type, device_id)
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
+        """Each run writes into the value."""
         self._outputs[self._checked(name)] = ortvalue
 
     def bind_output(
@@ -168,12 +181,15 @@ class IOBinding:
         return list(self._results)
 
     def copy_outputs_to_cpu(self) -> list[Array]:
+        """Copies of `get_outputs`, on the host."""
         return [np.array(each._array) for each in self._results]
 
     def clear_binding_inputs(self) -> None:
+        """Forgets every input."""
         self._inputs.clear()
 
     def clear_binding_outputs(self) -> None:
+        """Forgets every output, and the last run's results."""
         self._outputs, self._results = {}, []
 
     def synchronize_inputs(self) -> None:

@@ -120,6 +120,7 @@ class InferenceSession:
     def run_with_iobinding(
         self, iobinding: IOBinding, run_options: RunOptions | None = None
     ) -> None:
+        """As `run`, with the binding's inputs and outputs."""
         if iobinding._module is not self.module:
             raise InputError("the binding is another session's. Use this one's io_binding().")
         if run_options is None and self._trace is None:
@@ -176,6 +177,7 @@ class InferenceSession:
         self._falls_back = False
 
     def enable_fallback(self) -> None:
+        """Undoes `disable_fallback`."""
         self._falls_back = True
 
     def get_session_options(self) -> SessionOptions:
@@ -188,6 +190,7 @@ class InferenceSession:
         return (self._write_trace() if self._write_trace else None) or ""
 
     def get_profiling_start_time_ns(self) -> int:
+        """Since the epoch, or 0 without profiling."""
         return self._trace_start
 
     def _choose(

@@ -95,6 +95,7 @@ class SessionOptions:
         self._initializers[name] = ort_value.numpy()
 
     def add_session_config_entry(self, key: str, value: str) -> None:
+        """Most tune ONNX Runtime's internals. One that changes a result is refused."""
         if UNSUPPORTED_ENTRIES.get(key, value) != value:
             raise InputError(
                 f"the session entry {key!r} is {value!r}, which changes what a session reads, "
@@ -103,18 +104,22 @@ class SessionOptions:
         self._entries[key] = value
 
     def get_session_config_entry(self, key: str) -> str:
+        """Raises a `RuntimeError` if it was not added."""
         return _entry(self._entries, key)
 
     def has_providers(self) -> bool:
+        """Never: providers are given to the session."""
         return False
 
     def register_custom_ops_library(self, path: str) -> NoReturn:
+        """Refused: there are no custom operators."""
         raise InputError(
             f"cannot register {path}: Treadle has no custom operators. "
             "Run the model that needs them with ONNX Runtime."
         )
 
     def add_external_initializers(self, names: Sequence[str], *values: object) -> NoReturn:
+        """Refused: external data come from files."""
         raise InputError(
             "Treadle reads external data only from files. Put them beside the model and give its "
             "path, or load them into it with onnx.load."
@@ -144,16 +149,18 @@ class RunOptions:
         self._stop.set(bool(value))
 
     def add_run_config_entry(self, key: str, value: str) -> None:
+        """These tune ONNX Runtime's internals, and have no effect."""
         self._entries[key] = value
 
     def get_run_config_entry(self, key: str) -> str:
+        """Raises a `RuntimeError` if it was not added."""
         return _entry(self._entries, key)
 
 
 def stop_of(options: Any) -> Stop | None:
     """ONNX Runtime's own object cannot tell of a change, so it is read only before the run."""
     if options is None or isinstance(options, RunOptions):
-        return options and options._stop
+        return options._stop if options else None
     if not isinstance(terminate := getattr(options, "terminate", None), bool):
         raise InputError(f"run_options is a {type(options).__name__}. Give a RunOptions, or None.")
     stop = Stop()
