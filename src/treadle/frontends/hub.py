@@ -1,48 +1,94 @@
-"""Models on the Hugging Face Hub, named as `hf://ORG/REPO/FILE`."""
+"""Models on the Hugging Face Hub, named as `hf://[TYPE/]ORG/REPO[@REVISION]/FILE`."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
+from urllib.parse import quote, unquote
 
 from treadle.errors import ModelError
 
 PREFIX = "hf://"
 
+_TYPE = "(?:(?P<type>model|dataset|space|kernel|bucket)s/)?+"
+_NAME = "(?P<name>[^/@]+/[^/@]+)"
+#: Only the Hub's own references have slashes that are not escaped.
+_REVISION = r"(?P<revision>refs/pr/\d+|refs/convert/[\w.-]+|[^/]+)"
+_URI = re.compile(rf"{PREFIX}{_TYPE}{_NAME}(?:@{_REVISION})?(?:/(?P<path>.*))?")
+_URL = re.compile(
+    rf"https://(?:huggingface|hf)\.co/{_TYPE}{_NAME}/(?:blob|raw|resolve)/{_REVISION}/"
+    r"(?P<path>[^?#]+)(?:[?#].*)?"
+)
 
-def locate(address: str) -> tuple[str, str]:
-    """The repository, and the file's path in it."""
-    parts = address.removeprefix(PREFIX).split("/")
-    if len(parts) < 3 or any(part in ("", ".", "..") for part in parts):
+
+@dataclass(frozen=True)
+class Location:
+    #: As the user wrote it.
+    address: str
+    type: str
+    repository: str
+    revision: str | None
+    #: Empty for the whole repository.
+    path: str
+
+    @property
+    def _keywords(self) -> dict[str, str | None]:
+        return {"repo_type": self.type, "revision": self.revision}
+
+    def download(self, path: str) -> Path:
+        """Into the Hub's cache, unless it is there."""
+        return _request(
+            self, path, lambda hub: hub.hf_hub_download(self.repository, path, **self._keywords)
+        )
+
+    def download_folder(self, patterns: Sequence[str]) -> Path:
+        """Those of the repository's files that match, all from one revision."""
+        keywords = {**self._keywords, "allow_patterns": list(patterns)}
+        return _request(
+            self, "the model", lambda hub: hub.snapshot_download(self.repository, **keywords)
+        )
+
+    def is_downloaded(self, path: str) -> bool:
+        with suppress(ImportError, ValueError):
+            from huggingface_hub import try_to_load_from_cache
+
+            found = try_to_load_from_cache(
+                self.repository, path, revision=self.revision, repo_type=self.type
+            )
+            return isinstance(found, str)
+        return False
+
+
+def parse(address: str) -> Location | None:
+    """One of the Hub's URIs, or the web address of one of its files."""
+    if not (found := _URI.fullmatch(address) or _URL.fullmatch(address)):
+        return None
+    path = (found["path"] or "").removesuffix("/")
+    path = unquote(path) if found.re is _URL else path
+    if not {"", ".", ".."}.isdisjoint(f"{found['name']}/{path}".removesuffix("/").split("/")):
+        return None
+    revision = found["revision"] and unquote(found["revision"])
+    return Location(address, found["type"] or "model", found["name"], revision, path)
+
+
+def locate(address: str) -> Location:
+    """Of one file."""
+    if not (location := parse(address)) or not location.path:
         raise _bad_address(address)
-    return "/".join(parts[:2]), "/".join(parts[2:])
+    return location
 
 
-def download(address: str, repository: str, path: str) -> Path:
-    """Into the Hub's cache, unless it is there."""
-    return _request(address, repository, path, lambda hub: hub.hf_hub_download(repository, path))
-
-
-def download_folder(address: str, repository: str, patterns: Sequence[str]) -> Path:
-    """Those of a repository's files that match, all from one revision."""
-
-    def ask(hub: ModuleType) -> str:
-        return str(hub.snapshot_download(repository, allow_patterns=list(patterns)))
-
-    return _request(address, repository, "the model", ask)
-
-
-def is_downloaded(repository: str, path: str) -> bool:
-    with suppress(ImportError, ValueError):
-        from huggingface_hub import try_to_load_from_cache
-
-        return isinstance(try_to_load_from_cache(repository, path), str)
-    return False
-
-
-def _request(address: str, repository: str, what: str, ask: Callable[[ModuleType], str]) -> Path:
+def _request(location: Location, what: str, ask: Callable[[ModuleType], str]) -> Path:
+    address = location.address
+    if location.type == "bucket":
+        raise ModelError(
+            f"cannot fetch {address}: a bucket has no revisions, so its files are not cached",
+            "Copy the file with `hf buckets cp`, and give its path.",
+        )
     try:
         import huggingface_hub
         from huggingface_hub import errors
@@ -57,16 +103,18 @@ def _request(address: str, repository: str, what: str, ask: Callable[[ModuleType
     except errors.HFValidationError as error:
         raise _bad_address(address) from error
     except Exception as error:  # the client lets its HTTP library's errors through
-        cause, remedy = _explain(error, repository, what)
+        cause, remedy = _explain(error, location, what)
         raise ModelError(f"cannot fetch {address}: {cause}", remedy) from error
 
 
-def _explain(error: Exception, repository: str, path: str) -> tuple[str, str]:
+def _explain(error: Exception, location: Location, path: str) -> tuple[str, str]:
     from huggingface_hub import errors
 
+    repository, kind = location.repository, "" if location.type == "model" else f"{location.type}s/"
+    page, revision = f"https://huggingface.co/{kind}{repository}/tree", location.revision or "main"
     match error:
         case errors.LocalEntryNotFoundError() if isinstance(error.__cause__, errors.HfHubHTTPError):
-            return _explain(error.__cause__, repository, path)
+            return _explain(error.__cause__, location, path)
         case errors.LocalEntryNotFoundError() | ConnectionError():
             return (
                 f"the Hub cannot be reached, and {path} has not been downloaded before",
@@ -75,7 +123,12 @@ def _explain(error: Exception, repository: str, path: str) -> tuple[str, str]:
         case errors.EntryNotFoundError():
             return (
                 f"the repository {repository} has no file {path}",
-                f"Its files are listed at https://huggingface.co/{repository}/tree/main",
+                f"Its files are listed at {page}/{quote(revision, safe='')}",
+            )
+        case errors.RevisionNotFoundError():
+            return (
+                f"the repository {repository} has no revision {revision}",
+                f"Name a branch, a tag or a commit from {page}/main",
             )
         case errors.HfHubHTTPError() if error.response.status_code in (401, 403, 404):
             return (

@@ -78,7 +78,7 @@ def open_onnx(model: OnnxLike) -> OnnxFile | _ZooSource:
     """Opens a path, `hf://ORG/REPO/FILE`, `zoo:NAME`, a `ModelProto` or its serialized bytes."""
     if isinstance(model, str) and model.startswith(zoo.PREFIX):
         return _ZooSource(model, zoo.find(model.removeprefix(zoo.PREFIX)))
-    if isinstance(model, str) and model.startswith(hub.PREFIX):
+    if isinstance(model, str) and (model.startswith(hub.PREFIX) or hub.parse(model)):
         return _fetch(model)
     if isinstance(model, str) and model.startswith(("http://", "https://")):
         raise ModelError(
@@ -102,10 +102,10 @@ def open_onnx(model: OnnxLike) -> OnnxFile | _ZooSource:
 
 def _fetch(address: str) -> OnnxFile:
     """With its external data."""
-    repository, path = hub.locate(address)
-    file = OnnxFile.open(hub.download(address, repository, path), name=address)
+    remote = hub.locate(address)
+    file = OnnxFile.open(remote.download(remote.path), name=address)
     for location in file.external_locations:
-        hub.download(address, repository, posixpath.join(posixpath.dirname(path), location))
+        remote.download(posixpath.join(posixpath.dirname(remote.path), location))
     return file
 
 

@@ -46,7 +46,7 @@ class LanguageSource:
         name = os.fspath(model)
         if isinstance(model, str) and name.startswith(_ZOO):
             return LanguageSource(name, ())
-        if isinstance(model, str) and name.startswith(hub.PREFIX):
+        if isinstance(model, str) and (name.startswith(hub.PREFIX) or hub.parse(name)):
             return LanguageSource(name, _fetch(name))
         if not os.path.exists(name):
             remedy = "For a model on the Hugging Face Hub, write hf://OWNER/NAME."
@@ -122,7 +122,7 @@ class LanguageSource:
 
 def is_language_model(name: str) -> bool:
     """By its name, or for a folder by what it has."""
-    if name.startswith(hub.PREFIX) and name.removesuffix("/").count("/") == 3:
+    if (remote := hub.parse(name)) and not remote.path:
         return True
     is_named = name.lower().endswith(".gguf") or name.startswith(f"{_ZOO}llama-")
     return is_named or os.path.isfile(os.path.join(name, "config.json"))
@@ -136,27 +136,25 @@ def _parts(path: str) -> list[str]:
 
 
 def _fetch(address: str) -> tuple[Path, ...]:
-    parts = address.removeprefix(hub.PREFIX).removesuffix("/").split("/")
-    repository, path = "/".join(parts[:2]), "/".join(parts[2:])
-    is_named = len(parts) == 2 or path.lower().endswith(".gguf")
-    if not is_named or any(part in ("", ".", "..") for part in parts):
+    remote = hub.parse(address)
+    if not remote or (remote.path and not remote.path.lower().endswith(".gguf")):
         raise ModelError(
             f"{address} is not the address of a language model on the Hugging Face Hub",
             "Write hf://OWNER/NAME, or hf://OWNER/NAME/FILE.gguf.",
         )
     needed("huggingface_hub")
-    if path:
-        return tuple(hub.download(address, repository, each) for each in _parts(path))
-    if not hub.is_downloaded(repository, "tokenizer.json"):
+    if remote.path:
+        return tuple(map(remote.download, _parts(remote.path)))
+    if not remote.is_downloaded("tokenizer.json"):
         from treadle.frontends.language.folder import check_family
 
         # Before gigabytes are fetched.
         with LanguageSource(address, ()).reading():
-            check_family(hub.download_folder(address, repository, ["config.json"]))
-    folder = hub.download_folder(address, repository, _FOLDER_FILES)
+            check_family(remote.download_folder(["config.json"]))
+    folder = remote.download_folder(_FOLDER_FILES)
     if not any(folder.glob("*.safetensors")):
         raise ModelError(
             f"cannot read {address}: it has no model.safetensors",
-            f"If it has GGUF files, name one, as in {hub.PREFIX}{repository}/FILE.gguf.",
+            f"If it has GGUF files, name one, as in {address.removesuffix('/')}/FILE.gguf.",
         )
     return (folder,)
