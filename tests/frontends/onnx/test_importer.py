@@ -122,7 +122,10 @@ def test_unsupported_operators_are_listed_at_once():
         ("s = SequenceConstruct(x) y = Neg(s)", "'s' is a sequence"),
         ("y = com.microsoft.QuickGelu<beta=1.0>(x)", "no attribute 'beta'"),
         ("y = com.microsoft.Attention(image, x)", "'num_heads' is required"),
-        ("y = com.microsoft.Attention<num_heads=1, do_rotary=1>(image, x)", "do_rotary is 1"),
+        (
+            "y = com.microsoft.Attention<num_heads=1, do_rotary=1>(x, t) t = Transpose(x)",
+            "do_rotary is 1",
+        ),
         ("y = Conv<group=2>(image, image)", "1 filters do not divide into 2 groups"),
         ("y = BatchNormalization<training_mode=1>(x, x, x, x, x)", "training mode"),
         ('y = Pad<mode="mirror">(x, i)', "mode is 'mirror', but must be one of"),
@@ -150,6 +153,11 @@ def test_an_invalid_node_is_named(nodes, message):
 def test_an_invalid_model(graph, opset, message):
     with pytest.raises(ModelError, match=message):
         import_model(parse(graph, opset))
+
+
+def test_a_file_that_was_saved_for_one_processor_is_recognised():
+    with pytest.raises(ModelError, match="no further than ORT_ENABLE_EXTENDED"):
+        import_model(parse("(float[1] x) => (y) { y = com.microsoft.nchwc.ReorderInput(x) }"))
 
 
 def test_a_version_that_has_not_been_checked_is_refused(monkeypatch):

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.frontends.onnx.engines import reference
-from tests.frontends.onnx.texts import compare, compare_node
+from tests.frontends.onnx.engines import onnx_runtime, reference
+from tests.frontends.onnx.texts import compare, compare_node, giving, one_node, parse
 from tests.support.graphs import normal
 from treadle.graph import nodes
 
@@ -77,6 +77,33 @@ def test_embedding():
 def test_attention_with_each_kind_of_mask(mask):
     node = "y = com.microsoft.Attention<num_heads=2, qkv_hidden_sizes=[4, 4, 6]>(a, b, c, d)"
     assert is_fused(compare_node(node, X, normal(8, 14), normal(14), mask, symbolic=[0, 1]))
+
+
+@pytest.mark.parametrize("mask", [np.int32([2, 1, 0, 3, 6, 0, 3, 6]), np.int32([[0], [1]])])
+def test_attention_with_a_mask_that_says_less_than_it_seems_to(mask):
+    node = "y = com.microsoft.Attention<num_heads=2, rotary_embedding_dim=0>(a, b, c, d)"
+    compare_node(node, X, normal(8, 24), normal(24), mask, symbolic=[0, 1])
+
+
+def test_a_mask_of_rank_4_is_cut_to_the_tokens():
+    """ONNX Runtime has it only for GPUs."""
+    node = "y, present = com.microsoft.Attention<num_heads=2>(a, b, c, d, e)"
+    before, mask = [X, normal(8, 24), normal(24)], np.int32(normal(2, 1, 7, 7) > -0.5)
+    cut = [*before, mask[:, 0, 2:5, :5].copy(), past := normal(2, 2, 2, 2, 4)]
+    expected = onnx_runtime(parse(one_node(node, *cut)))(dict(zip("abcde", cut, strict=True)))
+    compare_node(node, *before, mask, past, oracle=giving(expected["y"]))
+
+
+def test_the_statistics_of_a_normalization():
+    outputs = "float[] y, float[] mean, float[] inverse"
+    node = "y, mean, inverse = LayerNormalization<epsilon=0.1>(a, b, b)"
+    compare_node(node, X, ROW, outputs=outputs, opset=12)
+    node = "y, inverse = SimplifiedLayerNormalization(a, b)"
+    compare_node(node, X, ROW, outputs="float[] y, float[] inverse")
+    node = "y, mean, inverse = com.microsoft.SkipLayerNormalization<epsilon=0.1>(a, b, c)"
+    mean, inverse = (X + Y).mean(2, keepdims=True), ((X + Y).var(2, keepdims=True) + 0.1) ** -0.5
+    oracle = giving((X + Y - mean) * inverse * ROW, mean, inverse)
+    compare_node(node, X, Y, ROW, outputs=outputs, oracle=oracle)
 
 
 def test_attention_with_a_past():

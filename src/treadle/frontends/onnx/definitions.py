@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import typing
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import NoneType
 from typing import Any, TypeAlias
@@ -33,10 +33,20 @@ _MAX_CALL_DEPTH = 32
 #: Functions that each call the next twice make a huge graph from a small file.
 _MAX_NODES = 1 << 22
 _MAX_NODES_NAMED = 3
+_HARDWARE_LAYOUTS = (
+    "com.microsoft.nchwc.",
+    "com.ms.internal.",
+    "com.microsoft.Nhwc",
+    "com.microsoft.EPContext",
+)
 _ATTRIBUTE_TYPES = {
     int: AttributeProto.INT,
     float: AttributeProto.FLOAT,
     str: AttributeProto.STRING,
+    int | None: AttributeProto.INT,
+    float | None: AttributeProto.FLOAT,
+    Sequence[float]: AttributeProto.FLOATS,
+    Sequence[str]: AttributeProto.STRINGS,
 }
 
 
@@ -66,7 +76,7 @@ def opsets_of(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
         raise ModelError(
             f"the model uses opset {opsets['']}, and the installed onnx package knows those up to "
             f"{onnx.defs.onnx_opset_version()}",
-            "Upgrade onnx, or export for an older opset.",
+            "Upgrade it with: pip install --upgrade onnx",
         )
     return opsets
 
@@ -98,7 +108,7 @@ class Definitions:
             raise ModelError(
                 "the model uses operators that are not supported:",
                 *self._listing(),
-                "Export it without them, or define each as a function in the model.",
+                _remedy(self._missing),
             )
 
     def find(self, node: NodeProto, opsets: Opsets) -> Definition | FunctionProto | str:
@@ -141,12 +151,25 @@ class Definitions:
             yield f"{description}: {', '.join(list(names)[:_MAX_NODES_NAMED])}{rest}"
 
 
+def _remedy(missing: Collection[str]) -> str:
+    """Something that the reader can do, who seldom made the file."""
+    if any(name.startswith(_HARDWARE_LAYOUTS) for name in missing):
+        return (
+            "ONNX Runtime saved this file for one processor. Give the file that it was made from, "
+            "or optimize that no further than ORT_ENABLE_EXTENDED."
+        )
+    return (
+        "If the model's publisher has other ONNX files of it, try the one that is neither "
+        "optimized nor quantized. Otherwise run this one with the runtime it was made for."
+    )
+
+
 def _define(domain: str, kind: str, opset: int) -> Definition | str:
     name = f"{domain}.{kind}" if domain else kind
     if "." in kind or (name not in OPERATORS and name not in BY_FUNCTION_BODY):
         return name
     operator = find_operator(name, opset)
-    if operator and not onnx.defs.has(kind, domain):
+    if operator and not onnx.defs.has(kind, opset, domain):
         return _from_signature(operator)
     if (name in OPERATORS and not operator) or not onnx.defs.has(kind, opset, domain):
         return f"{name} in opset {opset}"
@@ -170,7 +193,9 @@ def _from_signature(operator: Operator) -> Definition:
     inputs = [each for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
     is_variadic = any(each.kind is each.VAR_POSITIONAL for each in parameters)
     most = _MAX_NODES if is_variadic else len(inputs)
-    attributes = [p for p in parameters if p.kind is p.KEYWORD_ONLY and p.name != "outputs"]
+    shared = inspect.signature(operator.shares or operator.function, eval_str=True).parameters
+    named = (*parameters, *shared.values())
+    attributes = [p for p in named if p.kind is p.KEYWORD_ONLY and p.name != "outputs"]
     return Definition(
         operator,
         range(sum(each.default is each.empty for each in inputs), most + 1),

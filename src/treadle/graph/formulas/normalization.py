@@ -35,7 +35,7 @@ def batch_normalization(
 ) -> Value:
     """`momentum` concerns only training. Without `spatial`, each element has its parameters."""
     if training_mode:
-        raise ModelError("it is in training mode; export the model for inference")
+        raise ModelError("it is in training mode, and only inference is supported")
     ops.common_dtype([x], FLOATS, "normalization")
     scale, shift, mean, variance = (
         ops.cast(per_channel(x, each) if spatial else each, x.dtype) for each in parameters

@@ -157,5 +157,5 @@ def dropout(
     if training and not (rate and match.uniform(rate) == 0):
         drops = ops.both(training, ops.cast(rate, DType.bool_)) if rate else training
         if constant_int(ops.cast(drops, DType.i64), "whether it drops anything"):
-            raise ModelError("it is in training mode; export the model for inference")
+            raise ModelError("it is in training mode, and only inference is supported")
     return x, ops.full(x.shape, True, DType.bool_)

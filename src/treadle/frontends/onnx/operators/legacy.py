@@ -76,7 +76,7 @@ def batch_normalization_in_test(
 @operator("Dropout", since=1)
 def dropout(x: Value, *, is_test: int = 0, ratio: float = 0.5) -> tuple[Value, Value]:
     if ratio and not is_test:
-        raise ModelError("it is in training mode; export the model for inference")
+        raise ModelError("it is in training mode, and only inference is supported")
     return arithmetic.dropout_by_attribute(x)
 
 

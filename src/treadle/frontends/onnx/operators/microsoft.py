@@ -4,19 +4,25 @@ The onnx package has no schemas for them, so these signatures are their schemas.
 """
 
 from collections.abc import Sequence
+from typing import Any
+
+from onnx import TensorProto
 
 from treadle.errors import ModelError
+from treadle.frontends.onnx.arguments import as_float
 from treadle.frontends.onnx.operators import normalization
 from treadle.frontends.onnx.registry import operator
 from treadle.graph import ops
 from treadle.graph.formulas import activations
 from treadle.graph.formulas.attention import join_heads, scaled, split_heads, with_past
+from treadle.graph.formulas.normalization import affine
 from treadle.graph.nodes import Value
+from treadle.graph.sizes import is_nonzero
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, total
 from treadle.ir.operations import INTEGERS
 
-_EPSILON = 1e-12
+EPSILON = 1e-12
 _MASKED = -10000.0
 
 
@@ -44,40 +50,30 @@ def quick_gelu(x: Value, *, alpha: float = 1.702) -> Value:
     return activations.swish(x, alpha=alpha)
 
 
-@operator("com.microsoft.FusedMatMul", since=1)
-def fused_matmul(
-    a: Value,
-    b: Value,
-    *,
-    alpha: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
-    transBatchA: int = 0,
-    transBatchB: int = 0,
-) -> Value:
-    def arranged(x: Value, batch_follows: int, transposed: int) -> Value:
-        x = ops.move_axis(x, 0, -2) if batch_follows else x
-        return ops.swap_axes(x, -1, -2) if transposed and len(x.shape) > 1 else x
-
-    y = ops.matmul(arranged(a, transBatchA, transA), arranged(b, transBatchB, transB))
-    return ops.mul(y, alpha)
-
-
 @operator("SimplifiedLayerNormalization", since=1)
 def simplified_layer_normalization(
     x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
-) -> Value:
+) -> Sequence[Value]:
     """ONNX Runtime puts this one in the standard domain."""
-    return normalization.rms_normalization(
-        x, scale, axis=axis, epsilon=epsilon, stash_type=stash_type
-    )
+    y = normalization.rms_normalization(x, scale, axis=axis, epsilon=epsilon, stash_type=stash_type)
+    return y, normalization.statistics(x, axis, epsilon, stash_type, centered=False)[1]
 
 
 def _normalized(x: Value, scale: Value, shift: Value | None, epsilon: float) -> Value:
     return normalization.layer_normalization(x, scale, shift, epsilon=epsilon, outputs=1)[0]
 
 
-@operator("com.microsoft.SkipLayerNormalization", since=1, in_f32=True)
+def _skip(inputs: Sequence[Value | None], epsilon: float, centered: bool) -> Sequence[Value]:
+    """The result, the mean, the inverse of the deviation, and the sum that was normalized."""
+    x, skip, scale, shift, bias = (each and as_float(each) for each in inputs)
+    assert x and scale and inputs[0]
+    x = _plus(_plus(x, bias), skip)
+    y = affine(ops.normalize(x, -1, epsilon, centered=centered), scale, shift)
+    statistics = normalization.statistics(x, -1, epsilon, TensorProto.FLOAT, centered=centered)
+    return ops.cast(y, inputs[0].dtype), *statistics, ops.cast(x, inputs[0].dtype)
+
+
+@operator("com.microsoft.SkipLayerNormalization", since=1)
 def skip_layer_normalization(
     x: Value,
     skip: Value,
@@ -85,19 +81,16 @@ def skip_layer_normalization(
     shift: Value | None = None,
     bias: Value | None = None,
     *,
-    epsilon: float = _EPSILON,
-) -> Sequence[Value | None]:
-    """The two outputs in the middle are statistics for training."""
-    x = _plus(_plus(x, bias), skip)
-    return _normalized(x, scale, shift, epsilon), None, None, x
+    epsilon: float = EPSILON,
+) -> Sequence[Value]:
+    return _skip([x, skip, scale, shift, bias], epsilon, centered=True)
 
 
-@operator("com.microsoft.SkipSimplifiedLayerNormalization", since=1, in_f32=True)
+@operator("com.microsoft.SkipSimplifiedLayerNormalization", since=1)
 def skip_simplified_layer_normalization(
-    x: Value, skip: Value, scale: Value, bias: Value | None = None, *, epsilon: float = _EPSILON
-) -> Sequence[Value | None]:
-    x = _plus(_plus(x, bias), skip)
-    return normalization.rms_normalization(x, scale, epsilon=epsilon), None, None, x
+    x: Value, skip: Value, scale: Value, bias: Value | None = None, *, epsilon: float = EPSILON
+) -> Sequence[Value]:
+    return _skip([x, skip, scale, None, bias], epsilon, centered=False)
 
 
 @operator("com.microsoft.EmbedLayerNormalization", since=1)
@@ -112,7 +105,7 @@ def embed_layer_normalization(
     mask: Value | None = None,
     positions: Value | None = None,
     *,
-    epsilon: float = _EPSILON,
+    epsilon: float = EPSILON,
     mask_index_type: int = 1,
 ) -> Sequence[Value]:
     """`mask_index_type` only tells shape inference whether the second output is wanted."""
@@ -132,19 +125,30 @@ def embed_layer_normalization(
 def _visible(mask: Value, batch: Index, queries: Index, keys: Index) -> Value:
     """Which keys each query may see, from any of the forms that a mask can have."""
     ops.common_dtype([mask], INTEGERS, "a mask")
-    ops.check_rank(mask, "the mask", 1, 3)
+    ops.check_rank(mask, "the mask", 1, 4)
+    if len(mask.shape) == 4:
+        # It has a row and a column for every position that the model could have.
+        for size in mask.shape[2:]:
+            ops.require(
+                keys, "le", size, "the mask ", mask.shape, " is too small for ", keys, " keys"
+            )
+        ops.require(queries, "le", keys, "a mask of rank 4 needs a key for each query")
+        mask = ops.slice_axis(ops.slice_axis(mask, 2, keys - queries, queries), 3, 0, keys)
     if len(mask.shape) > 1:
         rows = ops.unsqueeze(mask, range(1, 5 - len(mask.shape)))
         ops.broadcast_to(rows, (batch, 1, queries, keys))
-        return ops.less(0, rows)
-    # Each sequence's end, and after all of those perhaps each one's start.
+        # One entry for all keys shifts their scores alike, which changes nothing.
+        return ops.less(0, rows) if rows.shape[3] != 1 else ops.scalar(True, DType.bool_)
+    # Each sequence's end. After those may come each one's start, or offsets that add nothing.
     (count,) = mask.shape
-    message = "a mask of rank 1 must have one or two entries for each of ", batch, " sequences"
-    ops.require((count - batch) * (count - 2 * batch), "eq", 0, *message)
+    others = [is_nonzero(count - each) for each in (batch, 2 * batch, 3 * batch + 2)]
+    message = "a mask of rank 1 has ", count, " entries, which does not suit ", batch, " sequences"
+    ops.require(total(others), "le", 2, *message)
     bounds = ops.with_length(ops.cast(mask, DType.i64), 0, 2 * batch, ops.scalar(0))
     ends, starts = (
         ops.reshape(ops.slice_axis(bounds, 0, n * batch, batch), (batch, 1, 1, 1)) for n in (0, 1)
     )
+    starts = ops.mul(starts, 1 - others[1])
     return ops.both(ops.less_equal(starts, ops.iota(keys)), ops.less(ops.iota(keys), ends))
 
 
@@ -175,7 +179,40 @@ def _cut(x: Value, widths: Sequence[Index], what: str) -> list[Value]:
     return [ops.slice_axis(x, axis, total(widths[:n]), width) for n, width in enumerate(widths)]
 
 
-@operator("com.microsoft.Attention", since=1, in_f32=True)
+def self_attention(
+    projected: Value,
+    mask: Value | None,
+    past: Value | None,
+    bias: Value | None,
+    *,
+    num_heads: int,
+    do_rotary: int = 0,
+    mask_filter_value: float = _MASKED,
+    past_present_share_buffer: int = 0,
+    qkv_hidden_sizes: Sequence[int] = (),
+    rotary_embedding_dim: int = 0,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+    outputs: int,
+) -> Sequence[Value]:
+    """`rotary_embedding_dim` means nothing without `do_rotary`."""
+    ops.check_choice("do_rotary", do_rotary, [0])
+    ops.check_choice("past_present_share_buffer", past_present_share_buffer, [0])
+    ops.check_extents("qkv_hidden_sizes", qkv_hidden_sizes)
+    ops.check_rank(projected, "the input", 3, 3)
+    widths: Sequence[Index] = qkv_hidden_sizes or [projected.shape[2] // 3] * 3
+    ops.check_length("qkv_hidden_sizes", widths, 3)
+    q, k, v = (split_heads(x, num_heads) for x in _cut(projected, widths, "the projected input"))
+    if past:
+        ops.check_rank(past, "the past", 5, 5)
+        past = ops.with_shape(past, (2, *past.shape[1:]), "the past")
+        k, v = with_past(k, v, ops.pick(past, 0, 0), ops.pick(past, 0, 1))
+    seen = past.shape[3] if past else 0
+    y = _attend((q, k, v), seen, mask, bias, mask_filter_value, scale, unidirectional)
+    return [y] if outputs == 1 else [y, ops.stack([k, v], 0)]
+
+
+@operator("com.microsoft.Attention", since=1, in_f32=True, shares=self_attention)
 def attention(
     x: Value,
     weights: Value,
@@ -183,32 +220,10 @@ def attention(
     mask: Value | None = None,
     past: Value | None = None,
     attention_bias: Value | None = None,
-    *,
-    num_heads: int,
-    do_rotary: int = 0,
-    mask_filter_value: float = _MASKED,
-    past_present_share_buffer: int = 0,
-    qkv_hidden_sizes: Sequence[int] = (),
-    scale: float = 0.0,
-    unidirectional: int = 0,
-    outputs: int,
+    **shared: Any,
 ) -> Sequence[Value]:
-    ops.check_choice("do_rotary", do_rotary, [0])
-    ops.check_choice("past_present_share_buffer", past_present_share_buffer, [0])
-    ops.check_extents("qkv_hidden_sizes", qkv_hidden_sizes)
-    ops.check_rank(x, "the input", 3, 3)
     ops.check_rank(weights, "the tensor of weights", 2, 2)
-    widths: Sequence[Index] = qkv_hidden_sizes or [weights.shape[1] // 3] * 3
-    ops.check_length("qkv_hidden_sizes", widths, 3)
-    projected = _cut(_plus(ops.matmul(x, weights), bias), widths, "the projected input")
-    q, k, v = (split_heads(each, num_heads) for each in projected)
-    if past:
-        ops.check_rank(past, "the past", 5, 5)
-        past = ops.with_shape(past, (2, *past.shape[1:]), "the past")
-        k, v = with_past(k, v, ops.pick(past, 0, 0), ops.pick(past, 0, 1))
-    seen = past.shape[3] if past else 0
-    y = _attend((q, k, v), seen, mask, attention_bias, mask_filter_value, scale, unidirectional)
-    return [y] if outputs == 1 else [y, ops.stack([k, v], 0)]
+    return self_attention(_plus(ops.matmul(x, weights), bias), mask, past, attention_bias, **shared)
 
 
 def _unpacked(x: Value, count: int) -> list[Value]:

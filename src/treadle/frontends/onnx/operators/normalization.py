@@ -47,7 +47,7 @@ def _stashed(x: Value, stash_type: int) -> Value:
     return ops.cast(x, DType.f64 if DType.f64 in (x.dtype, element_type(stash_type)) else DType.f32)
 
 
-@operator("LayerNormalization", since=17)
+@operator("LayerNormalization", since=1)
 def layer_normalization(
     x: Value,
     scale: Value,
@@ -58,17 +58,19 @@ def layer_normalization(
     stash_type: int = 1,
     outputs: int,
 ) -> Sequence[Value]:
+    """ONNX Runtime has it in every opset, and the standard from 17."""
     wide = _stashed(x, stash_type)
     y = affine(ops.cast(ops.normalize(wide, axis, epsilon, centered=True), x.dtype), scale, shift)
-    if outputs == 1:
-        return [y]
-    axes = range(axis % len(x.shape), len(x.shape))
+    return [y] if outputs == 1 else [y, *statistics(x, axis, epsilon, stash_type, centered=True)]
+
+
+def statistics(x: Value, axis: int, epsilon: float, stash_type: int, centered: bool) -> list[Value]:
+    """The mean that a normalization subtracts, and the factor that it then applies."""
+    wide, axes = _stashed(x, stash_type), range(axis % len(x.shape), len(x.shape))
     mean = ops.mean(wide, axes)
+    mean = mean if centered else ops.full(mean.shape, 0, mean.dtype)
     deviation = ops.sqrt(ops.add(ops.mean(ops.square(ops.sub(wide, mean)), axes), epsilon))
-    return [
-        y,
-        *(ops.cast(each, element_type(stash_type)) for each in (mean, ops.div(1, deviation))),
-    ]
+    return [ops.cast(each, element_type(stash_type)) for each in (mean, ops.div(1, deviation))]
 
 
 @operator("RMSNormalization", since=23)

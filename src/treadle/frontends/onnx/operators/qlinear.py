@@ -6,14 +6,20 @@ schemas for them, so these signatures are their schemas.
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 from treadle.errors import ModelError
 from treadle.frontends.onnx.operators import normalization, windows
-from treadle.frontends.onnx.operators.quantized import dequantize, integer_matmul, quantize
+from treadle.frontends.onnx.operators.quantized import (
+    dequantize,
+    integer_matmul,
+    quantize,
+    quantized_conv,
+)
 from treadle.frontends.onnx.registry import operator
 from treadle.graph import ops
 from treadle.graph.formulas.activations import leaky_relu
-from treadle.graph.formulas.windows import average_pool
+from treadle.graph.formulas.windows import average_pool, conv
 from treadle.graph.nodes import Value
 from treadle.ir.dtypes import DType
 from treadle.ir.index import product
@@ -115,12 +121,12 @@ def concat(scale: Value, zero: Value, *triples: Value, axis: int) -> Value:
     return ops.concat([_like(each[0], _real(*each), scale, zero) for each in pieces], axis)
 
 
-def _pooled(pool: Callable[[Value], Value], x: Value, channels_last: int) -> Value:
+def _by_planes(apply: Callable[[Value], Value], x: Value, channels_last: int) -> Value:
     ops.check_rank(x, "the input", 3)
     if not channels_last:
-        return pool(x)
+        return apply(x)
     last = len(x.shape) - 1
-    planes = pool(ops.transpose(x, (0, last, *range(1, last))))
+    planes = apply(ops.transpose(x, (0, last, *range(1, last))))
     return ops.transpose(planes, (0, *range(2, last + 1), 1))
 
 
@@ -128,7 +134,7 @@ def _pooled(pool: Callable[[Value], Value], x: Value, channels_last: int) -> Val
 def global_average_pool(
     x: Value, x_scale: Value, x_zero: Value, scale: Value, zero: Value, *, channels_last: int = 0
 ) -> Value:
-    real = _pooled(windows.global_average_pool, _real(x, x_scale, x_zero), channels_last)
+    real = _by_planes(windows.global_average_pool, _real(x, x_scale, x_zero), channels_last)
     return _like(x, real, scale, zero)
 
 
@@ -157,7 +163,26 @@ def quantized_average_pool(
         pads=pads,
         strides=strides,
     )
-    return _like(x, _pooled(pool, _real(x, x_scale, x_zero), channels_last), scale, zero)
+    return _like(x, _by_planes(pool, _real(x, x_scale, x_zero), channels_last), scale, zero)
+
+
+@operator("com.microsoft.QLinearConv", since=1, shares=conv)
+def conv_in_either_layout(
+    x: Value,
+    x_scale: Value,
+    x_zero: Value,
+    w: Value,
+    w_scale: Value,
+    w_zero: Value,
+    scale: Value,
+    zero: Value,
+    bias: Value | None = None,
+    *,
+    channels_last: int = 0,
+    **shared: Any,
+) -> Value:
+    rest = x_scale, x_zero, w, w_scale, w_zero, scale, zero, bias
+    return _by_planes(lambda planes: quantized_conv(planes, *rest, **shared), x, channels_last)
 
 
 @operator("com.microsoft.QGemm", since=1)

@@ -44,10 +44,15 @@ class _Direction:
     #: [gates * hidden]
     recurrence_bias: Value
     activations: Sequence[Activation]
+    #: Multiplies by all of `recurrence`.
+    recur: Callable[[Value], Value]
 
 
 #: From a step's projected input and the state, whose first value is the output, to the next state.
 Cell: TypeAlias = Callable[[_Direction, Value, Sequence[Value]], Sequence[Value]]
+#: From some rows, 0 for W or 1 for R, and a direction, to their product by those weights.
+Multiply: TypeAlias = Callable[[Value, int, int], Value]
+LSTM_ACTIVATIONS = "Sigmoid", "Tanh", "Tanh"
 
 
 def _activations(
@@ -67,12 +72,13 @@ def _activations(
     return list(map(activation, names))
 
 
-def _run(
+def run_layer(
     cell: Cell,
     gates: int,
     usual_activations: Sequence[str],
     inputs: tuple[Value, Value, Value, Value | None, Value | None],
     initial: Sequence[Value | None],
+    multiply: Multiply | None = None,
     *,
     activation_alpha: Sequence[float] = (),
     activation_beta: Sequence[float] = (),
@@ -108,12 +114,19 @@ def _run(
     names = (activations or [*usual_activations] * ways)[: 1 if gates * ways == 1 else None]
     ops.check_length("activations", names, each * ways)
     applied = _activations(names, activation_alpha, activation_beta, clip)
+
+    matrices = [[ops.swap_axes(ops.pick(m, 0, way), 0, 1) for way in range(ways)] for m in (w, r)]
+
+    def times(side: int, way: int, rows: Value) -> Value:
+        return multiply(rows, side, way) if multiply else ops.matmul(rows, matrices[side][way])
+
     results = []
     for way in range(ways):
         input_bias, recurrence_bias = _split(ops.pick(bias, 0, way), 2)
-        projected = ops.add(ops.matmul(x, ops.swap_axes(ops.pick(w, 0, way), 0, 1)), input_bias)
-        recurrence = ops.swap_axes(ops.pick(r, 0, way), 0, 1)
-        own = _Direction(way, recurrence, recurrence_bias, applied[way * each :][:each])
+        projected = ops.add(times(0, way, x), input_bias)
+        chosen = applied[way * each :][:each]
+        recur = functools.partial(times, 1, way)
+        own = _Direction(way, matrices[1][way], recurrence_bias, chosen, recur)
         state = [ops.pick(start, layout, way) for start in starts]
         backward = direction == "reverse" or way == 1
         results.append(_unfold(functools.partial(cell, own), projected, state, lengths, backward))
@@ -151,10 +164,10 @@ def _split(x: Value, count: int) -> list[Value]:
 
 
 def _recurred(own: _Direction, hidden: Value) -> Value:
-    return ops.add(ops.matmul(hidden, own.recurrence), own.recurrence_bias)
+    return ops.add(own.recur(hidden), own.recurrence_bias)
 
 
-@operator("RNN", since=1, in_f32=True, shares=_run)
+@operator("RNN", since=1, in_f32=True, shares=run_layer)
 def rnn(
     x: Value,
     w: Value,
@@ -167,10 +180,10 @@ def rnn(
     def cell(own: _Direction, projected: Value, state: Sequence[Value]) -> list[Value]:
         return [own.activations[0](ops.add(_recurred(own, state[0]), projected))]
 
-    return _run(cell, 1, ["Tanh"], (x, w, r, bias, lengths), [hidden], **shared)
+    return run_layer(cell, 1, ["Tanh"], (x, w, r, bias, lengths), [hidden], **shared)
 
 
-@operator("GRU", since=1, in_f32=True, shares=_run)
+@operator("GRU", since=1, in_f32=True, shares=run_layer)
 def gru(
     x: Value,
     w: Value,
@@ -200,10 +213,10 @@ def gru(
         new = squash(ops.add(given[2], recalled))
         return [ops.add(ops.mul(ops.sub(1, update), new), ops.mul(update, old))]
 
-    return _run(cell, 3, ["Sigmoid", "Tanh"], (x, w, r, bias, lengths), [hidden], **shared)
+    return run_layer(cell, 3, ["Sigmoid", "Tanh"], (x, w, r, bias, lengths), [hidden], **shared)
 
 
-@operator("LSTM", since=1, in_f32=True, shares=_run)
+@operator("LSTM", since=1, in_f32=True, shares=run_layer)
 def lstm(
     x: Value,
     w: Value,
@@ -217,6 +230,11 @@ def lstm(
     input_forget: int = 0,
     **shared: Any,
 ) -> Sequence[Value]:
+    cell, inputs = lstm_cell(w, peepholes, input_forget), (x, w, r, bias, lengths)
+    return run_layer(cell, 4, LSTM_ACTIVATIONS, inputs, [hidden, memory], **shared)
+
+
+def lstm_cell(w: Value, peepholes: Value | None, input_forget: int) -> Cell:
     def cell(own: _Direction, projected: Value, state: Sequence[Value]) -> list[Value]:
         (gate, squash, emit), (output, old) = own.activations, state
         sums = _split(ops.add(_recurred(own, output), projected), 4)
@@ -233,5 +251,4 @@ def lstm(
         new = ops.add(ops.mul(retained, old), ops.mul(admitted, squash(sums[3])))
         return [ops.mul(opened(1, new), emit(new)), new]
 
-    usual = "Sigmoid", "Tanh", "Tanh"
-    return _run(cell, 4, usual, (x, w, r, bias, lengths), [hidden, memory], **shared)
+    return cell
