@@ -14,8 +14,8 @@ NAMES = "resnet50", "bert-base"
 TREADLE, FROZEN, EAGER = "Treadle", "Treadle, frozen", "Eager"
 #: The keywords of `torch.compile`. Both compilers read live weights unless they are frozen.
 BACKENDS = {
-    TREADLE: {"backend": "treadle"},
-    FROZEN: {"backend": "treadle", "options": {"freezing": True}},
+    TREADLE: {"backend": "treadle", "options": {"fallback": False}},
+    FROZEN: {"backend": "treadle", "options": {"fallback": False, "freezing": True}},
     "Inductor": {"backend": "inductor"},
     "Inductor, frozen": {"backend": "inductor", "options": {"freezing": True}},
     EAGER: None,

@@ -10,6 +10,8 @@ from torch._inductor import config as inductor
 
 import treadle
 
+pytestmark = pytest.mark.filterwarnings("error:Treadle leaves to PyTorch")
+
 
 @pytest.fixture(autouse=True)
 def _fresh(caplog):
@@ -145,14 +147,14 @@ def test_writes_views_and_numbers_keep_their_meaning():
         assert actual[1].data_ptr() == actual[2][1].data_ptr()
 
 
-def test_nothing_falls_back_to_eager():
-    model, x = nn.Linear(4, 3), torch.randn(2, 4)
-    compiled = torch.compile(model, backend="treadle")
+def test_without_fallback_a_refusal_is_an_error():
+    model, x, strict = nn.Linear(4, 3), torch.randn(2, 4), {"fallback": False}
+    compiled = torch.compile(model, backend="treadle", options=strict)
     with torch._dynamo.config.patch(suppress_errors=True):
         with pytest.raises(treadle.ModelError, match=r"need gradients.*\n.*torch.no_grad"):
             compiled(x)
-        with pytest.raises(treadle.ModelError, match=r"aten\.lgamma"):
-            torch.compile(lambda x: x.lgamma(), backend="treadle")(x)
+        with pytest.raises(treadle.ModelError, match=r"aten\.special_airy_ai"):
+            torch.compile(lambda x: torch.special.airy_ai(x), backend="treadle", options=strict)(x)
     with torch.inference_mode():
         torch.testing.assert_close(compiled(x), model(x))
     with pytest.raises(Exception, match="no option 'thread'"):

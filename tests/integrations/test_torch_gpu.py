@@ -15,6 +15,9 @@ def gpu_test(test):
     return on_gpu[0](on_gpu[1](test))
 
 
+pytestmark = pytest.mark.filterwarnings("error:Treadle leaves to PyTorch")
+
+
 @pytest.fixture(autouse=True)
 def _fresh(monkeypatch):
     torch.compiler.reset()

@@ -7,6 +7,8 @@ from torch.nn import functional as F
 
 import treadle
 
+pytestmark = pytest.mark.filterwarnings("error:Treadle leaves to PyTorch")
+
 
 @pytest.fixture(autouse=True)
 def _fresh():
@@ -145,7 +147,9 @@ def test_as_strided_follows_an_input_that_starts_elsewhere():
 
 def test_a_write_to_memory_that_is_shared_behind_pytorchs_back_is_refused():
     array = np.zeros(4, np.float32)
-    compiled = torch.compile(lambda a, b: a.add_(1) + b, backend="treadle")
+    compiled = torch.compile(
+        lambda a, b: a.add_(1) + b, backend="treadle", options={"fallback": False}
+    )
     with pytest.raises(treadle.InputError, match="shares memory with another"):
         compiled(torch.from_numpy(array), torch.from_numpy(array))
     assert not array.any()

@@ -212,7 +212,7 @@ class Merge(Op):
 
 @dataclass(frozen=True)
 class Scan(Op):
-    """(x) -> the inclusive running sum or product along an axis."""
+    """(x) -> the inclusive running sum, product or extreme along an axis."""
 
     reducer: Reducer
     axis: int

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
@@ -49,6 +50,15 @@ def split(
     return finish.computed, finish.function(results)
 
 
+def symbol_nodes(graph: fx.Graph) -> dict[Any, fx.Node]:
+    """The first node that gives each symbol. PyTorch passes those of the inputs as inputs."""
+    found: dict[Any, fx.Node] = {}
+    for node in graph.nodes:
+        if isinstance(x := node.meta.get("val"), torch.SymInt) and expression_of(x).is_Symbol:
+            found.setdefault(expression_of(x), node)
+    return found
+
+
 def _by_storage(examples: Mapping[int, Any]) -> list[list[int]]:
     groups = defaultdict(list)
     for position, example in examples.items():
@@ -71,9 +81,7 @@ class _Finish:
         self._made: dict[fx.Node, fx.Node] = {}
         self.computed: list[fx.Node] = []
         self.examples = [node.meta["val"] for node in self._inputs]
-        # PyTorch passes each symbol that the sizes and strides of the inputs have.
-        pairs = zip(self.examples, self._inputs, strict=True)
-        self._symbols = {expression_of(x): n for x, n in pairs if isinstance(x, torch.SymInt)}
+        self._symbols = symbol_nodes(graph)
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> fx.Node:
         return self._graph.call_function(function, arguments)
@@ -88,9 +96,12 @@ class _Finish:
         else:
             array = self.call(operator.getitem, self._arrays, len(self.computed))
             self.computed.append(node)
-            order = memory_order(example := node.meta["val"])
-            axes = tuple(map(order.index, range(len(order))))
-            made = self.call(_laid_out, array, axes, self.layout(example), example.is_cuda)
+            if isinstance(example := node.meta["val"], torch.Tensor):
+                order = memory_order(example)
+                axes = tuple(map(order.index, range(len(order))))
+                made = self.call(_laid_out, array, axes, self.layout(example), example.is_cuda)
+            else:
+                made = self.call(_as_number, array)
         self._made[node] = made
         return made
 
@@ -132,21 +143,33 @@ def _compute(step: str, *operands: Any) -> Any:
 
 def _is_size(node: fx.Node) -> bool:
     """Not a number that is read from a tensor."""
-    is_tensor = isinstance(node.meta.get("val"), torch.Tensor | list | tuple)
-    return not is_tensor and "unbacked_bindings" not in node.meta
+    example = node.meta.get("val")
+    if isinstance(example, torch.Tensor | list | tuple):
+        return False
+    # Arithmetic on such numbers is Python's.
+    is_read = isinstance(node.target, torch._ops.OpOverload) or node.target is operator.getitem
+    return not (is_read and (free_unbacked_symbols(example) or "unbacked_bindings" in node.meta))
+
+
+def _as_number(x: Array | DeviceArray | float) -> Any:
+    if isinstance(x, int | float):
+        return x
+    return (x.numpy() if isinstance(x, DeviceArray) else x).item()
 
 
 def _laid_out(
-    array: Array | DeviceArray, axes: Sequence[int], layout: Layout, is_cuda: bool
+    array: Array | DeviceArray | torch.Tensor, axes: Sequence[int], layout: Layout, is_cuda: bool
 ) -> torch.Tensor:
     """Only a tensor with gaps between its elements, which is rare, is copied."""
-    if is_cuda:
+    if isinstance(array, torch.Tensor):  # from a graph in parts
+        dense = array
+    elif is_cuda:
         dense = torch.from_dlpack(array)  # In place, since eager's result is no view.
         dense.as_strided_(*([each[n] for n in axes] for each in (dense.shape, dense.stride())))
     else:
         dense = to_tensor(np.asarray(array).transpose(axes))
     strides, offset = layout
-    if not offset and dense.stride() == strides:
+    if dense.storage_offset() == offset and dense.stride() == strides:
         return dense
     steps = zip(dense.shape, dense.stride(), strides, strict=True)
     if not offset and all(old == new or size == 1 for size, old, new in steps):

@@ -43,13 +43,13 @@ def test_an_exported_program_keeps_its_open_dimensions_and_their_limits():
 
 class Unusual(nn.Module):
     def forward(self, x):
-        return x.lgamma().lgamma() + x.digamma()
+        return x.igamma(x).igamma(x) + x.igammac(x)
 
 
 @pytest.mark.parametrize(
     ("model", "example", "message"),
     [
-        (Unusual(), torch.ones(2), r"lgamma.default: node 'lgamma' and 1 more\n.*digamma"),
+        (Unusual(), torch.ones(2), r"igamma.default: node 'igamma' and 1 more\n.*igammac"),
         (nn.Dropout(), torch.ones(2), r"model.eval\(\)"),
         (nn.BatchNorm1d(2), torch.ones(3, 2), r"model.eval\(\)"),
         (nn.Identity(), torch.ones(2, dtype=torch.complex64), "complex64 is not supported"),

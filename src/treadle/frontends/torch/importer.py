@@ -2,36 +2,47 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
-import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import fx
+from torch.utils._pytree import tree_leaves
 
 from treadle.errors import ModelError
 from treadle.frontends.names import printable
 from treadle.frontends.torch import (
-    operators,  # noqa: F401  (it fills the table)
     strided,
 )
 from treadle.frontends.torch.registry import Result, find_operator
 from treadle.frontends.torch.sizes import Sizes, expression_of
+from treadle.frontends.torch.support import (
+    ASSERT,
+    ASSERT_TENSOR,
+    COND,
+    ITEM,
+    NUMBERS,
+    WHILE,
+    RefusedError,
+    is_random,
+    label,
+    needed_nodes,
+    refuse_unsupported,
+)
 from treadle.frontends.torch.tensors import element_type
 from treadle.graph import ops
 from treadle.graph.builder import building, sourced
+from treadle.graph.formulas import random
 from treadle.graph.nodes import Model, Value
 from treadle.ir.dtypes import Array, DType
 
 #: These say how a result is stored, or what `Result` says already.
 _STORAGE_KEYWORDS = "device", "dtype", "layout", "memory_format", "non_blocking", "pin_memory"
-_SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
-_NUMBERS = *_SYMBOLIC, bool, int, float
-_ASSERT = "aten._assert_scalar.default"
-#: Tracing has checked these already.
-_SETTLED = "aten._assert_tensor_metadata.default", "aten.sym_constrain_range_for_size.default"
-_FOR_TRAINING = "dropout", "bernoulli", "batch_norm"
+#: No node has such a name.
+SEED = "random seed"
 
 
 def import_graph(
@@ -41,35 +52,36 @@ def import_graph(
     outputs: Mapping[str, fx.Node],
     assumptions: Sequence[Any],
     orders: Mapping[fx.Node, Sequence[int]],
+    is_seeded: bool = False,
 ) -> Model:
     """An input that is an integer becomes an i64 scalar. `assumptions` are SymPy relations.
 
-    The model takes or gives a tensor transposed if it has an order of axes in `orders`.
+    The model takes or gives a tensor transposed if it has an order of axes in `orders`. If it
+    `is_seeded`, its last input is the i64 scalar `SEED`, from which all its random numbers follow.
     """
-    nodes = _needed(graph, outputs)
-    _refuse_unsupported(nodes)
-    importer = _Importer(orders)
+    nodes = needed_nodes(graph, outputs.values())
+    refuse_unsupported(nodes)
+    importer = _Importer(orders, constants)
     with building() as builder:
         declared = [importer.declare(node, name) for node, name in inputs.items()]
+        if is_seeded:
+            importer.seed = Value(DType.i64, ())
+            declared.append(importer.seed)
         for claim in assumptions:
             importer.sizes.require(claim)
-        for node in nodes:
-            try:
-                with sourced(label(node)):
-                    if node in constants:
-                        importer.values[node] = ops.constant(constants[node])
-                    elif node.op == "call_function":
-                        importer.call(node)
-            except ModelError as error:
-                raise ModelError(f"node '{label(node)}' ({node.target}): {error}") from None
+        importer.translate(nodes)
         built = builder.finish(declared, [*map(importer.give, outputs.values())])
-    return Model(built, tuple(inputs.values()), tuple(outputs))
+    return Model(built, (*inputs.values(), *[SEED] * is_seeded), tuple(outputs))
 
 
 class _Importer:
-    def __init__(self, orders: Mapping[fx.Node, Sequence[int]]) -> None:
-        self.sizes, self._orders = Sizes(), orders
+    def __init__(
+        self, orders: Mapping[fx.Node, Sequence[int]], constants: Mapping[fx.Node, Array]
+    ) -> None:
+        self.sizes, self._orders, self._constants = Sizes(), orders, constants
         self.values: dict[fx.Node, Any] = {}
+        self.seed: Value | None = None
+        self._streams = itertools.count()
 
     def declare(self, node: fx.Node, name: str) -> Value:
         example = node.meta["val"]
@@ -86,14 +98,36 @@ class _Importer:
         return value
 
     def give(self, node: fx.Node) -> Value:
-        value: Value = self.values[node]
+        value = self._as_tensor(node)
         return ops.transpose(value, self._orders[node]) if node in self._orders else value
 
-    def call(self, node: fx.Node) -> None:
-        if str(node.target) == _ASSERT:
+    def translate(self, nodes: Sequence[fx.Node]) -> None:
+        for node in nodes:
+            try:
+                with sourced(label(node)):
+                    if node in self._constants:
+                        self.values[node] = ops.constant(self._constants[node])
+                    elif node.op == "call_function":
+                        self._call(node)
+            except ModelError as error:
+                message = f"node '{label(node)}' ({node.target}): {error}"
+                reason = f"{node.target} ({str(error).splitlines()[0]})"
+                raise RefusedError(message, nodes=[node], reasons=[reason]) from None
+
+    def _call(self, node: fx.Node) -> None:
+        if str(node.target) == ASSERT:
             claim = node.args[0].meta["val"] if isinstance(node.args[0], fx.Node) else True
             if isinstance(claim, torch.SymBool):
                 self.sizes.require(expression_of(claim))
+        elif str(node.target) in ASSERT_TENSOR:
+            holds = ops.cast(ops.reshape(self.values[node.args[0]], ()), DType.bool_)
+            message = printable(str(node.args[1])) if node.args[1:] else "an assertion failed"
+            ops.require(ops.read_size(ops.cast(holds, DType.i64), "holds", 0, 1), "eq", 1, message)
+        elif str(node.target) == ITEM:
+            self.sizes.read(node.meta["val"], ops.reshape(self.values[node.args[0]], ()))
+        elif str(node.target) in (COND, WHILE):
+            build = self._cond if str(node.target) == COND else self._while
+            self.values[node] = build(*node.args)
         elif node.target is operator.getitem:
             results, position = self.values[node.args[0]], node.args[1]
             if position >= len(results) or results[position] is None:
@@ -104,74 +138,83 @@ class _Importer:
         elif function := find_operator(node.target):
             keywords = {k: v for k, v in node.kwargs.items() if k not in _STORAGE_KEYWORDS}
             arguments, keywords = fx.map_arg((node.args, keywords), self._operand)
-            built = function(self._result(node), *arguments, **keywords)
+            result = self._result(node)
+            if self.seed and is_random(node):
+                result = replace(result, seed=random.split(self.seed, next(self._streams)))
+            built = function(result, *arguments, **keywords)
             self.values[node] = (
                 self._as_inferred(built, node) if isinstance(built, Value) else built
             )
+
+    def _cond(
+        self, condition: fx.Node, then: fx.Node, otherwise: fx.Node, operands: Sequence[Any]
+    ) -> Sequence[Value]:
+        values = [self.values.get(each) for each in operands]
+        return ops.branch(
+            ops.cast(self._as_tensor(condition), DType.bool_),
+            lambda: self._inline(then, values),
+            lambda: self._inline(otherwise, values),
+        )
+
+    def _while(
+        self, test: fx.Node, body: fx.Node, carried: Sequence[Any], others: Sequence[Any]
+    ) -> Sequence[Value]:
+        if not all(each in self.values for each in carried):
+            raise ModelError("only tensors can be carried from step to step")
+        fixed = [self.values.get(each) for each in others]
+
+        def tested(state: Sequence[Value]) -> list[Value]:
+            return [ops.condition_of(self._inline(test, [*state, *fixed])[0]), *state]
+
+        seed, self.seed = self.seed, None  # every step would draw the same numbers
+        first = tested([self.values[each] for each in carried])
+        last = ops.loop(first, lambda state: tested(self._inline(body, [*state[1:], *fixed])))
+        self.seed = seed
+        return last[1:]
+
+    def _inline(self, attribute: fx.Node, operands: Sequence[Value | None]) -> list[Value]:
+        """The results of a subgraph. An operand that is a number is known by its expression."""
+        graph = attribute.graph.owning_module.get_submodule(attribute.target).graph
+        results = tree_leaves(graph.output_node().args[0])
+        if not all(isinstance(each, fx.Node) for each in results):
+            raise ModelError("its functions must return only tensors")
+        refuse_unsupported(nodes := needed_nodes(graph, results))
+        self.values.update(zip(graph.find_nodes(op="placeholder"), operands, strict=True))
+        with self.sizes.scope():
+            self.translate(nodes)
+            return list(map(self._as_tensor, results))
+
+    def _as_tensor(self, node: fx.Node) -> Value:
+        operand, example = self._operand(node), node.meta.get("val")
+        if isinstance(operand, Value):
+            return operand
+        kind = {bool: DType.bool_, float: DType.f64}.get(type(example), DType.i64)
+        return ops.scalar(operand, kind)
 
     def _operand(self, node: fx.Node) -> Any:
         """A number's expression says all of it, so the nodes that compute it are not read."""
         example = node.meta.get("val")
         if isinstance(example, torch.SymInt):
             return self.sizes.index(expression_of(example))
-        if isinstance(example, _SYMBOLIC):
+        if isinstance(example, torch.SymBool):
+            return self.sizes.truth(expression_of(example))
+        if isinstance(example, torch.SymFloat):
             return self.sizes.real(expression_of(example))
-        return example if isinstance(example, _NUMBERS) else self.values[node]
+        return example if isinstance(example, NUMBERS) else self.values[node]
 
     def _result(self, node: fx.Node) -> Result:
         example, wants_more = node.meta["val"], False
         if isinstance(example, list | tuple):
             example = example[0]
             wants_more = any(reader.args[1] and reader.users for reader in node.users)
-        shape = ops.checked_shape(self.sizes.shape(example.shape))
+        is_known = "unbacked_bindings" not in node.meta or self.sizes.knows(example.shape)
+        shape = ops.checked_shape(self.sizes.shape(example.shape)) if is_known else ()
         return Result(element_type(example.dtype), shape, wants_more)
 
     def _as_inferred(self, value: Value, node: fx.Node) -> Value:
         """Sizes keep PyTorch's spelling, so that those which it knows to be equal look equal."""
+        if not isinstance(example := node.meta["val"], torch.Tensor):
+            raise ModelError("only results that are tensors are supported")
+        self.sizes.learn(example.shape, value.shape)
         result = self._result(node)
         return ops.with_shape(ops.cast(value, result.dtype), result.shape, "its result")
-
-
-def _needed(graph: fx.Graph, outputs: Mapping[str, fx.Node]) -> list[fx.Node]:
-    """What the outputs and the assertions depend on, in order."""
-    needed = set(outputs.values())
-    for node in reversed(graph.nodes):
-        if str(node.target) == _ASSERT or (node.op == "call_function" and node.is_impure()):
-            needed.add(node)
-        if node in needed:
-            needed.update(node.all_input_nodes)
-    return [node for node in graph.nodes if node in needed and str(node.target) not in _SETTLED]
-
-
-def _is_supported(node: fx.Node) -> bool:
-    if node.op != "call_function" or node.target is operator.getitem or strided.is_strided(node):
-        return True
-    if isinstance(node.meta.get("val"), _NUMBERS):
-        return "unbacked_bindings" not in node.meta  # unless it is read from a tensor
-    return str(node.target) == _ASSERT or find_operator(node.target) is not None
-
-
-def _refuse_unsupported(nodes: Sequence[fx.Node]) -> None:
-    lacking: dict[str, list[str]] = {}
-    for node in nodes:
-        if not _is_supported(node):
-            lacking.setdefault(printable(str(node.target)), []).append(label(node))
-    if not lacking:
-        return
-    lines = [
-        f"{name}: node '{first}'" + (f" and {len(others)} more" if others else "")
-        for name, (first, *others) in lacking.items()
-    ]
-    if any(word in name for name in lacking for word in _FOR_TRAINING):
-        remedy = "The model seems to be in training mode. Call model.eval() first."
-    else:
-        remedy = "Write these steps with other operators, or keep them out of the compiled part."
-    heading = "the model uses PyTorch operators that Treadle does not support"
-    raise ModelError(heading, *lines, remedy)
-
-
-def label(node: fx.Node) -> str:
-    """The node's name, after that of the module which it came from."""
-    paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values() if path]
-    path = re.sub(r"^L\['\w+'\]\.?", "", paths[-1]) if paths else ""
-    return printable(f"{path}/{node.name}" if path else node.name)

@@ -13,7 +13,9 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 import torch
+from torch.utils._pytree import tree_leaves
 
+from treadle.frontends.torch.tensors import element_type
 from treadle.graph import ops
 from treadle.graph.nodes import Value
 from treadle.ir.dtypes import DType
@@ -32,6 +34,8 @@ class Result:
     shape: Shape
     #: Whether the graph reads any result but the first.
     wants_more: bool = False
+    #: The node's own, if it draws random numbers and the model takes a seed.
+    seed: Value | None = None
 
     @property
     def wide(self) -> DType:
@@ -42,19 +46,44 @@ class Result:
 #: By "NAME.OVERLOAD", or by "NAME" for all of its overloads.
 OPERATORS: dict[str, Callable[..., Results]] = {}
 
+#: The overloads whose functions find the sizes that data decide. Their `Result` has no shape.
+SIZED_BY_DATA = frozenset(
+    f"aten.{name}"
+    for name in (
+        "index.Tensor",
+        "masked_select.default",
+        "nonzero.default",
+        "repeat_interleave.Tensor",
+    )
+)
+
 #: PyTorch spells these in the operators here, as it does all that are outside its core set.
 _ALSO_DECOMPOSED = (
     "_adaptive_avg_pool2d",
+    "_addmm_activation",
+    "_batch_norm_no_update",
+    "_batch_norm_with_update_functional",
     "_fused_rms_norm",
+    "_native_batch_norm_legit_functional",
     "_weight_norm_interface",
+    "addmv",
+    "as_strided_copy",
     "cudnn_batch_norm",
+    "dist",
     "grid_sampler_2d",
+    "ldexp",
     "linalg_vector_norm",
     "miopen_batch_norm",
+    "narrow_copy",
+    "native_batch_norm",
+    "permute_copy",
     "reflection_pad1d",
     "reflection_pad2d",
     "replication_pad1d",
     "replication_pad2d",
+    "tril_indices",
+    "triu_indices",
+    "unbind_copy",
     "upsample_bicubic2d",
     "upsample_bilinear2d",
     "upsample_linear1d",
@@ -62,6 +91,7 @@ _ALSO_DECOMPOSED = (
     "upsample_nearest2d",
     "upsample_nearest3d",
     "upsample_trilinear3d",
+    "view_copy",
 )
 
 
@@ -87,7 +117,15 @@ def decompositions() -> dict[Any, Any]:
 
     more = get_decompositions([getattr(torch.ops.aten, name) for name in _ALSO_DECOMPOSED])
     table = {**dict(core_aten_decompositions().items()), **more}
-    return {target: rule for target, rule in table.items() if not find_operator(target)}
+    table = {target: rule for target, rule in table.items() if not find_operator(target)}
+    return {**table, torch.ops.aten.convolution.default: _fix_window}
+
+
+def _fix_window(x: Any, weights: Any, bias: Any, *settings: Any) -> Any:
+    """A kernel is compiled for one window. PyTorch guards the sizes that are read here."""
+    for size in tree_leaves([list(weights.shape[2:]), settings]):
+        int(size)
+    return NotImplemented
 
 
 def as_value(operand: ops.Operand, dtype: DType) -> Value:
@@ -98,3 +136,21 @@ def as_value(operand: ops.Operand, dtype: DType) -> Value:
         wide = DType.f64 if isinstance(operand, float) else DType.i64
         return ops.cast(ops.scalar(operand, wide), dtype)
     return ops.scalar(operand, dtype)
+
+
+def promoted(a: ops.Operand, b: ops.Operand) -> DType:
+    """The type in which PyTorch compares two operands."""
+    return element_type(torch.result_type(_stand_in(a), _stand_in(b)))
+
+
+def _stand_in(operand: ops.Operand) -> object:
+    """Something of PyTorch's that promotes as the operand does."""
+    if isinstance(operand, Value):
+        shape = (0,) if operand.shape else ()
+        return torch.empty(shape, dtype=getattr(torch, operand.dtype.value))
+    return operand if isinstance(operand, float | int) else 0
+
+
+def with_an_axis(x: Value) -> Value:
+    """PyTorch lets a scalar stand for a vector wherever an operator takes `dim`."""
+    return x if x.shape else ops.reshape(x, [1])

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from treadle.errors import ModelError
@@ -54,6 +55,14 @@ _REAL = {
     "Min": "min",
     "Max": "max",
 }
+_RELATIONS = {
+    "Equality": "eq",
+    "Unequality": "ne",
+    "LessThan": "le",
+    "StrictLessThan": "lt",
+    "GreaterThan": "le",
+    "StrictGreaterThan": "lt",
+}
 
 
 def expression_of(number: Any) -> Any:
@@ -65,6 +74,7 @@ class Sizes:
     def __init__(self) -> None:
         self._known: dict[Any, Index] = {}
         self._unread: dict[Any, Value] = {}
+        self._reals: dict[Any, Value] = {}
 
     def declare(self, sizes: Any) -> Shape:
         """An input's shape. Each symbolic size becomes a named dimension."""
@@ -76,6 +86,36 @@ class Sizes:
     def offer(self, number: Any, scalar: Value) -> None:
         """An input holds this number. It is read only if no shape gives the number too."""
         self._unread[expression_of(number)] = scalar
+
+    def read(self, number: Any, scalar: Value) -> None:
+        """`item()` takes this number from a tensor."""
+        symbols = expression_of(number).free_symbols if hasattr(number, "node") else ()
+        if len(symbols) == 1 and (expression_of(number).is_Symbol or scalar.dtype is DType.bool_):
+            if scalar.dtype.is_float:
+                self._reals.setdefault(*symbols, ops.cast(scalar, DType.f64))
+            else:
+                self._unread.setdefault(*symbols, ops.cast(scalar, DType.i64))
+
+    def knows(self, sizes: Any) -> bool:
+        return all(isinstance(n, int) or not self._is_new(expression_of(n)) for n in sizes)
+
+    def learn(self, sizes: Any, shape: Shape) -> None:
+        """A result has this shape, where PyTorch has symbols for the sizes that data decide."""
+        for size, found in zip(sizes, shape, strict=False):
+            if not self.knows([size]):
+                self._known[expression_of(size)] = found
+
+    def _is_new(self, expression: Any) -> bool:
+        is_met = expression in self._known or expression in self._unread
+        return bool(expression.is_Symbol) and not is_met
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        """What a subgraph learns holds only inside it."""
+        outer = self._known, self._unread, self._reals
+        self._known, self._unread, self._reals = (each.copy() for each in outer)  # type: ignore[assignment]
+        yield
+        self._known, self._unread, self._reals = outer
 
     def shape(self, sizes: Any) -> Shape:
         return tuple(n if isinstance(n, int) else self.index(expression_of(n)) for n in sizes)
@@ -102,6 +142,8 @@ class Sizes:
     def real(self, expression: Any) -> Value:
         """An f64 scalar."""
         kind, operands = type(expression).__name__, expression.args
+        if expression in self._reals:
+            return self._reals[expression]
         if expression.is_number:
             return ops.scalar(float(expression), DType.f64)
         if expression.is_integer:
@@ -115,15 +157,32 @@ class Sizes:
             return ops.sqrt(self.real(operands[0]))
         raise _unsupported(expression)
 
+    def truth(self, claim: Any) -> Value:
+        """A bool scalar."""
+        kind = type(claim).__name__
+        if kind in ("BooleanTrue", "BooleanFalse"):
+            return ops.scalar(bool(claim), DType.bool_)
+        if kind in ("And", "Or"):
+            combine = ops.both if kind == "And" else ops.either
+            return functools.reduce(combine, map(self.truth, claim.args))
+        if kind not in _RELATIONS:
+            raise _unsupported(claim)
+        sides = claim.args[::-1] if "Greater" in kind else claim.args
+        if all(side.is_integer for side in sides):
+            return ops.elementwise(_RELATIONS[kind], *(ops.scalar(self.index(x)) for x in sides))
+        return ops.elementwise(_RELATIONS[kind], *map(self.real, sides))
+
     def require(self, claim: Any) -> None:
         """Checks on every run what the export assumed of the sizes."""
         kind = type(claim).__name__
         if kind == "BooleanTrue":
             return
-        if not claim.is_Relational:
-            raise _unsupported(claim)
-        left, right = map(self.index, claim.args[::-1] if "Greater" in kind else claim.args)
         message = f"the model was exported for sizes with {claim}"
+        if not claim.is_Relational or not all(side.is_integer for side in claim.args):
+            holds = ops.read_size(ops.cast(self.truth(claim), DType.i64), "holds", 0, 1)
+            ops.require(holds, "eq", 1, message)
+            return
+        left, right = map(self.index, claim.args[::-1] if "Greater" in kind else claim.args)
         if kind == "Unequality":
             ops.require(1, "le", ix.maximum(left - right, right - left), message)
         else:

@@ -15,10 +15,11 @@ from torch.utils import _pytree as pytree
 from treadle.errors import InputError, ModelError
 from treadle.frontends.binding import UNBOUND, Binding
 from treadle.frontends.fingerprint import hash_bytes
-from treadle.frontends.torch.importer import import_graph, label
+from treadle.frontends.torch.importer import import_graph
 from treadle.frontends.torch.registry import decompositions
 from treadle.frontends.torch.strided import addresses_an_input
-from treadle.frontends.torch.tensors import memory_order, to_array
+from treadle.frontends.torch.support import label, nodes_of
+from treadle.frontends.torch.tensors import memory_order, to_array, unsupported_kind
 
 if TYPE_CHECKING:
     from treadle.graph.nodes import Model
@@ -38,15 +39,17 @@ class GraphSource:
     assumptions: Sequence[Any] = ()
     #: Whether the axes of inputs and outputs are in the order of their examples' strides.
     in_memory_order: bool = False
+    #: Whether the model takes a seed, without which random numbers are refused.
+    is_seeded: bool = False
 
     def fingerprint(self) -> str:
-        graph = self.module.graph
-        nodes = [(node.format_node(), label(node), _type_of(node)) for node in graph.nodes]
+        nodes = [
+            (node.format_node(), label(node), _type_of(node)) for node in nodes_of(self.module)
+        ]
         constants = self._constants()
         layouts = [(node, array.shape, array.dtype) for node, array in constants.items()]
-        text = repr(
-            (nodes, layouts, self.inputs, self.outputs, self.assumptions, self.in_memory_order)
-        )
+        ends = self.inputs, self.outputs, self.in_memory_order, self.is_seeded
+        text = repr((nodes, layouts, ends, self.assumptions))
         data = [np.ravel(array).view(np.uint8).data for array in constants.values()]
         return hash_bytes([memoryview(text.encode()), *data])
 
@@ -64,7 +67,9 @@ class GraphSource:
                 "input_shapes is for ONNX models. Give example_inputs of those shapes instead."
             )
         ends = self.inputs, self._constants(), self.outputs
-        return import_graph(self.module.graph, *ends, self.assumptions, self._orders())
+        return import_graph(
+            self.module.graph, *ends, self.assumptions, self._orders(), self.is_seeded
+        )
 
     def _orders(self) -> dict[fx.Node, tuple[int, ...]]:
         ends = (*self.inputs, *self.outputs.values()) if self.in_memory_order else ()
@@ -73,9 +78,15 @@ class GraphSource:
 
     def _constants(self) -> dict[fx.Node, Array]:
         tensors = dict(self.weights)
-        for node in self.module.graph.find_nodes(op="get_attr"):
-            tensors[node] = functools.reduce(getattr, node.target.split("."), self.module)
-        return {node: to_array(x) for node, x in tensors.items() if isinstance(x, torch.Tensor)}
+        for node in nodes_of(self.module):
+            if node.op == "get_attr":
+                path = node.target.split(".")
+                tensors[node] = functools.reduce(getattr, path, node.graph.owning_module)
+        return {
+            node: to_array(x)
+            for node, x in tensors.items()
+            if isinstance(x, torch.Tensor) and not unsupported_kind(x)
+        }
 
 
 def _type_of(node: fx.Node) -> object:

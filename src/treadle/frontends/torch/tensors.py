@@ -23,6 +23,15 @@ def element_type(dtype: torch.dtype) -> DType:
     return _DTYPES[dtype]
 
 
+def unsupported_kind(tensor: torch.Tensor) -> str | None:
+    """What about a tensor Treadle cannot hold, if anything."""
+    if tensor.dtype not in _DTYPES:
+        return str(tensor.dtype)
+    if tensor.layout is not torch.strided:
+        return str(tensor.layout)
+    return None if tensor.is_cpu or tensor.is_cuda else tensor.device.type
+
+
 def to_array(tensor: torch.Tensor) -> Array:
     """That of a GPU's tensor is a copy."""
     if not (tensor.is_cpu or tensor.is_cuda) or tensor.layout is not torch.strided:

@@ -2,9 +2,17 @@
 
 from treadle.frontends.torch.operators import (  # noqa: F401
     attention,
+    bessel,
+    bits,
     indexing,
     layers,
+    ordering,
     pointwise,
+    pooling,
+    random,
     reductions,
+    sampling,
+    segments,
     shapes,
+    special,
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from treadle.errors import ModelError
-from treadle.frontends.torch.registry import Result, as_value, aten
+from treadle.frontends.torch.registry import Result, as_value, aten, with_an_axis
 from treadle.graph import ops
 from treadle.graph.bounds import bounds_of
 from treadle.graph.builder import current
@@ -13,12 +13,13 @@ from treadle.graph.formulas import indexing
 from treadle.graph.nodes import Value
 from treadle.graph.ops import Operand
 from treadle.ir.dtypes import DType
-from treadle.ir.index import product
+from treadle.ir.index import Index, Shape, product
 
 
 @aten("index_select")
 def index_select(result: Result, x: Value, dim: int, indices: Value) -> Value:
     """Unlike in `x[indices]`, a negative index is an error."""
+    x = with_an_axis(x)
     dim, bounds = ops.checked_axis(dim, len(x.shape)), bounds_of(indices)
     if bounds and current().proves(0, bounds[0]):
         taken = ops.gather(x, indices, dim)
@@ -34,19 +35,25 @@ def embedding(result: Result, table: Value, indices: Value, *for_training: objec
 
 @aten("gather")
 def gather(result: Result, x: Value, dim: int, indices: Value, sparse_grad: bool = False) -> Value:
-    return indexing.gather_elements(x, indices, axis=dim)
+    if 0 in indices.shape:
+        return ops.full(result.shape, 0, x.dtype)
+    taken = indexing.gather_elements(with_an_axis(x), with_an_axis(indices), axis=dim)
+    return ops.reshape(taken, result.shape)
 
 
 @aten("scatter.src", "scatter.value")
 def scatter(
     result: Result, x: Value, dim: int, indices: Value, source: Operand, reduction: str = "none"
 ) -> Value:
-    updates = as_value(source, x.dtype)
+    if 0 in indices.shape:
+        return x
+    updates, indices = as_value(source, x.dtype), with_an_axis(indices)
     for axis, size in enumerate(updates.shape):
         ops.require(indices.shape[axis], "le", size, "the indices exceed ", updates.shape)
         updates = ops.slice_axis(updates, axis, 0, indices.shape[axis])
     updates = ops.broadcast_to(updates, indices.shape)
-    return indexing.scatter_elements(x, indices, updates, axis=dim, reduction=reduction)
+    y = indexing.scatter_elements(with_an_axis(x), indices, updates, axis=dim, reduction=reduction)
+    return ops.reshape(y, x.shape)
 
 
 @aten("scatter_add")
@@ -54,13 +61,81 @@ def scatter_add(result: Result, x: Value, dim: int, indices: Value, source: Valu
     return scatter(result, x, dim, indices, source, "add")
 
 
+@aten("put")
+def put(result: Result, x: Value, indices: Value, source: Value, accumulate: bool = False) -> Value:
+    flat, indices, source = map(_flat, (x, indices, source))
+    return ops.reshape(index_put(result, flat, [indices], source, accumulate), x.shape)
+
+
+def _flat(x: Value) -> Value:
+    return ops.reshape(x, [product(x.shape)])
+
+
+def _coordinates(positions: Value, shape: Shape) -> list[Value]:
+    return [
+        ops.elementwise("rem", ops.div(positions, product(shape[axis + 1 :])), size)
+        for axis, size in enumerate(shape)
+    ]
+
+
+def _true_positions(x: Value) -> Value:
+    return ops.true_positions(ops.cast(x, DType.bool_))
+
+
+def _as_rows(positions: Value, shape: Shape) -> Value:
+    if not shape:
+        return ops.full((*positions.shape, 0), 0, DType.i64)
+    return ops.stack(_coordinates(positions, shape), 1)
+
+
+@aten("nonzero")
+def nonzero(result: Result, x: Value) -> Value:
+    return _as_rows(_true_positions(x), x.shape)
+
+
+@aten("nonzero_static")
+def nonzero_static(result: Result, x: Value, size: Index, fill_value: int = -1) -> Value:
+    return ops.with_length(nonzero(result, x), 0, result.shape[0], ops.scalar(fill_value))
+
+
+@aten("masked_select")
+def masked_select(result: Result, x: Value, mask: Value) -> Value:
+    shape = ops.broadcast_shapes(x.shape, mask.shape)
+    x, mask = (ops.broadcast_to(each, shape) for each in (x, mask))
+    return ops.take(_flat(x), _true_positions(mask), 0)
+
+
+@aten("masked_scatter")
+def masked_scatter(result: Result, x: Value, mask: Value, source: Value) -> Value:
+    mask, source = ops.broadcast_to(ops.cast(mask, DType.bool_), result.shape), _flat(source)
+    ones, (length,) = ops.cast(_flat(mask), DType.i64), source.shape
+    count = ops.read_size(ops.reduce_all(ones, "add"), "count", 0, ones.shape[0])
+    ops.require(count, "le", length, "the mask takes ", count, " elements of only ", length)
+    # Position 0 is for the elements before the mask's first.
+    source = ops.pad(source, [1], [0], ops.scalar(0, source.dtype))
+    taken = ops.take(source, ops.minimum(ops.scan(ones, "add", 0), length), 0)
+    return ops.where(mask, ops.reshape(taken, result.shape), x)
+
+
+def _without_masks(x: Value, indices: Sequence[Value | None]) -> list[Value | None]:
+    """A mask stands for the coordinates of its true elements, one vector for each of its axes."""
+    plain: list[Value | None] = []
+    for each in indices:
+        if not (each and _is_mask(each)):
+            plain.append(each)
+            continue
+        if not each.shape:
+            raise ModelError("a mask with no axes is not supported")
+        mask = ops.with_shape(each, x.shape[len(plain) :][: len(each.shape)], "the mask")
+        plain += _coordinates(_true_positions(mask), mask.shape)
+    return plain
+
+
 class _Subscript:
     """`x[indices]`, as one gather from x with its indexed axes merged."""
 
     def __init__(self, x: Value, indices: Sequence[Value | None]) -> None:
-        given = {axis: each for axis, each in enumerate(indices) if each}
-        if any(map(_is_mask, given.values())):
-            raise ModelError("indexing by a mask is not supported; use torch.where or masked_fill")
+        given = {axis: each for axis, each in enumerate(_without_masks(x, indices)) if each}
         others = [axis for axis in range(len(x.shape)) if axis not in given]
         #: The indices' shape goes where their axes were if those are neighbours, or else first.
         self.axis = min(given) if max(given) - min(given) < len(given) else 0
@@ -95,7 +170,7 @@ def _is_outer_product(indices: Sequence[Value]) -> bool:
     )
 
 
-@aten("index_put")
+@aten("index_put", "_unsafe_index_put")
 def index_put(
     result: Result,
     x: Value,
@@ -103,19 +178,23 @@ def index_put(
     values: Value,
     accumulate: bool = False,
 ) -> Value:
-    values, mask = ops.cast(values, x.dtype), indices[0]
-    if len(indices) == 1 and mask and _is_mask(mask) and not values.shape:
-        mask = ops.reshape(mask, mask.shape + (1,) * (len(x.shape) - len(mask.shape)))
+    values, mask = ops.cast(values, x.dtype), indices[-1]
+    combine = ops.either if x.dtype is DType.bool_ else ops.add
+    if mask and _is_mask(mask) and not any(indices[:-1]) and product(values.shape) == 1:
+        rest = len(x.shape) - len(mask.shape) - len(indices) + 1
+        mask, values = ops.reshape(mask, mask.shape + (1,) * rest), ops.reshape(values, ())
         return ops.where(
-            ops.cast(mask, DType.bool_), ops.add(x, values) if accumulate else values, x
+            ops.cast(mask, DType.bool_), combine(x, values) if accumulate else values, x
         )
     subscript = _Subscript(x, indices)
     axis, positions, table = subscript.axis, subscript.positions, subscript.table
     before, after, count = table.shape[:axis], table.shape[axis + 1 :], product(positions.shape)
-    values = ops.broadcast_to(values, (*before, *positions.shape, *after))
+    shape = (*before, *positions.shape, *after)
+    values = ops.squeeze(values, range(len(values.shape) - len(shape)))
+    values = ops.broadcast_to(values, shape)
     values = ops.move_axis(ops.reshape(values, (*before, count, *after)), axis, 0)
     table, rows = ops.move_axis(table, axis, 0), ops.reshape(positions, [count])
-    reducer = "add" if accumulate else None
+    reducer = ("max" if x.dtype is DType.bool_ else "add") if accumulate else None
     updated = ops.scatter(ops.flatten(table, 1), rows, ops.flatten(values, 1), reducer)  # type: ignore[arg-type]
     updated = ops.move_axis(ops.reshape(updated, table.shape), 0, axis)
     back = sorted(range(len(x.shape)), key=subscript.order.__getitem__)

@@ -6,10 +6,7 @@ import functools
 import math
 from collections.abc import Callable
 
-import torch
-
-from treadle.frontends.torch.registry import Result, as_value, aten
-from treadle.frontends.torch.tensors import element_type
+from treadle.frontends.torch.registry import Result, as_value, aten, promoted
 from treadle.graph import ops
 from treadle.graph.formulas import activations, arithmetic
 from treadle.graph.nodes import Value
@@ -23,6 +20,21 @@ def _primitive(name: str) -> Callable[..., Value]:
 
 def _rounding(name: str) -> Callable[[Value], Value]:
     return lambda x: ops.elementwise(name, x) if x.dtype.is_float else x
+
+
+def _skipping_nan(name: str) -> Callable[[Value, Value], Value]:
+    return lambda a, b: ops.elementwise(
+        name, ops.where(ops.is_nan(a), b, a), ops.where(ops.is_nan(b), a, b)
+    )
+
+
+def _hypot(a: Value, b: Value) -> Value:
+    """No square overflows, and an infinity wins over NaN."""
+    a, b = ops.absolute(a), ops.absolute(b)
+    long = ops.maximum(a, b)
+    ratio = ops.where(ops.equal(long, 0), 0, ops.div(ops.minimum(a, b), long))
+    length = ops.mul(long, ops.sqrt(ops.add(ops.square(ratio), 1)))
+    return ops.where(ops.either(arithmetic.is_inf(a), arithmetic.is_inf(b)), math.inf, length)
 
 
 _SAME_NAME = "abs", "cos", "erf", "exp", "expm1", "log", "log1p", "neg", "sigmoid", "sin", "sqrt"
@@ -39,6 +51,13 @@ _PROMOTING: dict[str, Callable[..., Value]] = {
         name: getattr(arithmetic, name)
         for name in ("acos", "acosh", "asin", "asinh", "atan", "atanh", "cosh", "sinh", "tan")
     },
+    "angle": lambda x: ops.where(
+        ops.is_nan(x), x, ops.mul(ops.cast(ops.less(x, 0), x.dtype), math.pi)
+    ),
+    "exp2": lambda x: ops.elementwise("pow", 2, x),
+    "fmax": _skipping_nan("max"),
+    "fmin": _skipping_nan("min"),
+    "hypot": _hypot,
     "log10": lambda x: ops.mul(ops.log(x), 1 / math.log(10)),
     "log2": lambda x: ops.mul(ops.log(x), 1 / math.log(2)),
     "maximum": ops.maximum,
@@ -65,17 +84,8 @@ def _promoting(function: Callable[..., Value], result: Result, *operands: Operan
 
 
 def _comparing(function: Callable[..., Value], result: Result, *operands: Operand) -> Value:
-    first, last = _stand_in(operands[0]), _stand_in(operands[-1])
-    dtype = element_type(torch.result_type(first, last))
+    dtype = promoted(operands[0], operands[-1])
     return function(*(as_value(each, dtype) for each in operands))
-
-
-def _stand_in(operand: Operand) -> object:
-    """Something of PyTorch's that promotes as the operand does."""
-    if isinstance(operand, Value):
-        shape = (0,) if operand.shape else ()
-        return torch.empty(shape, dtype=getattr(torch, operand.dtype.value))
-    return operand if isinstance(operand, float | int) else 0
 
 
 for _apply, _table in ((_promoting, _PROMOTING), (_comparing, _COMPARISONS)):
@@ -130,6 +140,13 @@ def remainder(result: Result, a: Operand, b: Operand) -> Value:
     rest = ops.elementwise("rem", a, b)
     is_opposed = ops.less(ops.where(ops.less(b, 0), ops.neg(rest), rest), 0)
     return ops.where(is_opposed, ops.add(rest, b), rest)
+
+
+@aten("round.decimals")
+def round_(result: Result, x: Value, decimals: int) -> Value:
+    x, scale = ops.cast(x, result.wide), 10.0 ** abs(decimals)
+    there, back = (ops.mul, ops.div) if decimals >= 0 else (ops.div, ops.mul)
+    return back(ops.elementwise("round", there(x, scale)), scale)
 
 
 @aten("where.self")

@@ -1,16 +1,19 @@
-"""Reductions, running sums and sorting."""
+"""Reductions, running sums and distances."""
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from treadle.frontends.torch.registry import Result, aten
+from treadle.errors import ModelError
+from treadle.frontends.torch.registry import Result, aten, with_an_axis
 from treadle.graph import ops
+from treadle.graph.formulas.arithmetic import power
 from treadle.graph.nodes import Reducer, Value
 from treadle.ir.dtypes import DType
-from treadle.ir.index import Index, product
+from treadle.ir.index import product
 
 #: None and an empty list stand for every axis.
 Dims: TypeAlias = int | Sequence[int] | None
@@ -116,15 +119,63 @@ aten("cumsum")(functools.partial(_running, "add"))
 aten("cumprod")(functools.partial(_running, "mul"))
 
 
-@aten("topk")
-def topk(
-    result: Result, x: Value, k: Index, dim: int = -1, largest: bool = True, sorted: bool = True
-) -> Sequence[Value]:
-    return ops.top_k(x, ops.checked_shape([k])[0], dim, largest=largest)
+def _running_extreme(reducer: Reducer, result: Result, x: Value, dim: int) -> list[Value]:
+    """Of equal elements, the last one counts."""
+    x = with_an_axis(ops.cast(x, DType.u8) if x.dtype is DType.bool_ else x)
+    dim = ops.checked_axis(dim, len(x.shape))
+    best = ops.scan(x, reducer, dim)
+    is_record = ops.either(ops.equal(x, best), ops.is_nan(x))
+    places = ops.scan(
+        ops.where(is_record, ops.iota(x.shape[dim], dim, len(x.shape)), 0), "max", dim
+    )
+    return [ops.reshape(each, result.shape) for each in (best, places)]
 
 
-@aten("sort.default", "sort.stable")
-def sort(
-    result: Result, x: Value, dim: int = -1, descending: bool = False, stable: bool | None = None
-) -> Sequence[Value]:
-    return topk(result, x, x.shape[dim], dim, descending)
+aten("cummax")(functools.partial(_running_extreme, "max"))
+aten("cummin")(functools.partial(_running_extreme, "min"))
+
+
+@aten("logcumsumexp")
+def log_cumsum_exp(result: Result, x: Value, dim: int) -> Value:
+    """Each pass doubles the number of terms that an element has taken in."""
+    x = with_an_axis(ops.cast(x, result.wide))
+    dim = ops.checked_axis(dim, rank := len(x.shape))
+    length = x.shape[dim]
+
+    def double(state: Sequence[Value]) -> list[Value]:
+        _, reach, own = state
+        other = ops.take(own, ops.maximum(ops.sub(ops.iota(length), reach), 0), dim)
+        gap = ops.where(ops.equal(own, other), 0, ops.absolute(ops.sub(own, other)))
+        both = ops.add(ops.maximum(own, other), ops.elementwise("log1p", ops.exp(ops.neg(gap))))
+        own = ops.where(ops.less(ops.iota(length, dim, rank), reach), own, both)
+        return [ops.less(reach := ops.mul(reach, 2), length), reach, own]
+
+    first = [ops.less(1, ops.scalar(length)), ops.scalar(1), x]
+    return ops.reshape(ops.loop(first, double)[2], result.shape)
+
+
+def _distance(result: Result, a: Value, b: Value, p: float) -> Value:
+    gaps = ops.absolute(ops.sub(ops.cast(a, result.wide), ops.cast(b, result.wide)))
+    if isinstance(p, Value):
+        raise ModelError("p must be a constant")
+    if p == math.inf:
+        total = ops.maximum(ops.reduce(gaps, "max", [-1]), 0)
+    elif p == 0:
+        total = ops.reduce(ops.minimum(ops.ceil(gaps), 1), "add", [-1])
+    else:
+        total = ops.reduce(power(gaps, ops.scalar(p, gaps.dtype)), "add", [-1])
+        total = ops.sqrt(total) if p == 2 else power(total, ops.scalar(1 / p, gaps.dtype))
+    return ops.reshape(total, result.shape)
+
+
+@aten("_cdist_forward")
+def cdist(result: Result, a: Value, b: Value, p: float, compute_mode: int | None = None) -> Value:
+    return _distance(result, ops.unsqueeze(a, [-2]), ops.unsqueeze(b, [-3]), p)
+
+
+@aten("_pdist_forward")
+def pdist(result: Result, x: Value, p: float = 2) -> Value:
+    count = x.shape[0]
+    pairs = ops.true_positions(ops.less(ops.iota(count, 0, 2), ops.iota(count, 1, 2)))
+    a, b = (ops.take(x, ops.elementwise(part, pairs, count), 0) for part in ("div", "rem"))
+    return _distance(result, a, b, p)

@@ -13,6 +13,7 @@ from treadle.ir.index import Index, maximum, product, total
 
 
 @aten(
+    "_conj_physical",
     "_to_copy",
     "_unsafe_view",
     "alias",
@@ -28,11 +29,6 @@ def reshape(result: Result, x: Value, *ignored: object) -> Value:
     return x if x.shape == result.shape else ops.reshape(x, result.shape)
 
 
-@aten("view.dtype")
-def view_bits(result: Result, x: Value, dtype: object) -> Value:
-    return ops.reinterpret(x, result.dtype)
-
-
 @aten("expand")
 def expand(result: Result, x: Value, sizes: object, implicit: bool = False) -> Value:
     return ops.broadcast_to(x, result.shape)
@@ -43,7 +39,7 @@ def fill(result: Result, like: object, source: Operand, non_blocking: bool = Fal
     return ops.broadcast_to(as_value(source, result.dtype), result.shape)
 
 
-@aten("empty", "empty_permuted", "empty_strided")
+@aten("empty", "empty_permuted", "empty_strided", "new_empty_strided")
 def empty(result: Result, *ignored: object) -> Value:
     return ops.full(result.shape, 0, result.dtype)
 
@@ -62,7 +58,7 @@ def arange(result: Result, start: Operand, end: Operand, step: Operand = 1) -> V
 
 @aten("permute")
 def permute(result: Result, x: Value, dims: Sequence[int]) -> Value:
-    return ops.transpose(x, ops.checked_axes(dims, len(x.shape)))
+    return ops.transpose(x, ops.checked_axes(dims, len(x.shape))) if x.shape else x
 
 
 def _from_the_front(position: Index | None, size: Index) -> Index:
@@ -108,7 +104,7 @@ def cat(result: Result, pieces: Sequence[Value], dim: int = 0) -> Value:
 
 @aten("flip")
 def flip(result: Result, x: Value, dims: Sequence[int]) -> Value:
-    for axis in ops.checked_axes(dims, len(x.shape)):
+    for axis in ops.checked_axes(dims, len(x.shape)) if x.shape else ():
         x = ops.flip(x, axis)
     return x
 
@@ -154,6 +150,41 @@ def slice_scatter(
 @aten("select_scatter")
 def select_scatter(result: Result, x: Value, source: Value, dim: int, index: Index) -> Value:
     return slice_scatter(result, x, ops.unsqueeze(source, [dim]), dim, index)
+
+
+@aten("diagonal.default")
+def diagonal(result: Result, x: Value, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Value:
+    axes = ops.checked_axes([dim1, dim2], len(x.shape))
+    x = ops.transpose(x, [*(axis for axis in range(len(x.shape)) if axis not in axes), *axes])
+    *outer, rows, columns = x.shape
+    first = offset if offset >= 0 else -offset * columns
+    positions = ops.add(ops.mul(ops.iota(result.shape[-1]), columns + 1), first)
+    return ops.take(ops.reshape(x, (*outer, rows * columns)), positions, len(outer))
+
+
+@aten("diagonal_scatter")
+def diagonal_scatter(
+    result: Result, x: Value, source: Value, offset: int = 0, dim1: int = 0, dim2: int = 1
+) -> Value:
+    rank = len(x.shape)
+    dim1, dim2 = ops.checked_axes([dim1, dim2], rank)
+    rows, columns = (ops.iota(x.shape[axis], axis, rank) for axis in (dim1, dim2))
+    along, across = (dim1, dim2) if offset >= 0 else (dim2, dim1)
+    source = ops.with_length(
+        ops.cast(source, x.dtype), rank - 2, x.shape[along], ops.scalar(0, x.dtype)
+    )
+    source = ops.unsqueeze(ops.move_axis(source, -1, along - (across < along)), [across])
+    return ops.where(ops.equal(ops.add(rows, offset), columns), source, x)
+
+
+@aten("unfold")
+def unfold(result: Result, x: Value, dimension: int, size: int, step: int) -> Value:
+    if not x.shape:
+        return ops.broadcast_to(x, result.shape)
+    axis = ops.checked_axis(dimension, len(x.shape))
+    ops.require(size, "le", x.shape[axis], "a window of ", size, " does not fit ", x.shape)
+    positions = ops.add(ops.mul(ops.iota(result.shape[axis], 0, 2), step), ops.iota(size))
+    return ops.move_axis(ops.take(x, positions, axis), axis + 1, -1)
 
 
 @aten("pixel_shuffle")
