@@ -113,6 +113,7 @@ def test_only_accuracy_level_4_lets_activations_be_rounded(level, is_allowed):
         ({"block_size": 24}, "block size of its weights, 'w', is 24"),
         ({"w": random_bytes(48, 7, 15)}, r"'w', has the shape \[48, 7, 15\].*needs \[48, 7, 16\]"),
         ({"s": normal(48, 6)}, r"its scales, 's', has the shape \[48, 6\]"),
+        ({"s": normal(7, 48)}, r"its scales, 's', has the shape \[7, 48\].*needs \[48, 7\]"),
         ({"z": random_bytes(48, 7)}, r"its zero points, 'z', has .* needs \[48, 4\]"),
         ({"g": np.full(200, 7, np.int32)}, "its g_idx, 'g', must be from 0 to 6"),
         ({"b": normal(47)}, "its bias, 'b', has the shape"),

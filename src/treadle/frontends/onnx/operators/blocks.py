@@ -5,6 +5,8 @@ The onnx package has no schemas for them, so these signatures are their schemas.
 
 import math
 from dataclasses import replace
+from itertools import accumulate
+from operator import mul
 
 import numpy as np
 
@@ -54,11 +56,12 @@ def _check_bits(bits: int, weights: Value | Codes) -> None:
 def _constant(
     x: Value, role: str, dtypes: frozenset[DType], shape: tuple[int, ...], reason: str
 ) -> Array:
-    """Exporters flatten these operands in several ways, so only their size is checked."""
+    """Exporters flatten these operands in several ways, so axes may be joined or split."""
     ops.common_dtype([x], dtypes, named(x, role))
     if (array := array_of(x)) is None:
         raise ops.NotConstantError(f"{role} must be constant", x)
-    if array.size != math.prod(shape):
+    given, needed = ({1, *accumulate(each, mul)} for each in (array.shape, shape))
+    if array.size != math.prod(shape) or not (given <= needed or needed <= given):
         check_shape(x, role, shape, reason)
     return array.reshape(shape)
 
