@@ -17,7 +17,9 @@ from tests.support.language import (
     tiny_model,
     write_gguf,
 )
+from treadle.frontends.language.attachments import FACTS, TOKENIZER
 from treadle.frontends.language.source import LanguageSource
+from treadle.llm.text import Tokenizer
 
 #: More than a page of the cache, and than any window.
 IDS = np.random.default_rng(0).integers(0, 320, 70).tolist()
@@ -160,3 +162,42 @@ def test_the_text_part_of_a_gemma_that_also_sees(tmp_path):
     whole = transformers.Gemma3ForConditionalGeneration(config)
     whole.model.language_model.load_state_dict(text.model.state_dict())
     assert_matches(treadle.LanguageModel(save_folder(whole, tmp_path)), text)
+
+
+def test_an_output_layer_is_tied_only_if_it_equals_the_embeddings(tmp_path):
+    """Fine-tuning can untie them, and leave the setting as it was."""
+    model, sizes = tiny_model("llama", tie_word_embeddings=False), []
+    for change in (0, 1):
+        model.lm_head.weight.data = model.model.embed_tokens.weight.data.clone()
+        model.lm_head.weight.data[-1] += change
+        edit_config(save_folder(model, tmp_path), tie_word_embeddings=True)
+        lm = treadle.LanguageModel(tmp_path)
+        theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+        logits = lm.sequence().extend(IDS, all_logits=True)
+        np.testing.assert_allclose(logits, logits_of(theirs, IDS), atol=1e-4, rtol=0)
+        treadle.LanguageModel(tmp_path, "q8").save(tmp_path / "model.trd")
+        sizes.append((tmp_path / "model.trd").stat().st_size)
+    assert sizes[0] < sizes[1]
+
+
+def test_tokens_that_only_the_tokenizers_settings_add(tmp_path):
+    save_folder(tiny_model("llama"), tmp_path)
+    tokenizer = json.loads((tmp_path / "tokenizer.json").read_text())
+    (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer | {"added_tokens": []}))
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": {"__type": "AddedToken", "content": "<s>"},
+        "eos_token": "[END]",
+        "additional_special_tokens": ["<|im_start|>"],
+        "added_tokens_decoder": {
+            "321": {"content": "[END]", "special": True},
+            "320": {"content": "<b>", "special": False, "rstrip": True},
+        },
+    }
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    vocabulary = LanguageSource.find(tmp_path).checkpoint.vocabulary().attachments(9)
+    ours, text = Tokenizer(vocabulary[TOKENIZER]), "<s><|im_start|>a<b>  c[END]<|im_end|>"
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert (ids := ours.encode(text)) == theirs.encode(text)
+    assert ours.decode(ids) == theirs.decode(ids, skip_special_tokens=True)
+    assert 321 in json.loads(vocabulary[FACTS])["stop_ids"]

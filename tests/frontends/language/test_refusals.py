@@ -70,6 +70,8 @@ def test_a_folders_weights(folder):
     assert_refused(folder, r"index names \.\./other.safetensors")
     (folder / "config.json").write_text("{")
     assert_refused(folder, "config.json is not JSON")
+    (folder / "adapter_config.json").write_text("{}")
+    assert_refused(folder, "has an adapter.*\n.*merge_and_unload")
 
 
 @pytest.mark.parametrize(

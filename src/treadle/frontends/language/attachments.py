@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -43,17 +44,24 @@ class Vocabulary:
     def attachments(self, context: int) -> dict[str, bytes]:
         members, stop_ids, named = {}, set(self.stop_ids), self.named_tokens
         if self.tokenizer:
-            try:
+            with reading_tokenizer():
                 members[TOKENIZER] = json.dumps(
                     prepared(self.tokenizer, self.chat_template or "")
                 ).encode()
                 added = self.tokenizer.get("added_tokens", ())
                 stop_ids.update(x["id"] for x in added if x["content"] == named.get("eos_token"))
-            except (AttributeError, LookupError, TypeError) as error:
-                raise ModelError(f"its tokenizer is damaged ({error!r})") from None
         variables = tuple(sorted(named.items()))
         facts = Facts(context, tuple(sorted(stop_ids)), self.chat_template, variables)
         return {FACTS: json.dumps(vars(facts), indent=1).encode(), **members}
+
+
+@contextmanager
+def reading_tokenizer() -> Iterator[None]:
+    """Its JSON may have any structure."""
+    try:
+        yield
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise ModelError(f"its tokenizer is damaged ({error!r})") from None
 
 
 def is_marker(token: str, template: str) -> bool:

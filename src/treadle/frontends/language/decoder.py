@@ -172,8 +172,9 @@ class _Decoder:
         first = self._unused.get("token_embd.weight")
         shape = first.shape[0] if first else 0, self._described.width
         embeddings = self._take("token_embd.weight", *shape)
-        is_tied = "output.weight" not in self._unused
-        outputs = embeddings if is_tied else self._take("output.weight", *shape)
+        has_own = "output.weight" in self._unused
+        outputs = self._take("output.weight", *shape) if has_own else embeddings
+        is_tied = outputs.is_stored_as(embeddings)
         # An error in these weights is an error in the logits, with nothing to average it out.
         last = _constant([outputs.matrix("q8" if self._weights == "q4" else self._weights)])
         return last if is_tied else _constant([embeddings.matrix(self._weights)]), last

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from typing import Any
 import ml_dtypes  # noqa: F401  (With it, safetensors can give NumPy a bfloat16.)
 
 from treadle.errors import ModelError
-from treadle.frontends.language.attachments import Vocabulary
+from treadle.frontends.language.attachments import Vocabulary, reading_tokenizer
 from treadle.frontends.language.checkpoint import Checkpoint
 from treadle.frontends.language.config import describe, text_settings
 from treadle.frontends.language.packages import needed
@@ -41,6 +41,11 @@ _UNUSED = re.compile(r"\.rotary_emb\.inv_freq$|^(model\.)?(vision_tower|multi_mo
 
 
 def open_folder(folder: Path) -> Checkpoint:
+    if (folder / "adapter_config.json").exists():
+        raise ModelError(
+            "it has an adapter, in adapter_config.json, which is not supported",
+            "Merge it with PEFT's merge_and_unload, and save the result in a new folder.",
+        )
     if not (folder / "config.json").exists():
         inside = sorted(folder.glob("*.gguf"))
         remedy = f"Name a file in it, such as {printable(inside[0].name)}." if inside else ""
@@ -56,7 +61,8 @@ def open_folder(folder: Path) -> Checkpoint:
         own = {"post_attention_layernorm": "ffn_norm"}
     tensors = {_gguf_name(name, _MODULES | own): each for name, each in stored.items()}
     if settings.get("tie_word_embeddings", bool, False):
-        if output := tensors.pop("output.weight", None):
+        # A file that has both is used as it is, even if they differ, as in Transformers.
+        if output := tensors.get("output.weight"):
             tensors.setdefault("token_embd.weight", output)
     elif "output.weight" not in tensors:
         raise ModelError("it has no lm_head.weight, and tie_word_embeddings is not set")
@@ -121,17 +127,41 @@ def _rows(part: Any, rank: int, start: int, stop: int) -> Array:
 def _vocabulary(folder: Path, config: dict[str, Any]) -> Vocabulary:
     tokenizer = _json(folder / "tokenizer.json")
     options = _json(folder / "special_tokens_map.json") | _json(folder / "tokenizer_config.json")
-    named = {
-        name: text
-        for name, token in options.items()
-        if name.endswith("_token")
-        and isinstance(text := token.get("content") if isinstance(token, dict) else token, str)
-    }
+    named = {name: _text(x) for name, x in options.items() if name.endswith("_token") and _text(x)}
+    if tokenizer:
+        with reading_tokenizer():
+            tokenizer["added_tokens"] = _added_tokens(tokenizer, options, named.values())
     stops: set[int] = set()
     for values in (config, _json(folder / "generation_config.json")):
         ids = values.get("eos_token_id")
         stops.update(x for x in (ids if isinstance(ids, list) else [ids]) if isinstance(x, int))
     return Vocabulary(tokenizer or None, _template(folder, options), named, tuple(sorted(stops)))
+
+
+def _text(token: object) -> str:
+    text = token.get("content") if isinstance(token, dict) else token
+    return text if isinstance(text, str) else ""
+
+
+def _added_tokens(
+    tokenizer: dict[str, Any], options: dict[str, Any], named: Iterable[str]
+) -> list[dict[str, Any]]:
+    """The settings beside a `tokenizer.json` can add tokens to it, and make tokens special."""
+    plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+    added = {each["content"]: each for each in tokenizer.get("added_tokens") or ()}
+    listed = options.get("added_tokens_decoder") or {}
+    for number in sorted(listed, key=int):
+        token = listed[number]
+        old = added.get(token["content"], {**plain, "id": int(number)})
+        added[token["content"]] = {**old, **token, "id": old["id"]}
+    extra = options.get("extra_special_tokens") or options.get("additional_special_tokens") or ()
+    vocabulary = tokenizer["model"]["vocab"]
+    for text in (*named, *map(_text, extra.values() if isinstance(extra, dict) else extra)):
+        if text in added:
+            added[text]["special"] = True
+        elif text in vocabulary:
+            added[text] = {**plain, "id": vocabulary[text], "content": text, "special": True}
+    return list(added.values())
 
 
 def _template(folder: Path, options: dict[str, Any]) -> str | None:

@@ -26,6 +26,7 @@ _FOLDER_FILES = (
     *("config.json", "generation_config.json", "model*.safetensors"),
     *("model.safetensors.index.json", "chat_template.jinja", "chat_template.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
+    "adapter_config.json",
 )
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
 

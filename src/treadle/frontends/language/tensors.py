@@ -17,6 +17,7 @@ from treadle.ir.dtypes import Array, DType
 
 #: By the names that GGUF and safetensors share.
 FLOAT_TYPES = {"F32": DType.f32, "F16": DType.f16, "BF16": DType.bf16}
+_COMPARED_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,16 @@ class Tensor:
 
         empty = converted(np.empty((0, self.shape[-1]), np.float32), weights, self.name)
         return BlockMatrix(empty.format, self._extents, read)
+
+    def is_stored_as(self, other: Tensor) -> bool:
+        """Whether it has the same type, shape and bytes."""
+        if (self.type, self.shape) != (other.type, other.shape):
+            return False
+        count = self._extents[0]
+        spans = ((at, min(at + _COMPARED_ROWS, count)) for at in range(0, count, _COMPARED_ROWS))
+        return self is other or all(
+            self.read(*span).tobytes() == other.read(*span).tobytes() for span in spans
+        )
 
     def reordered(self, order: Array) -> Tensor:
         """Along its first axis."""
