@@ -59,11 +59,16 @@ def test_compile_saves_what_generate_opens(treadle, folder, tmp_path):
     treadle(f"compile {folder} -o {tmp_path}/m.trd")
     result = treadle(f"generate {tmp_path}/m.trd -p Hi --raw {GREEDY}")
     assert result.out == answer(folder, "Hi") + "\n"
+    assert "treadle generate" in treadle(f"run {tmp_path}/m.trd", 1).err
     treadle(f"compile {folder} -o {tmp_path}/libm.a")
     assert re.search(r"m_CONTEXT\W+1024", (tmp_path / "libm.h").read_text())
 
 
-def test_what_it_refuses(treadle, folder):
+def test_what_it_refuses(treadle, folder, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", None)
+    assert "standard input is closed" in treadle(f"generate {folder}", 1).err
+    for command in ("run", "check --weights q4", "inspect"):
+        assert "treadle generate" in treadle(f"{command} {folder}", 1).err
     assert "fit in the context of 4" in treadle(f"generate {folder} -p Hi --context 4", 1).err
     assert "needs --prompt" in treadle(f"generate {folder} --raw", 1).err
     assert "no such file" in treadle("generate absent.gguf -p Hi", 1).err

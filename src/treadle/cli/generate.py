@@ -88,6 +88,8 @@ def command(
 def _chat(lm: "LanguageModel", messages: list[dict[str, str]], settings: "Settings") -> None:
     if not lm.chat_template:
         raise InputError("this model has no chat template, so it cannot chat. Give it a --prompt.")
+    if sys.stdin is None:
+        raise InputError("the standard input is closed, so there is no chat. Give a --prompt.")
     sequence, is_typed, first = lm.sequence(), sys.stdin.isatty(), len(messages)
     has_failed = False
     for line in _lines(is_typed):

@@ -75,6 +75,11 @@ def command(
     profile = profile or trace is not None
     artifact = steps.open_or_compile(model, flags, device, given)
     module = Module(artifact, running.threads, device)
+    if module.state_tensors:
+        raise InputError(
+            f"{model} keeps state between calls, which `treadle run` does not",
+            "Give a language model to `treadle generate`, and run any other from Python or C.",
+        )
     launcher = LAUNCHERS[module.target.family]
     is_counted = (device or launcher.devices[0]) == launcher.counting_device
 
