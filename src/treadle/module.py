@@ -41,7 +41,8 @@ __all__ = ["OTHER_FORMAT", "KernelProfile", "Module", "State", "Timing", "load",
 
 #: The endings of objects, libraries and code, which other tools would take at their word.
 OTHER_FORMAT = re.compile(
-    r"\.(o|obj|a|lib|so(\.\d+)*|dll|dylib|tar|ll|bc|s|asm|c|cc|cpp|h|cu|ptx|cubin|hsaco)$",
+    r"\.(o|obj|a|lib|so(\.\d+)*|dll|dylib|tar|ll|bc|s|asm|c|cc|cpp|h|cu|ptx|cubin|hsaco"
+    r"|onnx|gguf|safetensors)$",
     re.IGNORECASE,
 )
 

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import pickle
 import shutil
 import subprocess
 import sys
@@ -100,6 +101,37 @@ def test_memory_follows_the_tokens_held(lm, model):
     del long
     assert_last(kept.extend(IDS[10:20]), model, IDS[:20])
     assert lm.cache_bytes <= 128 * a_token
+
+
+def test_a_late_sequence_does_not_hold_on_to_an_earlier_ones_memory(lm, model):
+    long, late = lm.sequence(), lm.sequence()
+    long.extend(IDS)
+    late.extend(IDS[600:670])
+    before = lm.cache_bytes
+    long.truncate(3)
+    assert_last(late.extend(IDS[670:680]), model, IDS[600:680])
+    assert lm.cache_bytes < before / 2
+    assert_last(long.extend(IDS[3:200]), model, IDS[:200])
+    assert_last(late.extend(IDS[680:]), model, IDS[600:])
+
+
+def test_a_model_pickles_without_its_sequences(folder):
+    lm, messages = treadle.LanguageModel(folder, context=99), [{"role": "user", "content": "Hi"}]
+    expected = finished(lm.generate(messages, **GREEDY))
+    other = pickle.loads(pickle.dumps(lm))
+    assert (other.context, other.cache_bytes) == (99, 0)
+    assert finished(other.generate(messages, **GREEDY)) == expected
+
+
+def test_save_never_replaces_a_models_own_weights(lm, folder):
+    for name in ("model.safetensors", "model.gguf", "model.onnx"):
+        with pytest.raises(treadle.InputError, match=r"End the name in \.trd"):
+            lm.save(folder / name)
+
+
+def test_a_setting_of_another_library_is_named(lm):
+    with pytest.raises(treadle.InputError, match=r"named max_new_tokens\n.*max_tokens, "):
+        lm.generate(PROMPT, max_new_tokens=3)
 
 
 def test_threads_share_a_model(lm):

@@ -185,6 +185,10 @@ class LanguageModel:
         """As `Module.export_library`, with calls for sequences of token ids."""
         return self.module.export_library(path, cross_compiler, context=self.context)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without what is made on first use."""
+        return {name: x for name, x in vars(self).items() if not hasattr(LanguageModel, name)}
+
     def __repr__(self) -> str:
         return f"<treadle.LanguageModel {self._name!r} for {self.module.target.name!r}>"
 
@@ -214,7 +218,11 @@ class LanguageModel:
         seed: int | None = None,
         stop: str | abc.Iterable[str] | None = None,
         stop_ids: abc.Iterable[int] | None = None,
+        **unknown: object,
     ) -> Drawing:
+        if unknown:
+            known = ", ".join(Settings.__annotations__)
+            raise InputError(f"there is no setting named {min(unknown)}", f"There are {known}.")
         sampling = Sampling(temperature, top_k, top_p, min_p)
         is_many = isinstance(stop, abc.Iterable) and not isinstance(stop, str)
         texts: tuple[Any, ...] = tuple(stop or ()) if is_many or stop is None else (stop,)

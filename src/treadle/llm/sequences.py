@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import heapq
+import itertools
 import threading
-from collections import deque
-from collections.abc import Iterable, Mapping
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
@@ -20,7 +20,7 @@ _PASS_TOKENS = 512
 
 
 class Sequence:
-    """The tokens that the model has read. Its part of the cache is freed when it is dropped."""
+    """The tokens that the model has read. When it is dropped, the next pass frees its pages."""
 
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
@@ -50,7 +50,7 @@ class Sequence:
         return f"<treadle sequence of {len(self)} tokens>"
 
     def __del__(self) -> None:
-        self._cache.returned.extend(self._pages)
+        self._cache.may_shrink = True
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a sequence cannot be copied or pickled. Extend a new one with its ids.")
@@ -65,11 +65,14 @@ class Cache:
         self._page = int(module.state_tensors[0].shape[2])
         self._state: Any = None
         self._lock = threading.Lock()
-        #: The state has room for `_capacity` pages, and those in the heap `_free` are not used.
-        self._capacity = 0
-        self._free: list[int] = []
-        #: Pages on their way to `_free`. A sequence may be collected while the lock is held.
-        self.returned: deque[int] = deque()
+        #: A page is free if none of these has it. So no interruption can lose one.
+        self._holders: weakref.WeakSet[Sequence] = weakref.WeakSet()
+        #: Whether pages have been given up since the last pass.
+        self.may_shrink = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is empty, as sequences cannot be copied."""
+        return Cache, (self._module, self.context)
 
     @property
     def nbytes(self) -> int:
@@ -114,10 +117,10 @@ class Cache:
             lacks = {}
             for sequence, ids in new.items():
                 self.check_room(held := len(sequence._ids), len(ids))
-                if lack := self._pages_for(held + len(ids)) - len(sequence._pages):
+                if (lack := self._pages_for(held + len(ids)) - len(sequence._pages)) > 0:
                     lacks[sequence] = lack
             try:
-                if lacks or self.returned:
+                if lacks or self.may_shrink:
                     self._reserve(lacks)
                 logits = self._run(new, all_logits)
             except BaseException:
@@ -140,35 +143,37 @@ class Cache:
         return sequence
 
     def _keep(self, sequence: Sequence, length: int) -> None:
-        count = self._pages_for(length)
-        spare = sequence._pages[count:]
-        del sequence._ids[length:], sequence._pages[count:]
-        self.returned.extend(spare)
+        del sequence._ids[length:], sequence._pages[self._pages_for(length) :]
+        self.may_shrink = True
 
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self._page)
 
     def _reserve(self, lacks: Mapping[Sequence, int]) -> None:
-        """The lowest pages are given out first, so that the top can be given back."""
-        while self.returned:
-            heapq.heappush(self._free, self.returned.pop())
-        if (missing := sum(lacks.values()) - len(self._free)) > 0:
-            self._resize(self._capacity + max(missing, self._capacity // 8))
-        for sequence, count in lacks.items():
-            sequence._pages += [heapq.heappop(self._free) for _ in range(count)]
-        if 4 * len(self._free) >= 3 * self._capacity:
-            top = 1 + max(set(range(self._capacity)).difference(self._free))
-            if 4 * top <= self._capacity:
-                self._resize(2 * top)
-
-    def _resize(self, pages: int) -> None:
-        """Wherever it is interrupted, the state has every page that can be given out."""
         if self._state is None:
             self._state = self._module.state(pages=0)
-        if pages > self._capacity:
-            self._state.resize(pages=pages)
-        free = sorted(x for x in (*self._free, *range(self._capacity, pages)) if x < pages)
-        self._free, self._capacity = free, pages
+        self.may_shrink = False
+        self._holders.update(lacks)
+        holders = list(self._holders)
+        used = {page for each in holders for page in each._pages}
+        free = (page for page in itertools.count() if page not in used)
+        needed, capacity = len(used) + sum(lacks.values()), self._state.sizes["pages"]
+        if needed > capacity:
+            self._state.resize(pages=max(needed, capacity + capacity // 8))
+        elif 4 * needed <= capacity:
+            self._shrink(2 * needed, holders, free)
+        for sequence, count in lacks.items():
+            sequence._pages += itertools.islice(free, count)
+
+    def _shrink(self, pages: int, holders: list[Sequence], free: Iterator[int]) -> None:
+        """The pages that are in use above the new end move below it."""
+        if moves := {x: next(free) for each in holders for x in each._pages if x >= pages}:
+            for info in self._module.state_tensors:
+                tensor = self._state[info.name]
+                tensor[list(moves.values())] = tensor[list(moves)]
+                self._state[info.name] = tensor
+            for each in holders:
+                each._pages = [moves.get(page, page) for page in each._pages]
         self._state.resize(pages=pages)
 
     def _run(self, new: Mapping[Sequence, list[int]], all_logits: bool) -> Array:
