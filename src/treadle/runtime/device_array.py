@@ -42,6 +42,7 @@ class DeviceArray:
 
     @staticmethod
     def upload(driver: Driver, array: Array) -> DeviceArray:
+        """A copy of a host's array."""
         array = np.asarray(array, array.dtype.newbyteorder("="), order="C")
         dlpack.type_code(array.dtype)
         if not (address := driver.allocate(max(array.nbytes, 1))):
@@ -58,6 +59,7 @@ class DeviceArray:
 
     @property
     def nbytes(self) -> int:
+        """The memory that the elements take."""
         return math.prod(self.shape) * self.dtype.itemsize
 
     @property

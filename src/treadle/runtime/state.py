@@ -43,6 +43,7 @@ class State:
 
     @property
     def nbytes(self) -> int:
+        """The memory that it takes, which is on the GPU if the module is."""
         return self._layout.starts[-1]
 
     def resize(self, **sizes: int) -> None:
