@@ -170,6 +170,24 @@ def test_overrides_take_effect_in_either_kind_of_options(path, maker, by_name):
         np.testing.assert_allclose(session.run(None, {"x": X})[0], BIAS - X @ WEIGHTS, atol=1e-3)
 
 
+def test_a_branchs_initializer_is_replaced_beside_others_of_rare_types():
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 21]>
+        g (bool c, float[2] x) => (float[2] y) {
+            y = If(c) <
+                then_branch = a () => (float[2] p) <float[2] w = {1, 2}> { p = Add(x, w) },
+                else_branch = b () => (float[2] q) { q = Neg(x) }>
+        }""")
+    for kind in (TensorProto.BFLOAT16, TensorProto.INT4):
+        model.graph.initializer.append(helper.make_tensor(f"unused {kind}", kind, [2], [1, 2]))
+    options = onnxruntime.SessionOptions()
+    options.add_initializer("w", value := onnxruntime.OrtValue.ortvalue_from_numpy(X[1, :2]))
+    for engine in (onnxruntime, treadle):
+        session = engine.InferenceSession(model.SerializeToString(), options)
+        (y,) = session.run(None, {"c": np.array(True), "x": X[0, :2]})
+        np.testing.assert_array_equal(y, X[0, :2] + value.numpy())
+
+
 @pytest.mark.parametrize("maker", [treadle, onnxruntime])
 @pytest.mark.parametrize(
     ("key", "value", "error"),

@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -23,7 +23,7 @@ from treadle.integrations.session_options import (
 )
 
 if TYPE_CHECKING:
-    from onnx import ModelProto
+    from onnx import GraphProto, ModelProto, TensorProto
 
 #: The settings with which that model would write files, which are off meanwhile.
 _QUIET = {"optimized_model_filepath": "", "enable_profiling": False, "log_severity_level": 4}
@@ -47,6 +47,15 @@ def adopt(given: object, proto: Callable[[], ModelProto] | None) -> SessionOptio
     return options
 
 
+def initializers_of(graph: GraphProto) -> Iterator[TensorProto]:
+    """With those of its branches and loops, which options can replace too."""
+    yield from graph.initializer
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from initializers_of(attribute.g)
+
+
 def _plain_settings(given: Any) -> SessionOptions:
     options = SessionOptions()
     for each in dataclasses.fields(options):
@@ -67,9 +76,14 @@ def _read_overrides(theirs: Any, given: Any, model: ModelProto, options: Session
             setattr(given, name, value)
         session = theirs.InferenceSession(probe, given, ["CPUExecutionProvider"], enable_fallback=0)
         sizes = {each.name: each.shape[0] for each in session.get_inputs()}
-        feed = {name: np.empty((n if type(n) is int else 0, 0), "f4") for name, n in sizes.items()}
-        values = zip(session.get_outputs(), session.run(None, feed), strict=True)
-        options._initializers = {each.name: value for each, value in values if value.size}
+        empties = {
+            name: np.empty((n if type(n) is int else 0, 0), "f4") for name, n in sizes.items()
+        }
+        feed = {name: theirs.OrtValue.ortvalue_from_numpy(x) for name, x in empties.items()}
+        values = zip(session.get_outputs(), session.run_with_ort_values(None, feed), strict=True)
+        options._initializers = {
+            each.name: x.numpy().copy() for each, x in values if x.shape() != [0]
+        }
     except Exception as error:  # Its errors have no base of their own.
         raise InputError(
             f"cannot read ONNX Runtime's SessionOptions: {error}",
@@ -102,12 +116,8 @@ def _probe_for(model: ModelProto) -> ModelProto:
         )
         for key in sorted({axis.denotation for axis in axes} - {""})
     ]
-    # A model needs an output. Its Python interface cannot give a tensor of the later types.
-    types = {"\n": int(TensorProto.FLOAT)} | {
-        each.name: each.data_type
-        for each in model.graph.initializer
-        if each.data_type <= TensorProto.UINT64
-    }
+    types = {each.name: each.data_type for each in initializers_of(model.graph)}
+    types["\n"] = TensorProto.FLOAT  # A model needs an output.
     outputs = [helper.make_tensor_value_info(name, kind, None) for name, kind in types.items()]
     empties = [TensorProto(name=name, data_type=kind, dims=[0]) for name, kind in types.items()]
     graph = helper.make_graph([], "probe", inputs, outputs, empties)

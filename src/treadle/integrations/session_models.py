@@ -14,7 +14,7 @@ from treadle.driver.compiler import compile
 from treadle.errors import InputError
 from treadle.frontends.source import OnnxLike, open_onnx, serialize
 from treadle.integrations import providers
-from treadle.integrations.foreign_options import adopt
+from treadle.integrations.foreign_options import adopt, initializers_of
 from treadle.integrations.io_binding import type_name
 from treadle.integrations.session_options import ExecutionMode, SessionOptions
 from treadle.ir.dtypes import Array
@@ -173,7 +173,7 @@ def _replaced(model: ModelProto, values: Mapping[str, Array]) -> ModelProto:
     """One set of options may serve several models, so a name that this one lacks is passed over."""
     from onnx import numpy_helper
 
-    for tensor in model.graph.initializer:
+    for tensor in initializers_of(model.graph):
         if tensor.name in values:
             tensor.CopyFrom(numpy_helper.from_array(values[tensor.name], tensor.name))
     return model

@@ -106,6 +106,7 @@ class LanguageModel:
 
     @property
     def vocabulary_size(self) -> int:
+        """How many tokens there are, and so how many logits."""
         return self._cache.vocabulary
 
     @property
@@ -115,6 +116,7 @@ class LanguageModel:
 
     @property
     def chat_template(self) -> str | None:
+        """The Jinja text that lays out a chat, if the model has one."""
         return self._facts.chat_template
 
     @property
