@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 import treadle
 from tests.support.language import SPECIALS, TEMPLATE, TEXTS, tiny_tokenizer
 from treadle.frontends.language.attachments import prepared
+from treadle.frontends.language.gguf_tokenizer import vocabulary_of
+from treadle.frontends.language.settings import Settings
 from treadle.llm.chat import ChatTemplate
 from treadle.llm.text import TextStream, Tokenizer
 
@@ -89,3 +91,14 @@ def test_a_tokenizers_package_with_another_interface_is_named(monkeypatch):
     monkeypatch.setattr(tokenizers, "__version__", "1.0.1")
     with pytest.raises(treadle.ModelError, match=r"1\.0\.1 is installed\n.*treadle\[llm\]"):
         Tokenizer(ORIGINAL.to_str().encode())
+
+
+@given(st.lists(st.integers(0, 3)))
+def test_a_stream_loses_only_the_space_that_sentence_pieces_put_first(ids):
+    pieces = {
+        "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.tokens": ["<s>", "\u2581", "a", "\u2581a"],
+        "tokenizer.ggml.token_type": [3, 1, 1, 1],
+    }
+    tokenizer = Tokenizer(vocabulary_of(Settings(pieces)).attachments(9)["tokenizer.json"])
+    assert "".join(map(TextStream(tokenizer).add, ids)) == tokenizer.decode(ids)

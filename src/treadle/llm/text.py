@@ -86,7 +86,8 @@ class TextStream:
         text = self.rest()
         if text.endswith(_UNFINISHED):
             return ""
-        if text:
+        # A space shows nothing as a text's first token, but makes the next one the second.
+        if text or (not self._shown and self._decode(self._waiting * 2)):
             self._before, self._shown = self._waiting, self._decode(self._waiting)
         self._waiting = []
         return text
