@@ -37,6 +37,7 @@ _MODULES = {
     "post_feedforward_layernorm": "post_ffw_norm",
 }
 _NAME = re.compile(r"(?:(?:language_)?model\.)*(?:layers\.(\d+)\.)?(.*)\.(weight|bias)")
+_ROLE = re.compile(r"(?!add_).*_token")
 _UNUSED = re.compile(r"\.rotary_emb\.inv_freq$|^(model\.)?(vision_tower|multi_modal_projector)\.")
 
 
@@ -127,7 +128,7 @@ def _rows(part: Any, rank: int, start: int, stop: int) -> Array:
 def _vocabulary(folder: Path, config: dict[str, Any]) -> Vocabulary:
     tokenizer = _json(folder / "tokenizer.json")
     options = _json(folder / "special_tokens_map.json") | _json(folder / "tokenizer_config.json")
-    named = {name: _text(x) for name, x in options.items() if name.endswith("_token") and _text(x)}
+    named = {name: _text(x) for name, x in options.items() if _ROLE.fullmatch(name) and _text(x)}
     if tokenizer:
         with reading_tokenizer():
             tokenizer["added_tokens"] = _added_tokens(tokenizer, options, named.values())

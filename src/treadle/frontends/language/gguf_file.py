@@ -28,6 +28,7 @@ from treadle.system.calls import read_at
 _SCALARS = dict(zip((*range(8), 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
 _AGAIN = "Download or copy it again."
+_SOURCES = "Give a .gguf file, a Transformers folder, hf://OWNER/NAME or a saved .trd file."
 
 
 def read_gguf(paths: Sequence[Path]) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -57,10 +58,8 @@ class _File:
 
     def _read_header(self, stream: BinaryIO) -> None:
         if stream.read(4) != b"GGUF":
-            raise ModelError(
-                f"{self._name} is not a GGUF file",
-                "Give a .gguf file, a Transformers folder, hf://OWNER/NAME or a saved .trd file.",
-            )
+            remedy = _AGAIN if self._name.lower().endswith(".gguf") else _SOURCES
+            raise ModelError(f"{self._name} is not a GGUF file", remedy)
         if (version := self._numbers("I")[0]) not in (2, 3):
             what = f"has GGUF version {version}" if version & 0xFFFF else "is big-endian"
             raise ModelError(f"{self._name} {what}, which is not supported", "Convert it again.")

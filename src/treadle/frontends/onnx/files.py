@@ -49,9 +49,7 @@ class OnnxFile:
             cause = "it is a folder"
             remedy = f"Give the ONNX file itself, as in {next(path.glob('*.onnx'), 'model.onnx')}"
             if any(path.glob("*.safetensors")):
-                remedy += (
-                    "\n  Run a language model with `treadle generate` or treadle.LanguageModel."
-                )
+                remedy += ". For a language model, use `treadle generate` or treadle.LanguageModel."
         except OSError as error:
             cause, remedy = str(error.strerror), "Give the path of an ONNX file that you may read."
         raise ModelError(f"cannot read {name}: {cause}", remedy)
