@@ -5,7 +5,8 @@
     python -m benchmarks.opinfo --only median cdist
 
 An operator matches if all of its chosen samples do. One that PyTorch cannot trace as one graph is
-not counted, because no back end compiles it. The exit status is 1 if any result is wrong.
+not counted, because no back end compiles it. A result that differs from eager mode in f32 may still
+match eager mode in f64, and its line then says so. The exit status is 1 if any result is wrong.
 """
 
 import argparse
@@ -67,11 +68,25 @@ def judge(op, samples):
         return "refused", error
     if op.has_nondeterministic_output or "empty" in op.name:
         actual, expected = tree_map_only(torch.Tensor, torch.zeros_like, (actual, expected))
-    try:
-        torch.testing.assert_close(actual, expected, equal_nan=True, **TOLERANCE)
-    except (AssertionError, TypeError) as error:
+    if (error := difference(actual, expected)) and not is_exact(op, samples, actual):
         return "wrong", error
-    return "matches", ""
+    return "matches", error and "(eager mode in f64, not in f32)"
+
+
+def difference(actual, expected, **keywords):
+    try:
+        torch.testing.assert_close(actual, expected, equal_nan=True, **TOLERANCE, **keywords)
+    except (AssertionError, TypeError) as error:
+        return error
+    return ""
+
+
+def is_exact(op, samples, actual):
+    """Whether it is eager mode's own rounding that differs."""
+    wide = tree_map_only(
+        torch.Tensor, lambda x: x.double() if x.dtype is torch.float else x, samples
+    )
+    return not difference(actual, run(op, wide), check_dtype=False)
 
 
 def main():

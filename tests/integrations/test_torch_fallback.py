@@ -77,6 +77,20 @@ def test_one_form_of_an_operator_and_a_users_own_with_frozen_weights(recwarn):
     assert "triple" in message
 
 
+def test_an_operator_with_effects_moves_no_input_or_result(recwarn):
+    def function(x, total):
+        total += 1
+        inverse = torch.linalg.inv(x)
+        return inverse + 1, inverse[0].expand(3, 3), inverse
+
+    x, first, second = torch.randn(3, 3), torch.ones(2), torch.ones(2)
+    actual, expected = torch.compile(function, backend="treadle")(x, first), function(x, second)
+    torch.testing.assert_close((actual, first), (expected, second), check_stride=True)
+    (message,) = ours(recwarn)
+    assert "aten.linalg_inv_ex" in message
+    assert "whole graph" not in message
+
+
 def test_training_stays_with_pytorch_whole(recwarn):
     model, x = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3), nn.Tanh()), torch.randn(5, 4)
     twin = copy.deepcopy(model)

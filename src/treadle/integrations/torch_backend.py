@@ -18,6 +18,7 @@ from torch._dynamo.exc import RestartAnalysis
 from torch._guards import TracingContext, tracing
 from torch._inductor import config as inductor
 from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_map_only
 
 from treadle.errors import InputError, ModelError
@@ -109,7 +110,9 @@ class _Traces:
         except RestartAnalysis:
             raise
         except Exception as error:
-            return functools.partial(self._run_eagerly, error), False
+            # A traceback would keep the examples alive.
+            reason = error.with_traceback(None) if self._fallback.is_allowed else error
+            return functools.partial(self._run_eagerly, reason), False
 
     def _trace_for_inference(
         self, examples: Sequence[Any], results: Sequence[Any]
@@ -121,10 +124,14 @@ class _Traces:
             for node in aten.graph.find_nodes(op="placeholder"):
                 node.meta.setdefault("val", None)  # a trace with fixed sizes has none for a number
             known = TracingContext.get().fw_metadata
-            changed = known.mutated_inp_runtime_indices
-            frozen = {*known.static_input_indices} - {*changed} if self._freezing else set()
-            # The new values of the inputs come first.
-            kinds = enumerate(zip(results, known.output_info, strict=False), len(changed))
+            # Tokens, which order effects, come first among the inputs and the results.
+            tokens = len(known.tokens)
+            changed = [tokens + n for n in known.mutated_inp_runtime_indices]
+            fixed = {*known.static_input_indices} - {*range(tokens), *changed}
+            frozen = fixed if self._freezing else set()
+            # Then come the new values of the inputs. A subclass of Tensor is any number of results.
+            plain = () if any(map(is_traceable_wrapper_subclass, results)) else results
+            kinds = enumerate(zip(plain, known.output_info, strict=False), tokens + len(changed))
             eager = {n: x for n, (x, info) in kinds if info.output_type.name not in _OF_AN_INPUT}
             return CompiledGraph(aten, eager, frozen, changed, self._settings, self._fallback)
 

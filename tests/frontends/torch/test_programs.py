@@ -143,6 +143,7 @@ def test_random_numbers_have_their_distributions_and_follow_the_seed():
     def function(x, weights):
         continuous = torch.rand_like(x), torch.rand(x.shape), torch.randn_like(x)
         drawn = torch.randint(-2, 3, x.shape), torch.multinomial(weights.expand(len(x), 3), 1)[:, 0]
+        drawn += (torch.multinomial(weights, len(x), replacement=True),)
         others = F.dropout(x, 0.2), x.clone().exponential_(4), torch.randperm(len(x))
         return torch.stack([*continuous, *drawn, *others]).double()
 

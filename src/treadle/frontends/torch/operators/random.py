@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from treadle.errors import ModelError
+from treadle.frontends.torch.operators.ordering import bisect
 from treadle.frontends.torch.registry import Result, as_value, aten
 from treadle.graph import ops
 from treadle.graph.formulas import random
@@ -116,13 +117,16 @@ def dropout(result: Result, x: Value, p: Operand, train: bool | None) -> list[Va
 
 @aten("multinomial")
 def multinomial(result: Result, weights: Value, count: Index, replacement: bool = False) -> Value:
-    """Each category has a clock that rings at its own rate, and the first to ring are drawn."""
-    if replacement and count != 1:
-        raise ModelError("several samples with replacement are not supported")
     weights = ops.cast(weights, DType.f64)
     is_valid = ops.both(ops.less_equal(0, weights), ops.less(weights, math.inf))
     is_valid = ops.both(is_valid, ops.less(0, ops.reduce(weights, "add", [-1])))
     holds = ops.read_size(ops.cast(ops.reduce_all(is_valid, "min"), DType.i64), "holds", 0, 1)
     ops.require(holds, "eq", 1, "the weights must be finite, not negative, and not all zero")
+    if replacement:
+        ends = ops.scan(ops.flatten(weights, -1), "add", 1)
+        shares = random.uniform(_seed(result), (ends.shape[0], count), DType.f64)
+        points = ops.mul(shares, ops.reduce(ends, "max", [1]))
+        return ops.reshape(bisect(ends, points, right=True), result.shape)
+    # Each category has a clock that rings at its own rate, and the first to ring are drawn.
     waits = exponential(Result(DType.f64, weights.shape, seed=result.seed), weights)
     return ops.top_k(ops.div(weights, waits), count, -1, largest=True)[1]
