@@ -144,6 +144,8 @@ def test_random_numbers_have_their_distributions_and_follow_the_seed():
         continuous = torch.rand_like(x), torch.rand(x.shape), torch.randn_like(x)
         drawn = torch.randint(-2, 3, x.shape), torch.multinomial(weights.expand(len(x), 3), 1)[:, 0]
         drawn += (torch.multinomial(weights, len(x), replacement=True),)
+        drawn += x.clone().uniform_(2, 5), torch.normal(x, 3), x.clone().log_normal_(0, 0.3)
+        drawn += x.clone().bernoulli_(0.3), torch.randint_like(x, 2, 9), x.clone().normal_(4)
         others = F.dropout(x, 0.2), x.clone().exponential_(4), torch.randperm(len(x))
         return torch.stack([*continuous, *drawn, *others]).double()
 

@@ -89,12 +89,13 @@ class Sizes:
 
     def read(self, number: Any, scalar: Value) -> None:
         """`item()` takes this number from a tensor."""
-        symbols = expression_of(number).free_symbols if hasattr(number, "node") else ()
+        symbols = expression_of(number).free_symbols if hasattr(number, "node") else set()
         if len(symbols) == 1 and (expression_of(number).is_Symbol or scalar.dtype is DType.bool_):
+            (symbol,) = symbols
             if scalar.dtype.is_float:
-                self._reals.setdefault(*symbols, ops.cast(scalar, DType.f64))
+                self._reals.setdefault(symbol, ops.cast(scalar, DType.f64))
             else:
-                self._unread.setdefault(*symbols, ops.cast(scalar, DType.i64))
+                self._unread.setdefault(symbol, ops.cast(scalar, DType.i64))
 
     def knows(self, sizes: Any) -> bool:
         return all(isinstance(n, int) or not self._is_new(expression_of(n)) for n in sizes)
