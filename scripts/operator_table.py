@@ -12,7 +12,15 @@ from pathlib import Path
 import onnx
 
 from tests.frontends.onnx import engines
-from tests.frontends.onnx.node_cases import DATA, check, model_case, node_cases, simple_cases
+from tests.frontends.onnx.node_cases import (
+    DATA,
+    check,
+    check_converted,
+    converted_cases,
+    model_case,
+    node_cases,
+    simple_cases,
+)
 from treadle.frontends.onnx.registry import BY_FUNCTION_BODY, OPERATORS
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
@@ -22,7 +30,7 @@ def counted():
     return [case for case in node_cases() if not case.is_broken]
 
 
-def passes(case, engine):
+def passes(case, engine, check=check):
     try:
         check(case, engine)
     except Exception:  # Each engine has errors of its own, and all of them are failures here.
@@ -41,7 +49,9 @@ def treadle_row(passed):
 def counts():
     import onnxruntime
 
-    passed = {case.name for case in counted() if passes(case, engines.compiled)}
+    passed = {
+        case.name for case in counted() if not case.is_random and passes(case, engines.compiled)
+    }
     others = [case for case in simple_cases() if case.must_pass]
     others += map(model_case, sorted((DATA / "light").glob("*.onnx")))
     wrong = [case.name for case in counted() if (case.name in passed) != case.must_pass]
@@ -49,6 +59,7 @@ def counts():
         sys.exit(f"These do not end as tests/frontends/onnx/node_cases.py says: {wrong}")
     theirs = sum(passes(case, engines.onnx_runtime) for case in counted())
     refusals = Counter(case.refusal for case in counted() if case.refusal)
+    converted = [passes(case, engines.compiled, check_converted) for case in converted_cases()]
     return "\n".join(
         [
             f"| Engine | Node tests of onnx {onnx.__version__} that pass | Share |",
@@ -59,6 +70,9 @@ def counts():
             "| Treadle refuses | Tests |",
             "|---|---|",
             *(f"| {why} | {count} |" for why, count in refusals.most_common()),
+            "",
+            f"Of {len(converted)} more tests, with sequences, optionals or very narrow tensors, "
+            f"Treadle passes {sum(converted)}.",
         ]
     )
 

@@ -31,7 +31,7 @@ def test_one_node():
 
 def test_what_it_supports():
     assert backend.is_compatible(MODEL)
-    assert not backend.is_compatible(parse("(float[1] x) => (y) { y = Bernoulli(x) }"))
+    assert not backend.is_compatible(parse("(float[1] x) => (y) { y = ImageDecoder(x) }"))
     assert not backend.supports_device("CUDA:0")
     with pytest.raises(treadle.TargetError, match="'CUDA'"):
         backend.prepare(MODEL, "CUDA")

@@ -24,6 +24,7 @@ from treadle.frontends.binding import (
     Binding,
     UnboundInputError,
 )
+from treadle.ir.abi import RANDOM_INPUT
 from treadle.ir.program import TensorInfo
 from treadle.module import KernelProfile, Module, State, resolve_threads
 from treadle.runtime import Signature
@@ -77,6 +78,7 @@ class _SpecializingModule(Module):
         self._variants: dict[str, Module | UnboundInputError] = {}
         #: The shapes of calls that broke an assumption, and the sizes that then served them.
         self._exceptions: dict[_Shapes, Mapping[Axis, int | None]] = {}
+        self._parts = None if isinstance(plain, Module) else plain.lack.parts
         self._lock = threading.Lock()
 
     def __getattr__(self, name: str) -> Any:
@@ -100,9 +102,10 @@ class _SpecializingModule(Module):
         state: State | None = None,
         stream: Any = None,
     ) -> dict[str, Any]:
-        return self._with_variant(
-            inputs, lambda m: m.run(inputs, out, state, stream), state is None
+        results = self._with_variant(
+            inputs, lambda m, x: m.run(x, out, state, stream), state is None
         )
+        return self._parts.join(results) if self._parts else results
 
     def to_device(self, array: Any) -> DeviceArray:
         return self._unbound().to_device(array)
@@ -110,7 +113,7 @@ class _SpecializingModule(Module):
     def profile(
         self, inputs: Mapping[str, Any], repeat: int = 10, state: State | None = None
     ) -> list[KernelProfile]:
-        return self._with_variant(inputs, lambda m: m.profile(inputs, repeat, state), state is None)
+        return self._with_variant(inputs, lambda m, x: m.profile(x, repeat, state), state is None)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         return self._unbound().__reduce_ex__(protocol)
@@ -129,15 +132,21 @@ class _SpecializingModule(Module):
         return self._unbound()._loaded()
 
     def _with_variant(
-        self, inputs: Mapping[str, Any], call: Callable[[Module], T], may_retry: bool
+        self,
+        inputs: Mapping[str, Any],
+        call: Callable[[Module, Mapping[str, Any]], T],
+        may_retry: bool,
     ) -> T:
         overridden = self._initialized.intersection(inputs if isinstance(inputs, Mapping) else ())
         binding = Binding({}, overridden) if overridden else UNBOUND
+        if self._parts:
+            inputs, forms = self._parts.split(inputs)
+            binding = replace(binding, forms=forms)
         if self._exceptions and (known := self._exceptions.get(_shapes_of(inputs))):
-            return call(self._variant_for(replace(binding, sizes=known), inputs))
+            return call(self._variant_for(replace(binding, sizes=known), inputs), inputs)
         variant = self._variant_for(binding, inputs)
         try:
-            return call(variant)
+            return call(variant, inputs)
         except InputError as error:
             if not (may_retry and _is_wrong_guess(error)):
                 raise
@@ -145,7 +154,7 @@ class _SpecializingModule(Module):
         shapes = _shapes_of(inputs)
         for sizes in _narrowings(variant.inputs, dict(shapes)):
             try:
-                result = call(self._variant_for(replace(binding, sizes=sizes), inputs))
+                result = call(self._variant_for(replace(binding, sizes=sizes), inputs), inputs)
             except (InputError, ModelError) as error:
                 if _is_wrong_guess(error):
                     continue
@@ -189,11 +198,15 @@ def refined(
     lack = error.lack
     # Whether dimensions of one name agree is for the variant to say.
     apart = [replace(info, shape=_apart(info)) for info in error.inputs]
-    names = [info.name for info in apart]
-    arrays = dict(zip(names, Signature(apart).bind(inputs)[0], strict=True))
+    given = (
+        {name: x for name, x in inputs.items() if name != RANDOM_INPUT}
+        if isinstance(inputs, Mapping)
+        else inputs
+    )
+    arrays = dict(zip((info.name for info in apart), Signature(apart).bind(given)[0], strict=True))
     values = {name: arrays[name] for name in lack.values}
     if lack.tensor:
-        values[lack.tensor] = run(replace(binding, until=lack.tensor), inputs)[lack.tensor]
+        values[lack.tensor] = run(replace(binding, until=lack.tensor), given)[lack.tensor]
     for name, array in values.items():
         if array.size > MAX_BOUND_ELEMENTS:
             raise InputError(
@@ -231,7 +244,9 @@ def _narrowings(
     open_axes = {
         (info.name, axis): (name, size)
         for info in infos
-        for axis, (name, size) in enumerate(zip(info.shape, shapes[info.name], strict=False))
+        for axis, (name, size) in enumerate(
+            zip(info.shape, shapes.get(info.name, ()), strict=False)
+        )
         if isinstance(name, str)
     }
     meanings = Counter(name for name, _ in {*open_axes.values()})

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from treadle.errors import ModelError
+from treadle.frontends.parts import Forms, Interface
 from treadle.ir.dtypes import Array
 from treadle.ir.program import TensorInfo
 
@@ -33,11 +34,14 @@ class Binding:
     sizes: Mapping[Axis, int | None] = field(default_factory=dict)
     #: The model ends at this tensor, which is its only output.
     until: str | None = None
+    #: Set if the caller converts what `Lack.parts` lists.
+    forms: Forms | None = None
 
     def fingerprint(self) -> str:
         values = [(name, x.shape, x.tobytes()) for name, x in sorted(self.values.items())]
         sizes = sorted(self.sizes.items())
-        return repr((values, sorted(self.overridden), self.keeps_state, sizes, self.until))
+        rest = self.keeps_state, sizes, self.until, self.forms
+        return repr((values, sorted(self.overridden), *rest))
 
 
 UNBOUND = Binding()
@@ -50,6 +54,8 @@ class Lack:
     values: tuple[str, ...] = ()
     axes: tuple[Axis, ...] = ()
     tensor: str | None = None
+    #: Or it must take these apart into tensors. No other lack comes before this one.
+    parts: Interface | None = None
 
 
 class UnboundInputError(ModelError):

@@ -14,6 +14,7 @@ from treadle.driver.compiler import compile
 from treadle.errors import InputError, ModelError, TargetError
 from treadle.frontends.binding import UnboundInputError
 from treadle.frontends.source import open_source
+from treadle.ir.abi import RANDOM_INPUT
 from treadle.module import Module
 
 
@@ -28,7 +29,7 @@ class PreparedModel(base.BackendRep):
         """
         if kwargs:
             raise InputError(f"run takes no option {min(kwargs)!r}. Give options to prepare.")
-        names = [info.name for info in self.module.inputs]
+        names = [info.name for info in self.module.inputs if info.name != RANDOM_INPUT]
         outputs = self.module.run(_by_name(inputs, names))
         return base.namedtupledict("Outputs", list(outputs))(*outputs.values())
 

@@ -28,6 +28,9 @@ VERSION = 2
 #: Its code never polls, its context ends before POLL, and its support takes no interpreter.
 OLDEST_VERSION = 1
 ENTRY = "treadle_run"
+#: The last input of a model that draws random numbers: two i64, which are fresh entropy and the
+#: number of earlier runs.
+RANDOM_INPUT = "treadle.random"
 
 #: Of the arena, of allocated blocks, of the weights and of each tensor among them.
 ALIGNMENT = 64

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from treadle.errors import Error, InputError
+from treadle.ir.abi import RANDOM_INPUT
 from treadle.ir.dtypes import Array
 from treadle.ir.program import TensorInfo
 from treadle.runtime.device_array import DeviceArray
@@ -24,6 +27,7 @@ class Signature:
         #: The shapes that last passed, and their dimensions. Most calls repeat them.
         self._last: tuple[list[tuple[int, ...]] | None, dict[str, int]] = None, {}
         self._names = dict.fromkeys(info.name for info in inputs).keys()
+        self._runs = itertools.count()
 
     def bind(
         self, given: Mapping[str, Any], on_device: bool = False
@@ -38,7 +42,7 @@ class Signature:
                 + self._listing()
             )
         if given.keys() != self._names:
-            raise self._wrong_names(given)
+            given = self._completed(given)
         arrays: list[Any] = []
         shapes = []
         for info, dtype in self._inputs:
@@ -63,6 +67,14 @@ class Signature:
                 self._match_shape(info, shape, sizes)
             self._last = shapes, sizes
         return arrays, sizes
+
+    def _completed(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        if RANDOM_INPUT in self._names and RANDOM_INPUT not in given:
+            entropy = int.from_bytes(os.urandom(8), signed=True)
+            given = {**given, RANDOM_INPUT: np.array([entropy, next(self._runs)], np.int64)}
+        if given.keys() != self._names:
+            raise self._wrong_names(given)
+        return given
 
     def _match_shape(self, info: TensorInfo, shape: tuple[int, ...], sizes: dict[str, int]) -> None:
         if len(shape) != len(info.shape):

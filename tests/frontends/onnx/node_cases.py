@@ -20,7 +20,6 @@ from treadle.ir.dtypes import DType
 #: What Treadle refuses, and words in the names of those tests.
 REFUSALS = {
     "Training": ("adagrad", "adam", "momentum", "gradient_of", "training_mode", "training_dropout"),
-    "Random numbers": ("bernoulli",),
     "Image decoding": ("image_decoder",),
     "`ai.onnx.ml`": ("ai_onnx_ml",),
     "A GGUF format with blocks of 256": ("dequantizepacked_empty",),
@@ -29,6 +28,10 @@ REFUSALS = {
 BROKEN = r"test_logsoftmax_small_log_probability_.*_expanded(_ver18)?"
 #: Tests whose expected values are not what the specification's formula gives.
 DISPUTED = r"test_dft_inverse(_opset19)?|test_averagepool_3d_.*_is_1_ceil_mode_is_True"
+#: Types that Treadle does not have.
+UNCONVERTED = r"string|complex|float6|ai_onnx_ml"
+#: Its loop carries a sequence whose tensors differ in rank.
+MIXED_RANKS = "test_loop16_seq_none"
 DATA = Path(onnx.__file__).parent / "backend" / "test" / "data"
 _DTYPES = {dtype.numpy for dtype in DType}
 
@@ -64,8 +67,13 @@ class Case:
         return bool(re.fullmatch(DISPUTED, self.name))
 
     @property
+    def is_random(self):
+        """It expects the very numbers that NumPy drew."""
+        return "bernoulli" in self.name
+
+    @property
     def must_pass(self):
-        return not (self.refusal or self.is_broken or self.is_disputed)
+        return not (self.is_random or self.refusal or self.is_broken or self.is_disputed)
 
     @property
     def refusal(self):
@@ -91,6 +99,12 @@ def check(case, prepare):
 
 @functools.cache
 def node_cases():
+    cases = (_case(t.name, t.model, *t.data_sets[0], t.rtol, t.atol) for t in all_node_tests())
+    return tuple(filter(None, cases))
+
+
+@functools.cache
+def all_node_tests():
     from onnx.backend.test.case import base, node
 
     def define(cls, name, bases, members):
@@ -104,9 +118,7 @@ def node_cases():
         mock.patch.object(type(base.Base), "__init__", define),
         warnings.catch_warnings(action="ignore"),
     ):
-        tests = node.collect_testcases(None)
-    cases = (_case(t.name, t.model, *t.data_sets[0], t.rtol, t.atol) for t in tests)
-    return tuple(filter(None, cases))
+        return node.collect_testcases(None)
 
 
 def simple_cases():
@@ -157,3 +169,44 @@ def _case(name, model, inputs, outputs, *tolerances):
     ):
         return None
     return Case(name, model, inputs, outputs, *tolerances)
+
+
+def converted_cases():
+    """The tests with sequences, optionals or very narrow tensors, which a call converts."""
+    plain = {case.name for case in node_cases()}
+    return [
+        Case(test.name, test.model, *map(_by_name, _sides(test.model.graph), test.data_sets[0]))
+        for test in all_node_tests()
+        if test.name not in plain and not re.search(UNCONVERTED, f"{test.name} {_types(test)}")
+    ]
+
+
+def check_converted(case, prepare):
+    assert_same(list(prepare(case.model)(case.inputs).values()), list(case.outputs.values()))
+
+
+def _sides(graph):
+    return graph.input, graph.output
+
+
+def _types(test):
+    infos = (info for side in _sides(test.model.graph) for info in side)
+    return " ".join(onnx.printer.to_text(onnx.GraphProto(input=[info])) for info in infos)
+
+
+def _by_name(infos, data):
+    arrays = (numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x for x in data)
+    return {info.name: x for info, x in zip(infos, arrays, strict=False)}
+
+
+def assert_same(found, expected):
+    """Of tensors, None, and lists of those."""
+    if isinstance(expected, list):
+        assert isinstance(found, list)
+        for pair in zip(found, expected, strict=True):
+            assert_same(*pair)
+    elif expected is None:
+        assert found is None
+    else:
+        assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
+        np.testing.assert_allclose(found.astype("d"), expected.astype("d"), rtol=1e-4, atol=1e-6)

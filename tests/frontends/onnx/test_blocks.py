@@ -197,9 +197,9 @@ def test_bad_narrow_tensors(tmp_path):
     model.graph.initializer[0].raw_data = model.graph.initializer[0].raw_data[:-1]
     with pytest.raises(ModelError, match="tensor 'q' do not fit"):
         treadle.compile(model)
-    quantizing = [node("QuantizeLinear", "x,s,z")]
-    with pytest.raises(ModelError, match="'z' has 4-bit elements, which only DequantizeLinear"):
-        import_model(model_of(quantizing, given, s=normal(), z=integers("INT4")))
+    negating = [node("Neg", "z")]
+    with pytest.raises(ModelError, match="'z' has 4-bit elements, which only casts"):
+        import_model(model_of(negating, given, s=normal(), z=integers("INT4")))
 
 
 def test_narrow_weights_in_external_data(tmp_path):

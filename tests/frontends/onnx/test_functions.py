@@ -27,7 +27,7 @@ def test_attributes_and_missing_inputs_pass_through_nested_calls():
         ("local.F(x)", "y = local.F(x)", "'F' calls itself"),
         ("local.F<k=1>(x)", "y = Neg(x)", "no attribute 'k'"),
         ("local.F(x, x)", "y = Neg(x)", "2 inputs, but its function has 1"),
-        ("local.F(x)", "[inner] y = Bernoulli(x)", "Bernoulli: 'inner'"),
+        ("local.F(x)", "[inner] y = ImageDecoder(x)", "ImageDecoder: 'inner'"),
         (
             "local.F(x)",
             "[inner] y = Add(x, outer)",

@@ -68,17 +68,17 @@ def test_sizes_that_the_model_cannot_take_are_traced_to_the_input_shapes():
 def test_unsupported_operators_are_listed_at_once():
     proto = parse(
         """(bool c, float[2, 2] x) => (float[] y) {
-            [first] a = Bernoulli(x)  [second] b = Bernoulli(x)
+            [first] a = ImageDecoder(x)  [second] b = ImageDecoder(x)
             [custom] d = my.ops.Thing(x)  e = Gelu(x)
-            y = If(c) <then_branch = t () => (float[] r) { [inner] r = Multinomial(x) },
+            y = If(c) <then_branch = t () => (float[] r) { [inner] r = StringSplit(x) },
                        else_branch = e () => (float[] r) { r = Neg(x) }> }"""
     )
     with pytest.raises(ModelError) as caught:
         import_model(proto)
     assert str(caught.value).splitlines()[1:-1] == [
-        "  Bernoulli: 'first', 'second'",
         "  Gelu in opset 18: 'e'",
-        "  Multinomial: 'inner'",
+        "  ImageDecoder: 'first', 'second'",
+        "  StringSplit: 'inner'",
         "  my.ops.Thing: 'custom'",
     ]
 
@@ -144,9 +144,9 @@ def test_an_invalid_node_is_named(nodes, message):
         ("(float[1] x) => (float[] y) { y = Neg(x) }", 999, "uses opset 999"),
         ("(float[1] x) => () { y = Neg(x) }", 18, "no outputs"),
         ("(float[1] x) => (float[] z) { y = Neg(x) }", 18, "the output 'z' is not an input"),
-        ("(float[] x) => (float[] y) { y = Neg(x) }", 18, "input 'x': .* does not say its rank"),
+        ("(float[] x) => (float[] y) { y = Neg(x) }", 18, "a known rank and dtype, unlike 'x'"),
         ("(string[1] x) => (string[] x) {}", 18, "input 'x': the element type STRING"),
-        ("(seq(float[1]) x) => (seq(float[1]) x) {}", 18, "input 'x': it is not a tensor"),
+        ("(map(int64, float) x) => (x) {}", 18, "input 'x': only tensors"),
         ("() => (float[] w) <float[3] w = {1}> {}", 18, "'w' do not fit"),
     ],
 )

@@ -22,8 +22,9 @@ from onnx import (
 from treadle.errors import ModelError
 from treadle.frontends.binding import UNBOUND, Binding
 from treadle.frontends.names import printable
-from treadle.frontends.onnx import dependence, functions
+from treadle.frontends.onnx import dependence, draws, functions, small
 from treadle.frontends.onnx.arguments import element_type
+from treadle.frontends.onnx.boundary import Boundary
 from treadle.frontends.onnx.codes import Codes
 from treadle.frontends.onnx.definitions import (
     Definition,
@@ -33,14 +34,16 @@ from treadle.frontends.onnx.definitions import (
     label,
     opsets_of,
 )
+from treadle.frontends.onnx.items import Item, Small, as_tensor
 from treadle.frontends.onnx.narrow import NARROW_TYPES, packed_bytes
 from treadle.frontends.onnx.order import in_order
-from treadle.frontends.onnx.registry import Item, Operator
-from treadle.frontends.onnx.signature import declare_inputs
+from treadle.frontends.onnx.registry import MOVERS, Operator
+from treadle.frontends.onnx.signature import declare_inputs, given_inputs
 from treadle.frontends.onnx.state import Caches
 from treadle.graph import ops
 from treadle.graph.builder import building, sourced
 from treadle.graph.nodes import Model, Value
+from treadle.ir.abi import RANDOM_INPUT
 from treadle.ir.dtypes import Array
 
 Scope: TypeAlias = "ChainMap[str, Item]"
@@ -89,12 +92,15 @@ def _import(
     if not proto.graph.output:
         raise ModelError("the model has no outputs")
     importer = _Importer(Definitions(proto), opsets_of(proto.opset_import), read_tensor)
-    with building() as builder:
-        inputs = declare_inputs(proto.graph, input_shapes or {}, binding)
+    boundary = Boundary(proto.graph, given_inputs(proto.graph, binding), input_shapes or {})
+    with building() as builder, draws.drawing() as randomness:
+        inputs = declare_inputs(boundary.declarations(binding.forms), input_shapes or {}, binding)
         bound = {name: ops.constant(array) for name, array in binding.values.items()}
         try:
             filled = caches.declare(inputs) if caches else {}
-            by_name = importer.main(proto.graph, inputs, bound, filled, binding.until)
+            seen = boundary.items({**inputs, **bound, **filled}, binding.forms)
+            items = importer.main(proto.graph, ChainMap(seen), inputs, bound, binding.until)
+            by_name = boundary.results(items)
         except ops.SizeError as error:
             if not input_shapes:
                 raise
@@ -108,6 +114,8 @@ def _import(
                 raise ModelError(f"the name '{printable(name)}' is not UTF-8 text")
         if caches:
             caches.fitted(inputs, by_name)
+        if randomness.draws:
+            inputs[RANDOM_INPUT] = randomness.run
         graph = builder.finish(list(inputs.values()), list(by_name.values()))
     operators = Counter(printable(node.op_type) for node in proto.graph.node).most_common()
     return Model(graph, tuple(inputs), tuple(by_name), tuple(operators))
@@ -124,13 +132,12 @@ class _Importer:
     def main(
         self,
         graph: GraphProto,
+        scope: Scope,
         inputs: Mapping[str, Value],
         bound: Mapping[str, Value],
-        filled: Mapping[str, Value],
         until: str | None,
-    ) -> dict[str, Value]:
+    ) -> dict[str, Item]:
         """The outputs of the model's own graph, or else the tensor `until`."""
-        scope: Scope = ChainMap({**{n: bound.get(n, x) for n, x in inputs.items()}, **filled})
         self._initialize(graph, scope)
         for node in in_order(graph.node, scope):
             try:
@@ -138,15 +145,14 @@ class _Importer:
             except ops.NotConstantError as error:
                 operands = {n: x for n in node.input if isinstance(x := scope.get(n), Value)}
                 raise dependence.explain(error, inputs, bound, operands) from None
-            if until in scope:
-                return {until: _as_tensor(scope[until], "the tensor", until)}
+            if until and until in scope:
+                return {until: scope[until]}
             scope.update({name: bound[name] for name in node.output if name in bound})
-        names = [info.name for info in graph.output]
-        return {n: _as_tensor(_look_up(n, scope, "the output"), "the output", n) for n in names}
+        return {info.name: _look_up(info.name, scope, "the output") for info in graph.output}
 
     def _initialize(self, graph: GraphProto, scope: Scope) -> None:
         if graph.sparse_initializer:
-            raise ModelError("sparse initializers are not supported; store them as dense tensors")
+            raise ModelError("sparse initializers are not supported")
         for tensor in graph.initializer:
             with sourced(printable(tensor.name)):
                 scope.maps[0].setdefault(tensor.name, self._tensor(tensor))
@@ -163,15 +169,19 @@ class _Importer:
                 error.args = (f"node '{label(node)}' ({printable(node.op_type)}): {error}",)
                 raise
 
-    def _tensor(self, tensor: TensorProto) -> Value | Codes:
+    def _tensor(self, tensor: TensorProto) -> Value | Codes | Small:
         name, narrow = printable(tensor.name), NARROW_TYPES.get(tensor.data_type)
         try:
-            dtype = None if narrow else element_type(tensor.data_type)
+            dtype = None if tensor.data_type in small.TYPES else element_type(tensor.data_type)
             ops.checked_shape(tensor.dims)
         except ModelError as error:
             raise ModelError(f"tensor '{name}': {error}") from None
         if narrow:
-            return Codes.of_stream(name, tuple(tensor.dims), *narrow, self.read_tensor(tensor))
+            codes = Codes.of_stream(name, tuple(tensor.dims), *narrow, self.read_tensor(tensor))
+            is_float = tensor.data_type in small.FLOATS
+            return Small(small.bits_of(codes), tensor.data_type) if is_float else codes
+        if dtype is None:
+            return Small(ops.constant(self.read_tensor(tensor).view("u1")), tensor.data_type)
         return ops.constant(self.read_tensor(tensor), dtype)
 
     def _node(self, node: NodeProto, scope: Scope) -> None:
@@ -220,11 +230,18 @@ class _Importer:
         }
         if "outputs" in meaning.keywords:
             keywords["outputs"] = len(node.output)
+        moved = (
+            inputs[0] if node.op_type in MOVERS and isinstance(inputs[0], Codes | Small) else None
+        )
+        if moved:
+            inputs = [small.bits_of(moved), *inputs[1:]]
         for position, (item, name) in enumerate(zip(inputs, node.input, strict=False)):
-            is_taken = position in meaning.narrow if isinstance(item, Codes) else meaning.containers
-            if item and not is_taken:
-                _as_tensor(item, "its input", name)
-        return meaning.build(inputs, keywords)
+            if item and not meaning.takes(position, item):
+                inputs[position] = _as_tensor(item, "its input", name)
+        results = meaning.build(inputs, keywords)
+        if moved:
+            return [x and Small(as_tensor(x, "its result"), small.type_of(moved)) for x in results]
+        return results
 
     def _attribute(self, attribute: AttributeProto, scope: Scope, is_constant: bool) -> Any:
         if attribute.ref_attr_name:
@@ -241,17 +258,14 @@ class _Importer:
                 return [printable(each) for each in attribute.strings]
         return onnx.helper.get_attribute_value(attribute)
 
-    def _subgraph(self, graph: GraphProto, outer: Scope, inputs: Sequence[Value]) -> list[Value]:
+    def _subgraph(self, graph: GraphProto, outer: Scope, inputs: Sequence[Item]) -> list[Item]:
         if len(graph.input) != len(inputs):
             raise ModelError(f"its subgraph has {len(graph.input)} inputs, not {len(inputs)}")
         names = (info.name for info in graph.input)
         scope = outer.new_child(dict(zip(names, inputs, strict=True)))
         self._initialize(graph, scope)
         self._nodes(in_order(graph.node, scope), scope)
-        return [
-            _as_tensor(_look_up(info.name, scope, "the output"), "the output", info.name)
-            for info in graph.output
-        ]
+        return [_look_up(info.name, scope, "the output") for info in graph.output]
 
 
 def _checked_inputs(inputs: list[Item | None], definition: Definition) -> list[Item | None]:
@@ -292,17 +306,7 @@ def _as_tensors(inputs: Sequence[Item | None], node: NodeProto) -> list[Value | 
 
 
 def _as_tensor(item: Item, what: str, name: str) -> Value:
-    if isinstance(item, Codes):
-        raise ModelError(
-            f"{what} '{printable(name)}' has {item.bits}-bit elements, which only "
-            "DequantizeLinear and GatherBlockQuantized can read"
-        )
-    if not isinstance(item, Value):
-        raise ModelError(
-            f"{what} '{printable(name)}' is a sequence or an optional, and only a tensor is "
-            "supported there"
-        )
-    return item
+    return item if isinstance(item, Value) else as_tensor(item, f"{what} '{printable(name)}'")
 
 
 def _look_up(name: str, scope: Scope, what: str) -> Item:

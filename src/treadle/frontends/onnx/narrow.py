@@ -1,4 +1,4 @@
-"""ONNX's integers of 2 and 4 bits, which lie several to a byte."""
+"""ONNX's numbers of 2 and 4 bits, which lie several to a byte."""
 
 from __future__ import annotations
 
@@ -12,8 +12,10 @@ if TYPE_CHECKING:
 
     from treadle.ir.dtypes import Array
 
-#: UINT4, INT4, UINT2 and INT2 of onnx.proto: their bits, and whether they are signed.
-NARROW_TYPES = {21: (4, False), 22: (4, True), 25: (2, False), 26: (2, True)}
+FLOAT4 = 23
+#: UINT4, INT4, FLOAT4E2M1, UINT2 and INT2 of onnx.proto: their bits, and whether they are signed
+#: integers.
+NARROW_TYPES = {21: (4, False), 22: (4, True), FLOAT4: (4, False), 25: (2, False), 26: (2, True)}
 
 
 def packed_size(tensor: TensorProto) -> int:

@@ -21,7 +21,7 @@ def in_order(nodes: Sequence[NodeProto], defined: Container[str]) -> Iterator[No
             waiting[name].append(node)
             continue
         yield node
-        pending += (each for name in node.output for each in reversed(waiting.pop(name, ())))
+        pending += (each for name in node.output for each in reversed(waiting.pop(name, [])))
     yield from (node for each in waiting.values() for node in each)
 
 

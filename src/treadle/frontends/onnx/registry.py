@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 from treadle.frontends.onnx.codes import Codes
+from treadle.frontends.onnx.items import Item, Small
 from treadle.graph import ops
 from treadle.graph.nodes import Value
 from treadle.ir.dtypes import DType
@@ -37,25 +38,15 @@ BY_FUNCTION_BODY = frozenset(
     }
 )
 
+#: These only move the elements of their first input, which may therefore have any type.
+MOVERS = frozenset(
+    {"Expand", "Flatten", "Gather", "Reshape", "Slice", "Squeeze", "Tile", "Transpose", "Unsqueeze"}
+)
 
-@dataclass(frozen=True)
-class Tensors:
-    """An ONNX sequence. It exists only while importing, so its length is fixed."""
-
-    items: tuple[Value, ...]
-
-
-@dataclass(frozen=True)
-class Nothing:
-    """An ONNX optional that is empty. One that is not is simply its element."""
-
-
-#: What a name in a graph stands for.
-Item: TypeAlias = Value | Tensors | Nothing | Codes
 Results: TypeAlias = Item | Sequence[Item | None]
 
 #: An attribute that is a graph: it maps the graph's inputs to its outputs.
-Subgraph: TypeAlias = Callable[[Sequence[Value]], Sequence[Value]]
+Subgraph: TypeAlias = Callable[[Sequence[Item]], Sequence[Item]]
 
 Function = TypeVar("Function", bound=Callable[..., Results])
 
@@ -74,12 +65,20 @@ class Operator:
     shares: Callable[..., object] | None = None
     #: The positions of the inputs that may be constants of 2 or 4 bits.
     narrow: tuple[int, ...] = ()
+    #: Its inputs may be any tensors of 2 or 4 bits, and floats of 8.
+    small: bool = False
 
     @functools.cached_property
     def keywords(self) -> frozenset[str]:
         signatures = map(inspect.signature, filter(None, (self.function, self.shares)))
         parameters = (each for signature in signatures for each in signature.parameters.values())
         return frozenset(each.name for each in parameters if each.kind is each.KEYWORD_ONLY)
+
+    def takes(self, position: int, item: Item) -> bool:
+        """Whether that input may be this, without being made a plain tensor."""
+        if isinstance(item, Codes | Small):
+            return self.small or (isinstance(item, Codes) and position in self.narrow)
+        return self.containers
 
     def build(self, inputs: Sequence[Item | None], keywords: dict[str, Any]) -> list[Item | None]:
         first = inputs[0] if self.in_f32 else None
@@ -106,11 +105,12 @@ def operator(
     containers: bool = False,
     shares: Callable[..., object] | None = None,
     narrow: tuple[int, ...] = (),
+    small: bool = False,
 ) -> Callable[[Function], Function]:
     """Makes a function the meaning of an operator, from opset `since` until its next meaning."""
 
     def register(function: Function) -> Function:
-        meaning = Operator(function, since, in_f32, containers, shares, narrow)
+        meaning = Operator(function, since, in_f32, containers, shares, narrow, small)
         OPERATORS.setdefault(name, []).append(meaning)
         return function
 

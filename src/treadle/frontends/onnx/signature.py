@@ -14,12 +14,15 @@ from treadle.graph.nodes import Value
 from treadle.ir.index import Index, Symbol
 
 
-def declare_inputs(
-    graph: GraphProto, shapes: Mapping[str, Sequence[int]], binding: Binding
-) -> dict[str, Value]:
-    """The inputs by name. One that has an initializer is a constant, unless it is overridden."""
+def given_inputs(graph: GraphProto, binding: Binding) -> list[ValueInfoProto]:
+    """One that has an initializer is a constant, unless it is overridden."""
     constants = {tensor.name for tensor in graph.initializer}.difference(binding.overridden)
-    declared = [info for info in graph.input if info.name not in constants]
+    return [info for info in graph.input if info.name not in constants]
+
+
+def declare_inputs(
+    declared: Sequence[ValueInfoProto], shapes: Mapping[str, Sequence[int]], binding: Binding
+) -> dict[str, Value]:
     names = [info.name for info in declared]
     for name in shapes:
         if name not in names:
@@ -79,11 +82,10 @@ def _declare(
     info: ValueInfoProto, given: Sequence[int] | None, named: dict[str, Index], binding: Binding
 ) -> Value:
     if not info.type.HasField("tensor_type"):
-        raise ModelError("it is not a tensor; sequences, maps and optionals are not supported")
+        raise ModelError("only tensors, and sequences and optionals of them, are supported")
     dtype = element_type(info.type.tensor_type.elem_type)
     dimensions = _dimensions(info) if given is None else [int(size) for size in given]
-    if dimensions is None:
-        raise ModelError("the model does not say its rank; give its shape in input_shapes")
+    assert dimensions is not None
     shape: list[Index] = []
     for axis, declared in enumerate(dimensions):
         dim = binding.sizes.get((info.name, axis), declared)

@@ -3,7 +3,10 @@
 import functools
 
 from treadle.errors import ModelError
+from treadle.frontends.onnx import small
 from treadle.frontends.onnx.arguments import constant_int, element_type
+from treadle.frontends.onnx.codes import Codes
+from treadle.frontends.onnx.items import Item, Small
 from treadle.frontends.onnx.registry import operator
 from treadle.graph import match, ops
 from treadle.graph.formulas import arithmetic
@@ -121,20 +124,30 @@ def modulo(a: Value, b: Value, *, fmod: int = 0) -> Value:
     return ops.elementwise("rem" if fmod else "mod", a, b)
 
 
-@operator("Cast", since=6)
-def cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
-    """`saturate` and `round_mode` concern only 8-bit floats, which `element_type` refuses."""
-    return ops.cast(x, element_type(to))
+@operator("Cast", since=6, small=True)
+def cast(
+    x: Value | Small | Codes, *, to: int, saturate: int = 1, round_mode: str = "up"
+) -> Value | Small:
+    if to in small.TYPES:
+        return small.encoded(small.decoded(x), to, bool(saturate), round_mode)
+    return ops.cast(small.decoded(x), element_type(to))
 
 
-@operator("CastLike", since=15)
-def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
-    """`saturate` and `round_mode` concern only 8-bit floats, which no tensor can be."""
-    return ops.cast(x, like.dtype)
+@operator("CastLike", since=15, small=True)
+def cast_like(
+    x: Value | Small | Codes,
+    like: Value | Small | Codes,
+    *,
+    saturate: int = 1,
+    round_mode: str = "up",
+) -> Value | Small:
+    if isinstance(like, Value):
+        return ops.cast(small.decoded(x), like.dtype)
+    return cast(x, to=small.type_of(like), saturate=saturate, round_mode=round_mode)
 
 
-@operator("Identity", since=1)
-def identity(x: Value) -> Value:
+@operator("Identity", since=1, containers=True, small=True)
+def identity(x: Item) -> Item:
     return x
 
 

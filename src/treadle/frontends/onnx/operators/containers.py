@@ -1,28 +1,48 @@
-"""Sequences and optionals inside a graph. They are taken apart while importing."""
+"""Sequences and optionals. Where it can be, a sequence is taken apart while importing."""
+
+from collections.abc import Sequence
 
 from treadle.errors import ModelError
+from treadle.frontends.onnx import draws, stacks
 from treadle.frontends.onnx.arguments import constant_int, element_type
+from treadle.frontends.onnx.crossings import Crossing
+from treadle.frontends.onnx.items import (
+    Item,
+    Nothing,
+    Stack,
+    Tensors,
+    as_tensor,
+    element_of,
+    presence,
+)
 from treadle.frontends.onnx.operators.slicing import split_by_attribute
-from treadle.frontends.onnx.registry import Item, Nothing, Subgraph, Tensors, operator
-from treadle.graph import ops
+from treadle.frontends.onnx.registry import Subgraph, operator
+from treadle.graph import match, ops
 from treadle.graph.nodes import Value
 from treadle.ir.dtypes import DType
+from treadle.ir.index import Index, maximum
 from treadle.ir.operations import ANY
 
 #: Each tensor of a sequence is a node of the graph.
 _MAX_LENGTH = 1 << 16
 
 
-def _items(sequence: Item) -> tuple[Value, ...]:
-    if not isinstance(sequence, Tensors):
+def _sequence(item: Item, position: Item | None = None) -> Tensors | Stack:
+    """A stack, if only a run can tell the position in it."""
+    if not isinstance(sequence := element_of(item), Tensors | Stack):
         raise ModelError("its first input must be a sequence")
-    return sequence.items
+    if isinstance(sequence, Stack) or not position or match.uniform(_tensor(position)) is not None:
+        return sequence
+    has_one_rank = len({len(x.shape) for x in sequence.items}) == 1
+    return stacks.of_tensors(sequence.items) if has_one_rank else sequence
 
 
 def _tensor(item: Item) -> Value:
-    if not isinstance(item, Value):
-        raise ModelError("it was given a sequence or an optional in place of a tensor")
-    return item
+    return as_tensor(item, "an input")
+
+
+def _length(sequence: Tensors | Stack) -> Index:
+    return len(sequence.items) if isinstance(sequence, Tensors) else sequence.data.shape[0]
 
 
 def _position(given: Item | None, length: int, last: int) -> int:
@@ -31,6 +51,16 @@ def _position(given: Item | None, length: int, last: int) -> int:
     if not -length <= position <= last:
         raise ModelError(f"position {position} is out of range for a sequence of {length} tensors")
     return position + length if position < 0 else position
+
+
+def _position_in_run(given: Item | None, length: Index, last: Index) -> Value:
+    position = ops.reshape(_tensor(given), ()) if given else ops.scalar(last)
+    (found,) = ops.read_sizes(position, "the position")
+    message = "position ", found, " is out of range for a sequence of ", length, " tensors"
+    ops.require(-length, "le", found, *message)
+    ops.require(found, "le", last, *message)
+    position = ops.cast(position, DType.i64)
+    return ops.where(ops.less(position, 0), ops.add(position, length), position)
 
 
 @operator("SequenceEmpty", since=11)
@@ -46,55 +76,83 @@ def construct(*tensors: Value) -> Tensors:
 
 
 @operator("SequenceInsert", since=11, containers=True)
-def insert(sequence: Item, tensor: Item, position: Item | None = None) -> Tensors:
-    items = _items(sequence)
-    at = _position(position, len(items), len(items))
-    return construct(*items[:at], _tensor(tensor), *items[at:])
+def insert(sequence: Item, tensor: Item, position: Item | None = None) -> Tensors | Stack:
+    if isinstance(old := _sequence(sequence, position), Tensors):
+        at = _position(position, len(old.items), len(old.items))
+        return construct(*old.items[:at], _tensor(tensor), *old.items[at:])
+    new, length = stacks.joined([old, stacks.of_tensors([_tensor(tensor)])]), _length(old)
+    if position is None:
+        return new
+    place, each = _position_in_run(position, length, length), ops.iota(length + 1)
+    moved = ops.where(ops.equal(each, place), length, ops.sub(each, 1))
+    return stacks.chosen(new, ops.where(ops.less(each, place), each, moved))
 
 
 @operator("SequenceErase", since=11, containers=True)
-def erase(sequence: Item, position: Item | None = None) -> Tensors:
-    items = _items(sequence)
-    at = _position(position, len(items), len(items) - 1)
-    return Tensors(items[:at] + items[at + 1 :])
+def erase(sequence: Item, position: Item | None = None) -> Tensors | Stack:
+    if isinstance(old := _sequence(sequence, position), Tensors):
+        at = _position(position, len(old.items), len(old.items) - 1)
+        return Tensors(old.items[:at] + old.items[at + 1 :])
+    length = _length(old)
+    place, each = _position_in_run(position, length, length - 1), ops.iota(maximum(length - 1, 0))
+    return stacks.chosen(old, ops.where(ops.less(each, place), each, ops.add(each, 1)))
 
 
 @operator("SequenceAt", since=11, containers=True)
 def item_at(sequence: Item, position: Item) -> Value:
-    items = _items(sequence)
-    return items[_position(position, len(items), len(items) - 1)]
+    if isinstance(found := _sequence(sequence, position), Tensors):
+        return found.items[_position(position, len(found.items), len(found.items) - 1)]
+    return stacks.tensor_at(found, _position_in_run(position, _length(found), _length(found) - 1))
 
 
 @operator("SequenceLength", since=11, containers=True)
 def length_of(sequence: Item) -> Value:
-    return ops.scalar(len(_items(sequence)))
+    return ops.scalar(_length(_sequence(sequence)))
 
 
 @operator("SequenceMap", since=17, containers=True)
-def map_over(sequence: Item, *others: Item, body: Subgraph, outputs: int) -> list[Tensors]:
-    count = len(_items(sequence))
-    columns = [x.items if isinstance(x, Tensors) else (_tensor(x),) * count for x in others]
-    if any(len(column) != count for column in columns):
-        raise ModelError("its sequences differ in length")
-    results = [body(row) for row in zip(_items(sequence), *columns, strict=True)]
-    return list(map(Tensors, zip(*results, strict=True))) if count else [Tensors(())] * outputs
+def map_over(sequence: Item, *others: Item, body: Subgraph, outputs: int) -> Sequence[Item]:
+    inputs = [_sequence(sequence), *(x if isinstance(x, Value) else _sequence(x) for x in others)]
+    lengths = [_length(x) for x in inputs if not isinstance(x, Value)]
+    count, crossing = ops.plainest(*lengths), Crossing()
+    for length in lengths:
+        ops.require(length, "eq", count, "its sequences differ in length")
+
+    def mapped(step: Value) -> list[Value]:
+        with draws.at_step(step):
+            results = body([x if isinstance(x, Value) else item_at(x, step) for x in inputs])
+        ops.check_length("the outputs of its body", results, outputs)
+        return [as_tensor(x, "an output of its body") for x in results]
+
+    def advance(step: Value, state: Sequence[Value]) -> list[Value]:
+        return crossing.flatten(list(map(insert, crossing.restore(state), mapped(step))))
+
+    nothing = [Tensors(())] * outputs
+    if isinstance(count, int) and count <= _MAX_LENGTH:
+        rows = [mapped(ops.scalar(step)) for step in range(count)]
+        return list(map(Tensors, zip(*rows, strict=True))) if count else nothing
+    return crossing.restore(
+        crossing.settled(lambda: ops.repeat(count, crossing.flatten(nothing), advance))
+    )
 
 
 @operator("SplitToSequence", since=11)
 def split_to_sequence(
     x: Value, split: Value | None = None, *, axis: int = 0, keepdims: int = 1
-) -> Tensors:
+) -> Tensors | Stack:
     axis = ops.checked_axis(axis, len(x.shape))
     size = x.shape[axis]
     if split and split.shape:
         lengths = ops.read_sizes(split, "split")
     else:
         each = constant_int(split, "the length of a piece") if split else 1
-        if not isinstance(size, int):
-            raise ops.NotConstantError("the number of pieces must be constant", ops.scalar(size))
-        if each < 1 or size > each * _MAX_LENGTH:
-            raise ModelError(
-                f"pieces of {each} from a size of {size} do not make at most {_MAX_LENGTH} tensors"
+        ops.check_extents("the length of a piece", [each])
+        if not isinstance(size, int) or size > each * _MAX_LENGTH:
+            is_kept = split or keepdims
+            return (
+                stacks.split(x, axis, each)
+                if is_kept
+                else stacks.of_rows(ops.move_axis(x, axis, 0))
             )
         lengths = [min(each, size - start) for start in range(0, size, each)]
     pieces = split_by_attribute(x, axis=axis, split=lengths, outputs=len(lengths))
@@ -103,9 +161,11 @@ def split_to_sequence(
 
 @operator("ConcatFromSequence", since=11, containers=True)
 def concat_from_sequence(sequence: Item, *, axis: int, new_axis: int = 0) -> Value:
-    if not _items(sequence):
+    if isinstance(found := _sequence(sequence), Stack):
+        return stacks.concatenated(found, axis, bool(new_axis))
+    if not found.items:
         raise ModelError("the sequence is empty")
-    return (ops.stack if new_axis else ops.concat)(_items(sequence), axis)
+    return (ops.stack if new_axis else ops.concat)(found.items, axis)
 
 
 @operator("Optional", since=15, containers=True)
@@ -116,11 +176,9 @@ def optional(element: Item | None = None, *, type: object = None) -> Item:
 
 @operator("OptionalHasElement", since=15, containers=True)
 def has_element(item: Item | None = None) -> Value:
-    return ops.scalar(isinstance(item, Value | Tensors), DType.bool_)
+    return presence(item)
 
 
 @operator("OptionalGetElement", since=15, containers=True)
 def get_element(item: Item) -> Item:
-    if isinstance(item, Nothing):
-        raise ModelError("the optional is empty")
-    return item
+    return element_of(item)

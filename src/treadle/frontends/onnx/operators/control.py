@@ -1,8 +1,11 @@
 """Branches and loops."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from treadle.errors import ModelError
+from treadle.frontends.onnx import draws
+from treadle.frontends.onnx.crossings import Crossing
+from treadle.frontends.onnx.items import Item, as_tensor
 from treadle.frontends.onnx.registry import Subgraph, operator
 from treadle.graph import match, ops
 from treadle.graph.builder import building, current
@@ -12,44 +15,64 @@ from treadle.ir.index import Symbol, maximum
 
 
 @operator("If", since=1)
-def branch(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> Sequence[Value]:
+def branch(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> Sequence[Item]:
     """A branch that is invalid for these sizes is an error only in a run that takes it."""
-    bodies, entered, left = (else_branch, then_branch), list[int](), list[int]()
+    bodies, crossing, unfinished = (else_branch, then_branch), Crossing(), list[int]()
+    condition = ops.condition_of(condition)
+    if (certain := match.uniform(condition)) is not None:
+        return bodies[bool(certain)](())
 
     def build(side: int) -> Sequence[Value]:
-        entered.append(side)
+        unfinished.append(side)
         results = bodies[side](())
-        left.append(side)
-        return results
+        unfinished.pop()
+        return crossing.flatten(results)
 
-    condition = ops.condition_of(condition)
     try:
-        return ops.branch(condition, lambda: build(1), lambda: build(0))
+        both = crossing.settled(lambda: ops.branch(condition, lambda: build(1), lambda: build(0)))
+        return crossing.restore(both)
     except ModelError as error:
-        is_certain = match.uniform(condition) is not None or entered == left
-        if is_certain or isinstance(error, ops.NotConstantError):
+        if not unfinished or isinstance(error, ops.NotConstantError):
             raise
-        valid, cause = 1 - entered[-1], str(error)
+        valid, cause = 1 - unfinished[0], str(error)
     taken = ops.read_size(ops.cast(condition, DType.i64), "taken", 0, 1)
     ops.require(taken, "eq", valid, f"it takes a branch that is not valid: {cause}")
     return bodies[valid](())
 
 
-@operator("Loop", since=1)
-def loop(
-    trips: Value | None, condition: Value | None, *carried: Value, body: Subgraph
-) -> Sequence[Value]:
+@operator("Loop", since=1, containers=True)
+def loop(trips: Item | None, condition: Item | None, *carried: Item, body: Subgraph) -> list[Item]:
     if trips is None and condition is None:
         raise ModelError("it has neither a trip count nor a condition, so it would never end")
+    most, first = (as_tensor(x, "an input") if x else None for x in (trips, condition))
+    true, crossing = ops.full(first.shape if first else (), True, DType.bool_), Crossing()
+
+    def run_body(step: Value, values: Sequence[Value]) -> list[Value]:
+        with draws.at_step(step):
+            results = body([step, true, *crossing.restore(values)])
+        if len(results) <= (count := len(carried)):
+            raise ModelError(f"its body must have at least {count + 1} outputs")
+        verdict, *rows = _tensors([results[0], *results[count + 1 :]])
+        return [verdict, *crossing.flatten(results[1 : count + 1]), *rows]
+
+    return crossing.restore(
+        crossing.settled(lambda: _loop(most, first, crossing.flatten(carried), run_body))
+    )
+
+
+def _loop(
+    trips: Value | None,
+    condition: Value | None,
+    carried: Sequence[Value],
+    body: Callable[[Value, Sequence[Value]], Sequence[Value]],
+) -> Sequence[Value]:
     true = ops.scalar(True, DType.bool_)
     verdicts: list[Value] = []
 
     def run_body(step: Value, values: Sequence[Value]) -> Sequence[Value]:
-        results = body([step, ops.reshape(true, condition.shape if condition else ()), *values])
-        if len(results) <= len(values):
-            raise ModelError(f"its body must have at least {len(values) + 1} outputs")
-        verdicts.append(results[0])
-        return results[1:]
+        verdict, *results = body(step, values)
+        verdicts.append(verdict)
+        return results
 
     def keeps_going() -> bool:
         """Whether the body's condition is always true. What this builds is thrown away."""
@@ -75,6 +98,10 @@ def loop(
     return ops.loop([goes_on(first, condition or true), first, *carried], advance)[2:]
 
 
+def _tensors(results: Sequence[Item]) -> list[Value]:
+    return [as_tensor(each, "an output of its body") for each in results]
+
+
 @operator("Scan", since=9)
 def scan(
     *inputs: Value,
@@ -93,7 +120,8 @@ def scan(
     scanned = _directed("scan_input_directions", scan_input_directions, scanned)
 
     def advance(step: Value, state: Sequence[Value]) -> Sequence[Value]:
-        return body([*state, *(ops.take(x, step, 0) for x in scanned)])
+        with draws.at_step(step):
+            return _tensors(body([*state, *(ops.take(x, step, 0) for x in scanned)]))
 
     results = ops.repeat(steps, initial, advance)
     stacks = _directed("scan_output_directions", scan_output_directions, results[len(initial) :])
@@ -124,9 +152,10 @@ def scan_each_of_a_batch(
         for x in own[count:]:
             ops.require(length, "le", x.shape[0], "a length of ", length, " exceeds ", x.shape[0])
         own[count:] = [ops.slice_axis(x, 0, 0, length) for x in own[count:]]
-        results = scan(
-            *own, body=body, num_scan_inputs=num_scan_inputs, scan_input_directions=directions
-        )
+        with draws.at_step(entry):
+            results = scan(
+                *own, body=body, num_scan_inputs=num_scan_inputs, scan_input_directions=directions
+            )
         stacks = (ops.with_length(x, 0, steps, ops.scalar(0, x.dtype)) for x in results[count:])
         return [*results[:count], *stacks]
 

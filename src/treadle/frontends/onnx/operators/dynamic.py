@@ -7,12 +7,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from treadle.errors import ModelError
+from treadle.frontends.onnx.codes import Codes
+from treadle.frontends.onnx.items import Small
 from treadle.frontends.onnx.operators import microsoft, recurrent
 from treadle.frontends.onnx.operators.quantized import (
     dequantize,
+    dequantize_any_type,
     integer_matmul,
-    quantize,
     quantize_dynamically,
+    quantize_to_any_type,
 )
 from treadle.frontends.onnx.registry import operator
 from treadle.graph import ops
@@ -20,18 +23,26 @@ from treadle.graph.nodes import Value
 from treadle.ir.dtypes import DType
 
 
-@operator("com.microsoft.QuantizeLinear", since=1)
+@operator("com.microsoft.QuantizeLinear", since=1, small=True)
 def quantize_in_any_opset(
-    x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1
-) -> Value:
-    return quantize(x, scale, zero, axis=axis)
+    x: Value | Small | Codes,
+    scale: Value | Small | Codes,
+    zero: Value | Small | Codes | None = None,
+    *,
+    axis: int = 1,
+) -> Value | Small:
+    return quantize_to_any_type(x, scale, zero, axis=axis)
 
 
-@operator("com.microsoft.DequantizeLinear", since=1, narrow=(0, 2))
+@operator("com.microsoft.DequantizeLinear", since=1, small=True)
 def dequantize_in_any_opset(
-    x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1
+    x: Value | Small | Codes,
+    scale: Value | Small | Codes,
+    zero: Value | Small | Codes | None = None,
+    *,
+    axis: int = 1,
 ) -> Value:
-    return dequantize(x, scale, zero, axis=axis)
+    return dequantize_any_type(x, scale, zero, axis=axis)
 
 
 @operator("com.microsoft.MatMulIntegerToFloat", since=1)

@@ -7,9 +7,13 @@ ordinary one on i32 operands of the form `Cast(x) - zero_point`.
 from collections.abc import Sequence
 from typing import Any
 
+from onnx import TensorProto
+
 from treadle.errors import ModelError
+from treadle.frontends.onnx import small
 from treadle.frontends.onnx.arguments import as_float, element_type
 from treadle.frontends.onnx.codes import Codes
+from treadle.frontends.onnx.items import Small
 from treadle.frontends.onnx.registry import operator
 from treadle.frontends.onnx.weights import (
     SCALE_DTYPES,
@@ -57,33 +61,68 @@ def _rounded(steps: Value, zero_point: Value) -> Value:
     return ops.cast(ops.add(whole, ops.cast(zero_point, whole.dtype)), zero_point.dtype)
 
 
-@operator("QuantizeLinear", since=10)
-def quantize(
-    x: Value,
-    scale: Value,
-    zero_point: Value | None = None,
+def _steps(x: Value, scale: Value, axis: int, block_size: int, precision: int) -> Value:
+    working = element_type(precision) if precision else scale.dtype
+    working = working if working.is_float else DType.f64
+    return ops.div(ops.cast(x, working), _along(ops.cast(scale, working), x, axis, block_size))
+
+
+def quantize(x: Value, scale: Value, zero_point: Value) -> Value:
+    """With one scale and one zero point."""
+    return _rounded(_steps(x, scale, 0, 0, 0), zero_point)
+
+
+@operator("QuantizeLinear", since=10, small=True)
+def quantize_to_any_type(
+    x: Value | Small | Codes,
+    scale: Value | Small | Codes,
+    zero_point: Value | Small | Codes | None = None,
     *,
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
     precision: int = 0,
     saturate: int = 1,
+) -> Value | Small:
+    code = small.type_of(zero_point) if zero_point else output_dtype or TensorProto.UINT8
+    if output_dtype not in (0, code):
+        raise ModelError("output_dtype is not the type of the zero point")
+    steps = _steps(small.decoded(x), small.decoded(scale), axis, block_size, precision)
+    zero = zero_point and _along(small.decoded(zero_point), steps, axis, block_size)
+    if code in small.FLOATS:
+        steps = ops.cast(steps, DType.f32)
+        return small.encoded(ops.add(steps, zero) if zero else steps, code, bool(saturate))
+    if code not in small.INTEGERS:
+        return _rounded(steps, zero or ops.scalar(0, element_type(code)))
+    bits, is_signed = small.INTEGERS[code]
+    least = -is_signed << bits - 1
+    whole = _rounded(steps, zero or ops.scalar(0, DType.i8))
+    return small.encoded(ops.clip(whole, least, least + (1 << bits) - 1), code)
+
+
+@operator("DequantizeLinear", since=10, small=True)
+def dequantize_any_type(
+    x: Value | Small | Codes,
+    scale: Value | Small | Codes,
+    zero_point: Value | Small | Codes | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
 ) -> Value:
-    """`saturate` concerns only 8-bit floats, which `element_type` refuses."""
-    dtype = (
-        element_type(output_dtype) if output_dtype else zero_point.dtype if zero_point else DType.u8
-    )
-    if zero_point and zero_point.dtype is not dtype:
-        raise ModelError(f"output_dtype is {dtype}, but the zero point is {zero_point.dtype}")
-    working = element_type(precision) if precision else scale.dtype
-    working = working if working.is_float else DType.f64
-    steps = ops.div(ops.cast(x, working), _along(ops.cast(scale, working), x, axis, block_size))
-    return _rounded(
-        steps, _along(zero_point, x, axis, block_size) if zero_point else ops.scalar(0, dtype)
-    )
+    factor = small.decoded(scale)
+    zero = small.decoded(zero_point) if isinstance(zero_point, Small) else zero_point
+    if small.type_of(x) not in small.FLOATS:
+        x = small.decoded(x) if isinstance(x, Small) else x
+        return dequantize(
+            x, factor, zero, axis=axis, block_size=block_size, output_dtype=output_dtype
+        )
+    y = small.decoded(x)
+    y = ops.sub(y, _along(small.decoded(zero), y, axis, block_size)) if zero else y
+    y = ops.mul(y, _along(ops.cast(factor, DType.f32), y, axis, block_size))
+    return ops.cast(y, element_type(output_dtype) if output_dtype else factor.dtype)
 
 
-@operator("DequantizeLinear", since=10, narrow=(0, 2))
 def dequantize(
     x: Value | Codes,
     scale: Value,
@@ -96,16 +135,12 @@ def dequantize(
     ops.common_dtype([scale], FLOATS, "a scale")
     y = _packed(x, scale, zero_point, axis, block_size) or _packed_rows(x, scale, zero_point)
     if y is None:
-        x = _as_bytes(x)
-        zero = _along(_as_bytes(zero_point), x, axis, block_size) if zero_point else None
+        x = small.decoded(x)
+        zero = _along(small.decoded(zero_point), x, axis, block_size) if zero_point else None
         steps = _centred(x, zero)
         factor = _along(as_float(scale), x, axis, block_size)
         y = ops.mul(ops.cast(steps, factor.dtype), factor)
     return ops.cast(y, element_type(output_dtype) if output_dtype else scale.dtype)
-
-
-def _as_bytes(x: Value | Codes) -> Value:
-    return ops.constant(x.integers()) if isinstance(x, Codes) else x
 
 
 def _packed(

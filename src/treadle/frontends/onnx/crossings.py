@@ -1,0 +1,134 @@
+"""Carries sequences and optionals out of branches and around loops, which take only tensors.
+
+Every item that passes through one place must be spelled by the same tensors. The first items set
+that spelling, and the branch or loop is built again whenever a later one needs a wider one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from treadle.errors import ModelError
+from treadle.frontends.onnx import stacks
+from treadle.frontends.onnx.items import Item, Maybe, Nothing, Stack, Tensors, as_tensor, presence
+from treadle.graph import ops
+from treadle.graph.nodes import Value
+from treadle.ir.dtypes import DType
+from treadle.ir.index import Index, Symbol
+from treadle.ir.sizes import roots_of
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class _Form:
+    """What is true of all the items seen in one place."""
+
+    is_optional: bool = False
+    is_sequence: bool = False
+    #: None until a tensor has been seen.
+    dtype: DType | None = None
+    #: None for a size that varies.
+    shape: tuple[Index | None, ...] = ()
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.is_optional or self.is_sequence)
+
+    def including(self, dtype: DType, shape: Sequence[Index | None]) -> _Form:
+        if self.dtype is None or self.is_plain:
+            return replace(self, dtype=dtype, shape=tuple(shape))
+        if (dtype, len(shape)) != (self.dtype, len(self.shape)):
+            raise ModelError("the tensors of a sequence or an optional differ in type or rank")
+        pairs = zip(self.shape, shape, strict=True)
+        return replace(self, shape=tuple(a if a == b else None for a, b in pairs))
+
+
+class _Widened(Exception):
+    """Tensors that were made earlier no longer spell their items as later ones will."""
+
+
+class Crossing:
+    def __init__(self) -> None:
+        #: A symbol that is newer than this has no value outside the branch or loop.
+        self._newest = Symbol("newest")
+        self._forms: dict[int, _Form] = {}
+
+    def settled(self, build: Callable[[], T]) -> T:
+        """Calls `build` until all that it flattens is spelled alike."""
+        while True:
+            try:
+                return build()
+            except _Widened:
+                continue
+
+    def flatten(self, items: Sequence[Item]) -> list[Value]:
+        before = dict(self._forms)
+        for place, item in enumerate(items):
+            self._forms[place] = self._widened(before.get(place, _Form()), item)
+        if any(old != self._forms[n] and not self._forms[n].is_plain for n, old in before.items()):
+            raise _Widened
+        return [x for n, item in enumerate(items) for x in _spelled(item, self._forms[n])]
+
+    def restore(self, tensors: Sequence[Value]) -> list[Item]:
+        """The items, and then any further tensors as they are."""
+        rest = iter(tensors)
+        return [*(_read(rest, form) for form in self._forms.values()), *rest]
+
+    def _widened(self, form: _Form, item: Item) -> _Form:
+        match item:
+            case Nothing():
+                return replace(form, is_optional=True)
+            case Maybe(element=element):
+                return self._widened(replace(form, is_optional=True), element)
+            case Tensors(items):
+                form = replace(form, is_sequence=True)
+                for x in items:
+                    form = form.including(x.dtype, self._outer(x.shape))
+                return form
+            case Stack(data, _, ragged):
+                sizes = enumerate(self._outer(data.shape[1:]))
+                shape = [None if axis in ragged else size for axis, size in sizes]
+                return replace(form, is_sequence=True).including(data.dtype, shape)
+        x = as_tensor(item, "a value of its subgraph")
+        return form.including(x.dtype, self._outer(x.shape))
+
+    def _outer(self, shape: Sequence[Index]) -> list[Index | None]:
+        newest = self._newest.key
+        return [size if all(s.key < newest for s in roots_of(size)) else None for size in shape]
+
+
+def _spelled(item: Item, form: _Form) -> list[Value]:
+    flag = [presence(item)] if form.is_optional else []
+    element = item.element if isinstance(item, Maybe) else item
+    if not isinstance(element, Nothing) and isinstance(element, Value) == form.is_sequence:
+        raise ModelError("its subgraphs have a tensor and a sequence in one place")
+    if form.dtype is None:
+        return flag
+    least = tuple(0 if size is None else size for size in form.shape)
+    if not form.is_sequence:
+        return [*flag, element if isinstance(element, Value) else ops.full(least, 0, form.dtype)]
+    if isinstance(element, Tensors) and element.items:
+        element = stacks.of_tensors(element.items)
+    if not isinstance(element, Stack):
+        element = stacks.of_rows(ops.full((0, *least), 0, form.dtype))
+    return [*flag, element.data, element.shapes]
+
+
+def _read(tensors: Iterator[Value], form: _Form) -> Item:
+    flag = next(tensors) if form.is_optional else None
+    element: Value | Tensors | Stack
+    if form.dtype is None:
+        if not form.is_sequence:
+            return Nothing()
+        element = Tensors(())
+    elif form.is_sequence:
+        data, shapes = next(tensors), next(tensors)
+        shapes = ops.with_shape(shapes, (data.shape[0], len(form.shape)), "a sequence")
+        ragged = frozenset(axis for axis, size in enumerate(form.shape) if size is None)
+        element = Stack(data, shapes, ragged)
+    else:
+        element = next(tensors)
+    return Maybe(flag, element) if flag else element

@@ -1,0 +1,91 @@
+"""What a name in an ONNX graph stands for. The tensor graph has only tensors of its own dtypes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from onnx import TensorProto
+
+from treadle.errors import ModelError
+from treadle.frontends.onnx.codes import Codes
+from treadle.graph import ops
+from treadle.graph.nodes import Value
+from treadle.ir.dtypes import DType
+
+
+@dataclass(frozen=True)
+class Tensors:
+    """A sequence whose length is known while importing."""
+
+    items: tuple[Value, ...]
+
+
+@dataclass(frozen=True)
+class Stack:
+    """A sequence of any length, whose tensors have one rank."""
+
+    #: [length, *sizes]. Along a ragged axis, each tensor is filled up to the size that it has here.
+    data: Value
+    #: i64 [length, rank]
+    shapes: Value
+    #: The axes of its tensors in which they may differ.
+    ragged: frozenset[int]
+
+
+@dataclass(frozen=True)
+class Nothing:
+    """An optional that is empty. One that is not is simply its element."""
+
+
+@dataclass(frozen=True)
+class Maybe:
+    """An optional that may be empty in some runs. Its element then means nothing."""
+
+    is_present: Value
+    element: Value | Tensors | Stack
+
+
+@dataclass(frozen=True)
+class Small:
+    """A tensor of a type of up to 8 bits that is no dtype."""
+
+    #: u8, with an element in the lowest bits of each.
+    bits: Value
+    #: Of `TensorProto`.
+    type: int
+
+
+Item: TypeAlias = Value | Tensors | Stack | Nothing | Maybe | Codes | Small
+
+
+def presence(item: Item | None) -> Value:
+    if isinstance(item, Maybe):
+        return item.is_present
+    return ops.scalar(not isinstance(item, Nothing | None), DType.bool_)
+
+
+def element_of(item: Item) -> Item:
+    """What an optional holds, made sure to be there."""
+    if isinstance(item, Nothing):
+        raise ModelError("the optional is empty")
+    if not isinstance(item, Maybe):
+        return item
+    count = ops.read_size(ops.cast(item.is_present, DType.i64), "present", 0, 1)
+    ops.require(count, "eq", 1, "the optional is empty")
+    return item.element
+
+
+def as_tensor(item: Item, what: str) -> Value:
+    if isinstance(item, Codes | Small):
+        kind = (
+            f"{item.bits}-bit" if isinstance(item, Codes) else TensorProto.DataType.Name(item.type)
+        )
+        raise ModelError(
+            f"{what} has {kind} elements, which only casts, linear quantization and "
+            "operators that move elements can read"
+        )
+    element = element_of(item) if isinstance(item, Maybe) else item
+    if not isinstance(element, Value):
+        raise ModelError(f"{what} is a sequence or an optional, where a tensor is needed")
+    return element
