@@ -115,6 +115,13 @@ def test_a_late_sequence_does_not_hold_on_to_an_earlier_ones_memory(lm, model):
     assert_last(late.extend(IDS[680:]), model, IDS[600:])
 
 
+def test_a_cache_of_halves_is_half_the_size(lm, folder, model):
+    halves = treadle.LanguageModel(folder, cache="f16")
+    logits = [each.sequence().extend(IDS[:70]) for each in (lm, halves)]
+    assert lm.cache_bytes == 2 * halves.cache_bytes
+    np.testing.assert_allclose(logits[1], logits_of(model, IDS[:70])[-1], atol=1e-2, rtol=0)
+
+
 def test_a_model_pickles_without_its_sequences(folder):
     lm, messages = treadle.LanguageModel(folder, context=99), [{"role": "user", "content": "Hi"}]
     expected = finished(lm.generate(messages, **GREEDY))
@@ -129,7 +136,9 @@ def test_save_never_replaces_a_models_own_weights(lm, folder):
             lm.save(folder / name)
 
 
-def test_a_setting_of_another_library_is_named(lm):
+def test_a_setting_of_another_library_is_named(lm, folder):
+    with pytest.raises(treadle.InputError, match="progress must be a function, not bool"):
+        treadle.LanguageModel(folder, progress=True)
     with pytest.raises(treadle.InputError, match=r"named max_new_tokens\n.*max_tokens, "):
         lm.generate(PROMPT, max_new_tokens=3)
 

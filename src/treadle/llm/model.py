@@ -80,6 +80,8 @@ class LanguageModel:
             raise InputError(f"the source must be a path or a str, not {type(source).__name__}.")
         context = None if context is None else whole_number("context", context, 1)
         threads = None if threads is None else whole_number("threads", threads, 1)
+        if not (progress is None or callable(progress)):
+            raise InputError(f"progress must be a function, not {type(progress).__name__}.")
         self._name = os.fspath(source)
         if is_artifact(self._name):
             for name, value in {"weights": weights, "target": target, "cache": cache}.items():
@@ -269,5 +271,5 @@ def _source(
         raise InputError(f"weights is {weights!r}. Use 'q4', 'q8', 'f16', 'bf16' or 'f32'.")
     if cache not in (None, "f16", "f32"):
         raise InputError(f"cache is {cache!r}. Use 'f16' or 'f32'.")
-    source = replace(language.find(model), weights=weights, cache=DType(cache) if cache else None)
+    source = replace(language.find(model), weights=weights, cache=DType[cache] if cache else None)
     return source.for_context(context) if context else source
