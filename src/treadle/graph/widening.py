@@ -41,7 +41,7 @@ class _Widening:
         op, inputs, (output,) = node.op, node.inputs, node.outputs
         is_inside = any(self._within.get(x) == node.sources for x in inputs)
         if output.dtype is DType.f32 and self._stays_wide:
-            is_entry = op == g.Cast() and inputs[0].dtype in _HALVES
+            is_entry = op == g.Cast() and inputs[0] in self._unrounded
             if not is_entry and not is_inside:
                 return None
             result = (
