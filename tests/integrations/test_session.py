@@ -332,3 +332,26 @@ def test_values_answer_as_onnx_runtimes_do(path):
         return [getattr(each, name)() for each in (bits, value) for name in asked.split()]
 
     assert answers(treadle) == answers(onnxruntime)
+
+
+def test_sequences_and_optionals_are_described_and_fed():
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["": 18]>
+        g (seq(float[2]) s, float[2] x, optional(float[2]) o) => (seq(float[2]) t, bool has) {
+            t = SequenceInsert(s, x)
+            has = OptionalHasElement(o)
+        }""").SerializeToString()
+    ours, theirs = treadle.InferenceSession(model), onnxruntime.InferenceSession(model)
+    assert describe(ours)[0] == describe(theirs)[0]
+    feed = {"s": [X[0, :2]], "x": [1, 2], "o": X[1, :2]}
+    np.testing.assert_equal(ours.run(None, feed), theirs.run(None, feed))
+
+
+def test_a_compiled_model_does_not_ask_for_its_entropy(tmp_path):
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["": 18]>
+        g (float[3, 30] x) => (float[3, 30] y) { y = RandomUniformLike(x) }""")
+    treadle.compile(model).save(tmp_path / "random.trd")
+    session = treadle.InferenceSession(tmp_path / "random.trd")
+    assert [each.name for each in session.get_inputs()] == ["x"]
+    assert 0.3 < session.run(None, {"x": X})[0].mean() < 0.7

@@ -86,10 +86,9 @@ class InferenceSession:
                     outputs = self.module.run(input_feed)
         except InputError:
             # Lists are looked for only now, to keep the usual call short.
-            if not isinstance(input_feed, Mapping) or list not in map(type, input_feed.values()):
+            if not isinstance(input_feed, Mapping) or not (arrays := self._from_lists(input_feed)):
                 raise
-            arrays = {name: self._converted(name, each) for name, each in input_feed.items()}
-            return self.run(output_names, arrays, run_options)
+            return self.run(output_names, {**input_feed, **arrays}, run_options)
         return _named(outputs, output_names)
 
     def run_async(
@@ -215,12 +214,21 @@ class InferenceSession:
         with oversight.of_this_thread(), span:
             yield
 
-    def _converted(self, name: str, value: Any) -> Any:
-        dtype = next((each.dtype.numpy for each in self.module.inputs if each.name == name), None)
-        try:
-            return np.array(value, dtype) if type(value) is list else value
-        except (OverflowError, TypeError, ValueError) as error:
-            raise InputError(f"input {name!r} is not an array: {error}") from error
+    @functools.cached_property
+    def _tensors(self) -> frozenset[str]:
+        """The inputs for which a list stands for an array, and not for a sequence."""
+        declared = *self.get_inputs(), *self.get_overridable_initializers()
+        return frozenset(each.name for each in declared if "seq(" not in each.type)
+
+    def _from_lists(self, feed: Mapping[str, Any]) -> dict[str, Array]:
+        dtypes, arrays = {each.name: each.dtype.numpy for each in self.module.inputs}, {}
+        for name, value in feed.items():
+            try:
+                if type(value) is list and name in self._tensors:
+                    arrays[name] = np.array(value, dtypes.get(name))
+            except (OverflowError, TypeError, ValueError) as error:
+                raise InputError(f"input {name!r} is not an array: {error}") from error
+        return arrays
 
 
 @functools.cache

@@ -17,12 +17,13 @@ from treadle.integrations import providers
 from treadle.integrations.foreign_options import adopt, initializers_of
 from treadle.integrations.io_binding import type_name
 from treadle.integrations.session_options import ExecutionMode, SessionOptions
+from treadle.ir.abi import RANDOM_INPUT
 from treadle.ir.dtypes import Array
 from treadle.ir.program import TensorInfo
 from treadle.module import Module
 
 if TYPE_CHECKING:
-    from onnx import ModelProto, TensorShapeProto, ValueInfoProto
+    from onnx import ModelProto, TensorShapeProto, TypeProto, ValueInfoProto
 
 
 @dataclass(frozen=True)
@@ -91,8 +92,12 @@ class OnnxModel:
         return self._source.proto
 
     def _describe(self, info: ValueInfoProto) -> NodeArg:
-        tensor = info.type.tensor_type
-        return NodeArg(info.name, type_name(tensor.elem_type), [*map(self._size, tensor.shape.dim)])
+        kind = (
+            info.type.optional_type.elem_type if info.type.HasField("optional_type") else info.type
+        )
+        return NodeArg(
+            info.name, _spelled(info.type), [*map(self._size, kind.tensor_type.shape.dim)]
+        )
 
     def _size(self, axis: TensorShapeProto.Dimension) -> int | str | None:
         if axis.HasField("dim_value") and axis.dim_value >= 0:
@@ -103,6 +108,7 @@ class OnnxModel:
     def _fixed_shapes(self) -> dict[str, Any]:
         """An input with a dimension that is still open stays as it is."""
         declared = self.inputs() if self._dimensions or self._denotations else []
+        declared = [x for x in declared if x.type.startswith("tensor")]
         return {x.name: x.shape for x in declared if x.shape and {*map(type, x.shape)} == {int}}
 
 
@@ -130,7 +136,8 @@ class CompiledModel:
         return providers.provider_of(module), module
 
     def inputs(self, *, initialized: bool = False) -> list[NodeArg]:
-        return [] if initialized else [*map(_describe, self._artifact.manifest.inputs)]
+        declared = () if initialized else self._artifact.manifest.inputs
+        return [_describe(each) for each in declared if each.name != RANDOM_INPUT]
 
     def outputs(self) -> list[NodeArg]:
         return [*map(_describe, self._artifact.manifest.outputs)]
@@ -167,6 +174,18 @@ def _describe(info: TensorInfo) -> NodeArg:
 
     element_type = helper.np_dtype_to_tensor_dtype(info.dtype.numpy)
     return NodeArg(info.name, type_name(element_type), list(info.shape))
+
+
+def _spelled(kind: TypeProto) -> str:
+    match kind.WhichOneof("value"):
+        case "sequence_type":
+            return f"seq({_spelled(kind.sequence_type.elem_type)})"
+        case "optional_type":
+            return f"optional({_spelled(kind.optional_type.elem_type)})"
+        case "map_type":
+            key = type_name(kind.map_type.key_type).removeprefix("tensor(").removesuffix(")")
+            return f"map({key},{_spelled(kind.map_type.value_type)})"
+    return type_name(kind.tensor_type.elem_type)
 
 
 def _replaced(model: ModelProto, values: Mapping[str, Array]) -> ModelProto:
