@@ -107,7 +107,8 @@ def _tensors(path: Path) -> Iterator[Tensor]:
             f"{printable(path.name)} is truncated or damaged: {printable(str(error))}",
             "Download or copy it again.",
         ) from None
-    for name in sorted(each for each in file.offset_keys() if not _UNUSED.search(each)):
+    names = file.keys()
+    for name in sorted(each for each in names if not _UNUSED.search(each)):
         part = file.get_slice(name)
         kind, shape = part.get_dtype(), tuple(part.get_shape())
         if kind not in FLOAT_TYPES:
