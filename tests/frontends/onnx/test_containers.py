@@ -96,6 +96,7 @@ def test_an_input_of_unknown_rank():
 def test_a_session_takes_and_gives_lists(tmp_path):
     proto = parse("(seq(float[?]) s, float[2] x) => (seq(float[?]) t) { t = SequenceInsert(s, x) }")
     session, x, first = treadle.InferenceSession(proto), normal(2), normal(5)
+    assert [each.type for each in session.get_inputs()] == ["seq(tensor(float))", "tensor(float)"]
     assert_same(session.run(None, {"s": [first], "x": x}), [[first, x]])
     with pytest.raises(treadle.InputError, match="'s' is a sequence"):
         session.run(None, {"s": first, "x": x})

@@ -1,4 +1,4 @@
-"""Random bits, as a hash of the run, the node, the steps of the loops around it, and the position.
+"""Seeds for random nodes, from the run, the node, and the steps of the loops around it.
 
 A model that draws any gets one more input, which says what run this is. So it stays a pure
 function, and gives the same numbers on any number of threads and on any target.
@@ -6,6 +6,7 @@ function, and gives the same numbers on any number of threads and on any target.
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,13 +14,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from treadle.graph import ops
+from treadle.graph.formulas import random
 from treadle.graph.nodes import Value
 from treadle.ir.dtypes import DType
-from treadle.ir.index import Shape, product
-
-#: These constants are those of SplitMix64.
-_INCREMENT = 0x9E3779B97F4A7C15
-_ROUNDS = (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)
 
 
 @dataclass
@@ -53,22 +50,13 @@ def at_step(step: Value) -> Iterator[None]:
         steps.pop()
 
 
-def bits(shape: Shape, seed: float | None) -> Value:
-    """u64. With a seed they depend on how many runs came before, and not on the run's entropy."""
+def key(seed: float | None) -> Value:
+    """For one node. With a seed it depends on how many runs came before, and not on the entropy."""
     source = _source.get()
     source.draws += 1
     entropy, count = (ops.pick(source.run, 0, position) for position in (0, 1))
     if seed is None:
-        words = [entropy, ops.scalar(source.draws)]
+        first = random.split(entropy, source.draws)
     else:
-        words = [ops.scalar(int.from_bytes(struct.pack("<f", seed), "little"))]
-    key = ops.scalar(0, DType.u64)
-    for word in (*words, count, *source.steps, ops.reshape(ops.iota(product(shape)), shape)):
-        key = _mixed(ops.add(key, ops.mul(ops.cast(ops.add(word, 1), DType.u64), _INCREMENT)))
-    return key
-
-
-def _mixed(x: Value) -> Value:
-    for shift, factor in _ROUNDS:
-        x = ops.mul(ops.elementwise("xor", x, ops.elementwise("shr", x, shift)), factor)
-    return x
+        first = random.split(ops.scalar(int.from_bytes(struct.pack("<f", seed), "little")), 0)
+    return functools.reduce(random.split, [count, *source.steps], first)

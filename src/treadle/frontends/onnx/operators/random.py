@@ -1,6 +1,5 @@
 """The random operators. The standard fixes their distributions, and not their numbers."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,21 +9,10 @@ from treadle.frontends.onnx import draws
 from treadle.frontends.onnx.arguments import as_float, element_type
 from treadle.frontends.onnx.registry import operator
 from treadle.graph import ops
+from treadle.graph.formulas import random
 from treadle.graph.nodes import Value
 from treadle.ir.dtypes import DType
 from treadle.ir.operations import FLOATS
-
-#: The bits of each type's significand.
-_DIGITS = {DType.bf16: 8, DType.f16: 11, DType.f32: 24, DType.f64: 53}
-
-
-def _fraction(bits: Value, dtype: DType, digits: int = 64) -> Value:
-    """From the highest bits, a number in [0, 1) that `dtype` holds exactly, as f32 or f64."""
-    digits = min(digits, _DIGITS[dtype])
-    whole = ops.cast(
-        ops.elementwise("shr", bits, 64 - digits), DType.i64 if digits > 31 else DType.i32
-    )
-    return ops.mul(ops.cast(whole, dtype if dtype is DType.f64 else DType.f32), 2.0**-digits)
 
 
 def _float_type(like: Value, code: int | None) -> DType:
@@ -46,7 +34,7 @@ def uniform_like(
     seed: float | None = None,
 ) -> Value:
     result = _float_type(x, dtype)
-    fraction = _fraction(draws.bits(x.shape, seed), result)
+    fraction = as_float(random.uniform(draws.key(seed), x.shape, result))
     return ops.cast(ops.add(ops.mul(fraction, high - low), low), result)
 
 
@@ -64,12 +52,8 @@ def normal_like(
     scale: float = 1.0,
     seed: float | None = None,
 ) -> Value:
-    """Box and Muller's method, on the two halves of one draw."""
-    result, bits = _float_type(x, dtype), draws.bits(x.shape, seed)
-    working = result if result is DType.f64 else DType.f32
-    area, turn = (_fraction(each, working, 32) for each in (bits, ops.elementwise("shl", bits, 32)))
-    radius = ops.sqrt(ops.mul(ops.log(ops.sub(1, area)), -2))
-    y = ops.mul(radius, ops.elementwise("cos", ops.mul(turn, math.tau)))
+    result = _float_type(x, dtype)
+    y = random.normal(draws.key(seed), x.shape, result if result is DType.f64 else DType.f32)
     return ops.cast(ops.add(ops.mul(y, scale), mean), result)
 
 
@@ -101,7 +85,7 @@ def multinomial(
     (batch, classes), chances = logits.shape, ops.softmax(as_float(logits), 1)
     ops.require(1, "le", classes, "there are no classes to choose from")
     totals = ops.unsqueeze(ops.scan(ops.cast(chances, DType.f64), "add", 1), [1])
-    fraction = _fraction(draws.bits((batch, sample_size, 1), seed), DType.f64)
+    fraction = random.uniform(draws.key(seed), (batch, sample_size, 1), DType.f64)
     passed = ops.less_equal(totals, ops.mul(fraction, ops.slice_axis(totals, 2, classes - 1, 1)))
     chosen = ops.reduce(ops.cast(passed, element_type(dtype)), "add", [2])
     return ops.squeeze(chosen, [2])
