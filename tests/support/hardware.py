@@ -35,10 +35,10 @@ gpu = None
 
 
 def can_run(target):
-    """PTX also runs on later chips, unless its name ends in "a"."""
-    if target.gpu.vendor == gpu.gpu.vendor == "nvidia" and not target.cpu.endswith("a"):
+    """PTX also runs on later chips."""
+    if target.gpu.vendor == gpu.gpu.vendor == "nvidia":
         own, wanted = (int(re.search(r"\d+", each.cpu)[0]) for each in (gpu, target))
-        return target.cpu == gpu.cpu if target.cpu.endswith("a") else wanted <= own
+        return wanted <= own
     return target.cpu == gpu.cpu
 
 

@@ -21,7 +21,6 @@ from treadle.targets.processors import architecture_of
 #: The oldest PTX that has a chip, since a driver takes none that is newer than itself.
 _PTX = "+ptx78"
 _LATER_PTX = {
-    "sm_90a": "+ptx80",
     "sm_100": "+ptx86",
     "sm_103": "+ptx88",
     "sm_110": "+ptx90",

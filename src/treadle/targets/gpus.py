@@ -82,8 +82,6 @@ CHIPS = {
     "sm_87": Chip(_nvidia(16, 163), Processor(4, 12, 512, 8, 164), 192, 4096, 128),
     "sm_89": Chip(_nvidia(128, 99), Processor(4, 12, 512, 8, 100), 128, 73728, 128),
     "sm_90": Chip(_nvidia(132, 227), Processor(4, 16, 512, 8, 228), 256, 51200, 128),
-    # With the instructions that only Hopper has, so that later chips cannot run its code.
-    "sm_90a": Chip(_nvidia(132, 227), Processor(4, 16, 512, 8, 228), 256, 51200, 128),
     "sm_100": Chip(_nvidia(148, 227), Processor(4, 16, 512, 8, 228), 256, 129024, 128),
     "sm_103": Chip(_nvidia(148, 227), Processor(4, 16, 512, 8, 228), 256, 129024, 128),
     "sm_110": Chip(_nvidia(20, 227), Processor(4, 12, 512, 8, 228), 256, 32768, 128),

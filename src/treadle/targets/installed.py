@@ -110,9 +110,7 @@ def _as_known(name: str) -> str:
     """PTX also runs on later chips, which count as the last one known."""
     if not name.startswith("sm_"):
         return name
-    if f"{name}a" in CHIPS:
-        return f"{name}a"
-    own, known = int(name[3:]), [int(x[3:]) for x in CHIPS if re.fullmatch(r"sm_\d+", x)]
+    own, known = int(name[3:]), [int(x[3:]) for x in CHIPS if x.startswith("sm_")]
     return f"sm_{max((each for each in known if each <= own), default=own)}"
 
 

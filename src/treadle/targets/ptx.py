@@ -1,8 +1,7 @@
 """NVIDIA's instructions that the loop IR has no statement for. A kernel calls one by its name.
 
 A name is "ptx.", a key of `INSTRUCTIONS`, and the constants that the instruction needs, each after
-a dot. A *tile* is rows of 128 bytes in shared memory, from a multiple of 1,024 bytes on, in which
-piece `p` of row `r` lies in place `p ^ r % 8`. A piece has 16 bytes.
+a dot. A *piece* has 16 bytes.
 """
 
 from __future__ import annotations
@@ -21,9 +20,7 @@ class Instruction:
     #: The first compute capability to have it, as in "sm_80".
     since: int
     #: With `{}` for each constant, and `$0` for the first register. See `codegen.llvm.ptx`.
-    text: str = ""
-    #: The one chip that has it, if later ones do not.
-    only: str = ""
+    text: str
 
 
 INSTRUCTIONS = {
@@ -43,28 +40,6 @@ INSTRUCTIONS = {
     ),
     # Lets the next kernel be launched, once the one before this has ended and its stores are seen.
     "await_inputs": Instruction(90, "griddepcontrol.wait; griddepcontrol.launch_dependents;"),
-    # (flag): readies a word of shared memory for `copy_bulk`.
-    "new_flag": Instruction(90, "mbarrier.init.shared::cta.b64 [$0], 1;"),
-    # (shared, global, bytes, flag): the copy engine moves the bytes, and then flips the flag.
-    "copy_bulk": Instruction(
-        90,
-        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$3], $2; "
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];",
-        only="sm_90a",
-    ),
-    # (flag, parity): waits for an odd-numbered flip if the parity is 0, and else for an even one.
-    "await_flag": Instruction(
-        90,
-        "{{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; "
-        "@!done bra again; }}",
-    ),
-    # Shows what this thread has put in shared memory to the copy engine and to `multiply`.
-    "publish": Instruction(90, "fence.proxy.async.shared::cta;", only="sm_90a"),
-    # (sums, left, right), with the dtype and whether each tile runs along its lines: four waves
-    # start to add a product of 64 rows and depth 64 to their sums.
-    "multiply": Instruction(90, only="sm_90a"),
-    # (sums): waits until at most so many of the latest products are under way.
-    "await_products": Instruction(90, "wgmma.wait_group.sync.aligned {};", only="sm_90a"),
 }
 
 
@@ -82,4 +57,4 @@ def has(target: Target, key: str) -> bool:
     row, chip = INSTRUCTIONS.get(key), target.cpu
     if row is None or not chip.startswith("sm_"):
         return False
-    return chip == row.only if row.only else int(chip[3:].rstrip("af")) >= row.since
+    return int(chip[3:]) >= row.since

@@ -17,8 +17,8 @@ from treadle.targets import ptx
 
 F16, BF16 = DType.f16, DType.bf16
 TOLERANCE = {F16: 2e-3, BF16: 1.6e-2}
-#: Whole groups of waves from shared memory, and single waves from registers.
-CHIPS = "sm_90a", "sm_80"
+#: With kernels that start early, and without.
+CHIPS = "sm_90", "sm_80"
 
 
 def halves(*shape, dtype=F16, seed=0):
@@ -51,12 +51,7 @@ def test_packed_weights_with_an_epilogue(chip, sizes, dtype):
 
 @pytest.mark.parametrize(
     ("chip", "pipeline"),
-    [
-        ("sm_90a", "128x256x4+1"),
-        ("sm_90a", "128x192x3+0"),
-        ("sm_90a", "64x128x2+0"),
-        ("sm_80", "128x128x3+0"),
-    ],
+    [("sm_90", "128x64x4"), ("sm_90", "64x128x2"), ("sm_80", "128x128x3")],
 )
 @pytest.mark.parametrize("is_packed", [True, False])
 def test_each_kind_of_pipeline(chip, pipeline, is_packed):
@@ -103,7 +98,7 @@ def test_convolutions_and_a_pool(chip):
     assert names == ["conv7x7", "pool", "depthwise", "conv3x3", "conv3x3", "conv1x1"]
 
 
-@pytest.mark.parametrize("chip", ["sm_90a", "gfx1100"])
+@pytest.mark.parametrize("chip", ["sm_90", "gfx1100"])
 def test_deep_products_with_few_tiles_are_divided(chip):
     def network(x):
         y = conv(conv(x, 256, (1, 1)), 16, (3, 3), pads=(1, 1))
@@ -129,7 +124,7 @@ def test_attention_over_symbolic_tokens_with_a_bias():
 
     sizes = [dict(zip("bmn", shape, strict=True)) for shape in [(1, 1, 1), (2, 9, 70), (1, 3, 0)]]
     q, k, bias = ("b", "m", 3, 32), ("b", "n", 3, 32), ("b", 1, 1, "n")
-    check(block, q, k, k, bias, sizes=sizes, target="sm_90a", tolerance=TOLERANCE[F16])
+    check(block, q, k, k, bias, sizes=sizes, target="sm_90", tolerance=TOLERANCE[F16])
 
 
 @pytest.mark.parametrize(

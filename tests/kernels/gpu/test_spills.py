@@ -42,8 +42,8 @@ def attention(t, size):
 @pytest.mark.parametrize(
     ("chip", "dtype", "recipe"),
     [
-        *[("sm_90a", DType.f16, recipe) for recipe in (product, feed_forward, convolution)],
-        ("sm_90a", DType.f16, partial(attention, size=128)),
+        *[("sm_90", DType.f16, recipe) for recipe in (product, feed_forward, convolution)],
+        ("sm_90", DType.f16, partial(attention, size=128)),
         ("sm_80", DType.f32, product),
         ("sm_80", DType.bf16, feed_forward),
         ("sm_120", DType.f16, partial(attention, size=64)),

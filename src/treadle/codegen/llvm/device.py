@@ -25,8 +25,6 @@ from treadle.targets import ptx
 from treadle.targets.target import MathMode, Target
 
 _BITS = {1: DType.u8, 2: DType.u16, 4: DType.u32, 8: DType.u64}
-#: Of the tiles of `targets.ptx`.
-_TILE_ALIGNMENT = 1024
 
 
 def emit_device_module(vendor: Vendor, function: Function, target: Target, math: MathMode) -> str:
@@ -35,8 +33,7 @@ def emit_device_module(vendor: Vendor, function: Function, target: Target, math:
     code = Code(target, math)
     called = {traverse.callee(each) or "" for each in traverse.statements(function.body)}
     statements = _DeviceStatements(code, vendor)
-    size, has_tiles = shared_bytes(function), any(ptx.name_of("multiply") in x for x in called)
-    if has_tiles or size > vendor.static_shared:
+    if (size := shared_bytes(function)) > vendor.static_shared:
         statements.pool_shared_arrays(size)
     parameters = statements.bind_parameters(function, function.workgroup)
     if ptx.has(target, "await_inputs") and (wait := ptx.name_of("await_inputs")) not in called:
@@ -83,7 +80,7 @@ class _DeviceStatements(Statements):
 
     def pool_shared_arrays(self, size: int) -> None:
         self._pool = Value(self._vendor.pointers["shared"], f"@{DYNAMIC_SHARED}{size}")
-        declaration = f"external addrspace(3) global [0 x i8], align {_TILE_ALIGNMENT}"
+        declaration = f"external addrspace(3) global [0 x i8], align {abi.ALIGNMENT}"
         self.shared.append(f"{self._pool.text} = {declaration}")
 
     def bind_parameters(self, function: Function, threads: int) -> str:

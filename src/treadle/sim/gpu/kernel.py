@@ -218,12 +218,6 @@ class _KernelRewriter(Rewriter):
                 ptx.load_matrices(
                     out, _THREAD, self._site("a load of matrices", source), call, result
                 )
-            case "ptx.copy_bulk", [destination, origin, size, _]:
-                self._copy_bulk(destination, origin, int(size.text), source)
-            case name, [sums, *_] if name.startswith("ptx.multiply."):
-                out.call_words(scheduler.meet.name, _THREAD, self._site("a product", source))
-                ptx.multiply(out, _THREAD, call, result)
-                self._count_flops(2 * 64 * lanes_of(sums.type))
             case "llvm.nvvm.idp4a.s.s", [left, right, total]:
                 self._dot(result, left, right, total)
             case "llvm.amdgcn.sdot4", [left, right, total, Value(text="0" | "false")]:
@@ -236,18 +230,6 @@ class _KernelRewriter(Rewriter):
                     raise self._unknown(instruction, call)
                 return False
         return True
-
-    def _copy_bulk(self, destination: Value, origin: Value, size: int, source: str) -> None:
-        out = self.out
-        for kind, pointer in ((Kind.LOAD, origin), (Kind.STORE, destination)):
-            access = Access(kind, pointer, size, COARSEST, source)
-            number = self.check(access).number
-            if self._checks:
-                site = self._site("a bulk copy", source, Checked(access, 0))
-                address = out.value(f"ptrtoint {pointer} to i64")
-                out.call_words(races.observe_bulk.name, _THREAD, site, number, address)
-        count, is_volatile = Value("i64", str(size)), Value("i1", "false")
-        out.call("void", "llvm.memcpy.p0.p0.i64", destination, origin, count, is_volatile)
 
     def _multiply(self, instruction: Instruction, returns: str) -> None:
         batch = self._batches[instruction.result]

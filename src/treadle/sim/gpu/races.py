@@ -12,7 +12,7 @@ from treadle.ir import expr as ex
 from treadle.ir.index import Index
 from treadle.ir.nodes import Expr
 from treadle.sim.gpu import scheduler, traffic
-from treadle.sim.gpu.records import Cause, Core, Fault, Region, Scope, Site, Tally, Thread
+from treadle.sim.gpu.records import Cause, Core, Fault, Region, Scope, Site, Thread
 from treadle.sim.llvm.accesses import Kind
 
 CELL_BYTES = WORD * len(Kind)
@@ -37,27 +37,8 @@ def observe(
     scope = b.get(region, Region.SCOPE)
     b.return_if(eq(scope, Scope.PRIVATE.value))
     traffic.note(b, thread, site, scope, address, iteration)
-    _stamp(b, thread, site, number, address)
 
-
-@routine("treadle_sim_observe_bulk")
-def observe_bulk(b: WordBuilder, thread: Index, site: Index, number: Index, address: Index) -> None:
-    """Sees an access of the copy engine's, which uses every byte of the lines that it moves."""
-    core = b.get(thread, Thread.CORE)
-    record, tally = (
-        b.get(core, Core.SITES) + site * WORD * Site.WORDS.value,
-        b.get(core, Core.TALLY),
-    )
-    with b.if_(eq(b.get(record, Site.KIND), Kind.LOAD.value)):
-        for field in (Tally.BYTES_LOADED, Tally.LOAD_BYTES_USED, Tally.LOAD_LINE_BYTES):
-            b.set(tally, field, b.get(tally, field) + b.get(record, Site.WIDTH))
-    _stamp(b, thread, site, number, address)
-
-
-def _stamp(b: WordBuilder, thread: Index, site: Index, number: Index, address: Index) -> None:
-    core = b.get(thread, Thread.CORE)
-    region = b.get(core, Core.REGIONS) + number * WORD * Region.WORDS.value
-    scope, cells = b.get(region, Region.SCOPE), b.get(region, Region.CELLS)
+    cells = b.get(region, Region.CELLS)
     b.return_if(eq(cells, 0))
     record = b.get(core, Core.SITES) + site * WORD * Site.WORDS.value
     shift, start = b.get(region, Region.SHIFT), address - b.get(region, Region.ORIGIN)
@@ -113,4 +94,4 @@ def _visit(b: WordBuilder, thread: Index, cell: Index, kind: Kind, scope: Index)
     return b.word(cause)
 
 
-ROUTINES = observe, observe_bulk
+ROUTINES = (observe,)

@@ -55,8 +55,7 @@ class Rewriter(ABC):
         """Comes before each access, once it is known to be inside its buffer."""
 
     def rewrite(self, origins: dict[str, Origin]) -> None:
-        self._pointers = pointers = Pointers(self.function, origins)
-        earlier = set[str]()
+        pointers, earlier = Pointers(self.function, origins), set[str]()
         for position, (label, block) in enumerate(self.function.blocks.items()):
             self.out.start_block(label)
             earlier.add(label)
@@ -77,12 +76,6 @@ class Rewriter(ABC):
                     if not earlier.isdisjoint(successors(block)):
                         self.poll()
                 self._copy(instruction)
-
-    def check(self, access: Access) -> Origin:
-        """For an access that a call makes."""
-        origin = self._pointers[access.pointer.text].origin
-        self._check_group([Checked(access, 0)], origin, access.pointer.text)
-        return origin
 
     def _copy(self, instruction: Instruction) -> None:
         out, (result, opcode, rest, _) = self.out, instruction

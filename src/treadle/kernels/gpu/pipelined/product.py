@@ -16,13 +16,8 @@ from treadle.kernels.gpu.gemm.kernel import count_tiles, find_tile
 from treadle.kernels.gpu.gemm.staging import bounded
 from treadle.kernels.gpu.gemm.tiling import CROWDED_CHAIN, widest
 from treadle.kernels.gpu.operands import in_tiles, vector_width, width_of
-from treadle.kernels.gpu.pipelined.choice import Pipeline, pipelines
-from treadle.kernels.gpu.pipelined.sums import (
-    THREADS_PER_ROW,
-    GroupSums,
-    WaveSums,
-    drained_elements,
-)
+from treadle.kernels.gpu.pipelined.choice import pipelines
+from treadle.kernels.gpu.pipelined.sums import THREADS_PER_ROW, Sums, drained_elements
 from treadle.kernels.gpu.pipelined.tiles import PIECE, ROW, Copier, Tile, shuffle_pieces
 from treadle.kernels.product import FusedProduct, Product, View
 from treadle.targets import ptx
@@ -56,9 +51,8 @@ def build(frame: Frame, fused: FusedProduct, is_turned: bool) -> None:
     capacity = max(pipeline.stages * pipeline.stage_bytes, drained) // dtype.size
     shared = b.allocate(dtype, [capacity], "tiles", "shared").pointer
     feeds = []
-    for side, view in enumerate(
-        (fused.right, fused.left) if is_turned else (fused.left, fused.right)
-    ):
+    views = (fused.right, fused.left) if is_turned else (fused.left, fused.right)
+    for side, view in enumerate(views):
         ring = Buffer(
             ex.address(shared, side * pipeline.rows * ROW),
             (pipeline.stages, pipeline.shape[side] * ROW),
@@ -66,11 +60,8 @@ def build(frame: Frame, fused: FusedProduct, is_turned: bool) -> None:
         )
         kind = _Weights if view is fused.right and fused.weights else _Feed
         feeds.append(kind(frame, fused, view, ring, (batch, place[side]), thread, threads))
-    if ptx.has(frame.target, "multiply"):
-        sums: GroupSums | WaveSums = GroupSums(b, pipeline.shape, thread)
-    else:
-        sums = WaveSums(b, pipeline.shape, thread, across=2)
-    _walk_depth(frame, pipeline, feeds, sums, ix.ceildiv(product.depth, ROW))
+    sums = Sums(b, pipeline.shape, thread, across=2)
+    _walk_depth(frame, pipeline.stages, feeds, sums, ix.ceildiv(product.depth, ROW))
 
     top, left = place[0] * pipeline.rows, place[1] * pipeline.columns
     run = result.shape[fused.axes[not is_turned]]
@@ -82,13 +73,10 @@ def build(frame: Frame, fused: FusedProduct, is_turned: bool) -> None:
     )
 
 
-def _walk_depth(
-    frame: Frame, pipeline: Pipeline, feeds: list[_Feed], sums: GroupSums | WaveSums, steps: Index
-) -> None:
-    b, stages = frame.b, pipeline.stages
+def _walk_depth(frame: Frame, stages: int, feeds: list[_Feed], sums: Sums, steps: Index) -> None:
     # A stage is filled again once every wave has passed a barrier after it was multiplied.
-    ahead = stages if ix.at_most(steps, stages) else max(stages - 1 - pipeline.overlap, 1)
-    early = [feed for feed in feeds if feed.is_bulk]
+    b, ahead = frame.b, stages if ix.at_most(steps, stages) else stages - 1
+    early: list[_Feed] = [feed for feed in feeds if isinstance(feed, _Weights)]
 
     def start(step: Index, chosen: list[_Feed]) -> None:
         if not ix.at_most(steps, step):
@@ -105,24 +93,14 @@ def _walk_depth(
         b.call(ptx.name_of("commit_copies"))
     with b.loop("step", steps) as step:
         b.call(ptx.name_of("await_copies", ahead - 1))
-        if ptx.has(frame.target, "publish"):
-            b.call(ptx.name_of("publish"))
         b.barrier()
-        tiles = [feed.tile(step) for feed in feeds]
-        if isinstance(sums, GroupSums):
-            sums.accumulate(*tiles)
         start(step + ahead, feeds)
         b.call(ptx.name_of("commit_copies"))
-        if isinstance(sums, WaveSums):
-            sums.accumulate(*tiles)
-        sums.wait(pipeline.overlap)
-    sums.wait(0)
+        sums.accumulate(*(feed.tile(step) for feed in feeds))
 
 
 class _Feed:
     """Brings an operand's tiles, one for each step, into a ring of stages."""
-
-    is_bulk = False
 
     def __init__(
         self,
@@ -136,10 +114,8 @@ class _Feed:
     ) -> None:
         """`place` is the batch, and which tile of the operand's lines this workgroup takes."""
         self._b, self._ring, self._place, self._thread = frame.b, ring, place, thread
-        self._stages, self._lines = (
-            ix.evaluate(ring.shape[0], {}),
-            ix.evaluate(ring.shape[1], {}) // ROW,
-        )
+        self._stages, elements = (ix.evaluate(size, {}) for size in ring.shape)
+        self._lines = elements // ROW
         self._limits = fused.rows if view is fused.left else fused.columns, fused.depth
         self._copier = Copier(frame.b, view, width_of(view), self._lines, thread, threads)
 
@@ -157,7 +133,7 @@ class _Feed:
 
 
 class _Weights(_Feed):
-    """They are packed as whole tiles, which the copy engine can move if there is one."""
+    """They are packed as whole tiles."""
 
     def __init__(
         self,
@@ -170,32 +146,16 @@ class _Weights(_Feed):
         threads: int,
     ) -> None:
         super().__init__(frame, fused, view, ring, place, thread, threads)
-        b, self._threads = frame.b, threads
+        self._threads = threads
         along_depth = replace(fused, right=replace(view, along_depth=True))
         self._tiles = in_tiles(frame, along_depth, self._lines, ROW, shuffle_pieces)
-        self.is_bulk = ptx.has(frame.target, "copy_bulk") and frame.pick("bulk", True, [False])
-        if self.is_bulk:
-            self._flags = b.allocate(DType.u64, [self._stages], "flags", "shared")
-            with b.if_(ex.less(thread, 1)):
-                for stage in range(self._stages):
-                    b.call(ptx.name_of("new_flag"), self._flags.address(stage))
-                b.call(ptx.name_of("publish"))
 
     def start(self, step: Index) -> None:
         b, stage, count = self._b, self._stage(step), self._lines * ROW
         ends = self._ring.address(stage, 0), self._tiles.address(*self._place, step, 0, 0)
-        if self.is_bulk:
-            with b.if_(ex.less(self._thread, 1)):
-                size = ex.as_expr(2 * count, DType.i32)
-                b.call(ptx.name_of("copy_bulk"), *ends, size, self._flags.address(stage))
-            return
         for first in range(0, count, self._threads * PIECE):
             pieces = (ex.address(end, first + self._thread * PIECE) for end in ends)
             b.call(ptx.name_of("copy"), *pieces, ex.as_expr(2 * PIECE, DType.i32))
 
     def tile(self, step: Index) -> Tile:
-        stage = self._stage(step)
-        if self.is_bulk:
-            parity = ex.convert(ex.as_expr(step // self._stages % 2), DType.i32)
-            self._b.call(ptx.name_of("await_flag"), self._flags.address(stage), parity)
-        return Tile(self._ring.address(stage, 0), along_depth=True)
+        return Tile(self._ring.address(self._stage(step), 0), along_depth=True)

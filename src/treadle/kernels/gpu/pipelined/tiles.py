@@ -1,4 +1,8 @@
-"""Tiles in shared memory as `targets.ptx` defines them, and the copies that fill them."""
+"""Tiles in shared memory, and the copies that fill them.
+
+A tile is rows of 128 bytes, in which piece `p` of row `r` lies in place `p ^ r % 8`. So the same
+piece of eight rows, which `ldmatrix` reads at once, lies in different banks.
+"""
 
 from __future__ import annotations
 
