@@ -32,7 +32,4 @@ _WITHOUT = "gfx803", "gfx900", "gfx1010"
 
 def byte_dot_of(target: Target) -> str | None:
     """A key of `DOTS`."""
-    assert target.gpu
-    if target.cpu in _WITHOUT:
-        return None
-    return "v_dot4" if target.gpu.vendor == "amd" else "dp4a"
+    return None if target.cpu in _WITHOUT else target.family.byte_dot

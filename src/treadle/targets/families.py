@@ -21,11 +21,20 @@ class Family:
     pairs_distant_lanes: bool = False
     #: What `precision=` may round the operands of f32 products to.
     lower_precision: str = "bf16"
+    #: A key of `dots.DOTS`, which most of its chips have.
+    byte_dot: str | None = None
 
 
 CPU = Family("cpu")
 AMD = Family(
-    "amd", has_own_memory=True, has_simulator=True, pairs_distant_lanes=True, lower_precision="f16"
+    "amd",
+    has_own_memory=True,
+    has_simulator=True,
+    pairs_distant_lanes=True,
+    lower_precision="f16",
+    byte_dot="v_dot4",
 )
-NVIDIA = Family("nvidia", has_own_memory=True, has_simulator=True, lower_precision="f16")
+NVIDIA = Family(
+    "nvidia", has_own_memory=True, has_simulator=True, lower_precision="f16", byte_dot="dp4a"
+)
 VECTOR_ENGINE = Family("ve", has_simulator=True)

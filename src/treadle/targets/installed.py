@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from treadle.system import machine
-from treadle.targets.gpus import CHIPS
+from treadle.targets.gpus import CHIPS, chips_of
 
 #: The second is WSL2's, which a container's loader may not know.
 CUDA_LIBRARIES = "libcuda.so.1", "/usr/lib/wsl/lib/libcuda.so.1"
@@ -110,7 +110,7 @@ def _as_known(name: str) -> str:
     """PTX also runs on later chips, which count as the last one known."""
     if not name.startswith("sm_"):
         return name
-    own, known = int(name[3:]), [int(x[3:]) for x in CHIPS if x.startswith("sm_")]
+    own, known = int(name[3:]), [int(x[3:]) for x in chips_of("nvidia")]
     return f"sm_{max((each for each in known if each <= own), default=own)}"
 
 
