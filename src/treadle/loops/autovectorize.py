@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 from treadle.errors import ScheduleError
 from treadle.ir import expr as ex
@@ -11,7 +12,7 @@ from treadle.ir import nodes as ir
 from treadle.ir import traverse
 from treadle.ir.builder import Builder
 from treadle.ir.index import Index, Symbol
-from treadle.ir.nodes import Block, Expr, Stmt
+from treadle.ir.nodes import Block, Expr
 from treadle.loops.vectorize import Lanes
 from treadle.targets.target import Target
 
@@ -60,17 +61,12 @@ def _stride(offset: Index | Expr, loop: ir.For) -> Index | None:
 
 
 def _at(block: Block, variable: Symbol, position: Index) -> Block:
-    def moved(node: Expr) -> Expr:
+    def moved(node: Any) -> Any:
         match node:
-            case ir.Load(offset=offset) if not isinstance(offset, Expr):
-                return replace(node, offset=ix.substitute(offset, {variable: position}))
+            case ir.Load() | ir.Store() if not isinstance(node.offset, Expr):
+                return replace(node, offset=ix.substitute(node.offset, {variable: position}))
             case ir.FromIndex(_, index):
                 return replace(node, index=ix.substitute(index, {variable: position}))
         return node
 
-    def statement(node: Stmt) -> Stmt:
-        if isinstance(node, ir.Store) and not isinstance(node.offset, Expr):
-            return replace(node, offset=ix.substitute(node.offset, {variable: position}))
-        return traverse.map_blocks(node, lambda inner: tuple(map(statement, inner)))
-
-    return tuple(map(statement, traverse.rewrite(block, moved)))
+    return traverse.map_statements(traverse.rewrite(block, moved), moved)

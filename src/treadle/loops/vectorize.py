@@ -142,12 +142,10 @@ class _Widener:
                 value = ex.splat(self.expression(value, mask), self.count)
                 value = ex.select(mask if self._has_diverged else None, value, target)
                 return ir.Assign(target, value, source=statement.source)
-            case ir.Store(pointer, offset, value, guard) if not isinstance(offset, Expr):
+            case ir.Store(_, offset, value, guard) if not isinstance(offset, Expr):
                 value = ex.splat(self.expression(value, mask), self.count)
-                guard = self._guard(guard, mask)
-                return ir.Store(
-                    pointer, self._offset(offset), value, guard, source=statement.source
-                )
+                guard = ex.both(guard and self.expression(guard, mask), mask)
+                return replace(statement, offset=self._offset(offset), value=value, mask=guard)
             case ir.For(_, start, stop, body) if not (self._varies(start) or self._varies(stop)):
                 return replace(statement, body=self.block(body, mask))
         raise _unsuitable(
@@ -182,9 +180,6 @@ class _Widener:
                 vector = Type(element.dtype, self.count)
                 return ir.Load(vector, pointer, self._offset(offset), ex.both(own, mask))
         raise _unsuitable(f"a {type(expression).__name__} expression", self._source)
-
-    def _guard(self, guard: Expr | None, mask: Expr | None) -> Expr | None:
-        return mask if guard is None else ex.both(self.expression(guard, mask), mask)
 
     def _varies(self, index: Index) -> bool:
         return any(each is self.lane or each in self.wide for each in ix.symbols_of(index))

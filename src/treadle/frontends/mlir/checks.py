@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from treadle.frontends.mlir.ranges import modular
 from treadle.frontends.mlir.scalars import TRUE, unsigned
-from treadle.frontends.mlir.unit import Check, Unit
+from treadle.frontends.mlir.unit import CONTEXT, Check, Unit
 from treadle.ir import abi, traverse
 from treadle.ir import expr as ex
 from treadle.ir import nodes as ir
@@ -69,11 +69,8 @@ def check_of(unit: Unit, statement: Stmt) -> Check | None:
     return None
 
 
-def on_host(unit: Unit, function: Function) -> Function:
-    def fail(b: Builder, status: int, details: Sequence[Expr]) -> None:
-        _leave(b, ex.as_expr(function.parameters[0]), ex.as_expr(status), details)
-
-    return replace(function, body=_lowered(unit, function.body, fail))
+def on_host(unit: Unit, body: Block) -> Block:
+    return _lowered(unit, body, _leave)
 
 
 def in_kernel(unit: Unit, kernel: Function, can_return: bool) -> Function:
@@ -93,20 +90,10 @@ def in_kernel(unit: Unit, kernel: Function, can_return: bool) -> Function:
     return replace(kernel, parameters=(*kernel.parameters, record), body=body)
 
 
-def new_record(unit: Unit, b: Builder) -> Var:
-    private = b.allocate(DType.i64, [1 + abi.DETAILS], "failure").pointer
-    assert isinstance(private, Var)
-    record = Var(ir.pointer_to(DType.i64), "failure")
-    b.add(ir.Let(record, ex.reinterpret(private, record.type), source=b.source))
-    unit.on_stack[record], unit.extents[record] = private, (1 + abi.DETAILS) * DType.i64.size
-    b.store(record, 0, abi.OK)
-    return record
-
-
-def pass_on(b: Builder, context: Expr, record: Var) -> None:
+def pass_on(b: Builder, record: Var) -> None:
     status = b.let(ex.load(record, 0), "status")
     with b.if_(ex.apply("ne", status, abi.OK)):
-        _leave(b, context, status, [ex.load(record, 1 + n) for n in range(abi.DETAILS)])
+        _leave(b, status, [ex.load(record, 1 + n) for n in range(abi.DETAILS)])
 
 
 def confined(unit: Unit, block: Block) -> Block:
@@ -146,9 +133,9 @@ def confined(unit: Unit, block: Block) -> Block:
     return each_of(block, ())
 
 
-def _leave(b: Builder, context: Expr, status: Expr, details: Sequence[Expr]) -> None:
+def _leave(b: Builder, status: int | Expr, details: Sequence[Expr]) -> None:
     for n, detail in enumerate(details):
-        b.store(context, Context.FIRST_DETAIL + n, detail)
+        b.store(CONTEXT, Context.FIRST_DETAIL + n, detail)
     b.return_(status)
 
 

@@ -10,7 +10,7 @@ from treadle.frontends.mlir.host_access import map_memory
 from treadle.frontends.mlir.translator import Translator
 from treadle.frontends.mlir.unit import Unit
 from treadle.ir.index import Shape
-from treadle.ir.nodes import Function
+from treadle.ir.nodes import Block
 from treadle.targets.families import AMD, CPU, NVIDIA, VECTOR_ENGINE
 
 
@@ -19,13 +19,13 @@ class Lowering:
     run_workgroups: Callable[[Translator, str, Shape, Shape, workgroups.Body], None]
     spread_nest: parallel.Spread
     #: The last passes.
-    finish_host: Callable[[Unit, Function], Function]
-    finish_kernel: Callable[[Unit, Function], Function]
+    finish_host: Callable[[Unit, Block], Block]
+    finish_kernel: Callable[[Unit, Block], Block]
 
 
 _CORES = Lowering(
     workgroups.run_on_cpu, parallel.to_threads, parallel.vectorize, parallel.vectorize
 )
-_GRID = Lowering(workgroups.run_on_gpu, parallel.to_grid, map_memory, lambda _, kernel: kernel)
+_GRID = Lowering(workgroups.run_on_gpu, parallel.to_grid, map_memory, lambda _, body: body)
 
 LOWERINGS = {CPU: _CORES, VECTOR_ENGINE: _CORES, AMD: _GRID, NVIDIA: _GRID}

@@ -105,7 +105,7 @@ class _Hoister:
         }
 
     def without_proved(self, body: Block, axes: Sequence[Symbol]) -> Block:
-        inner = _numbered([*axes, *_defined(body)])
+        inner = _numbered(axes, body)
         proved = set()
         for site in self._sites(body, (), False):
             extremes = Extremes(self._ranges, inner, site.facts, self._renamed)
@@ -137,10 +137,7 @@ class _Hoister:
 
         `axes` is None unless the block is a whole kernel.
         """
-        inner, renamed = (
-            _numbered([*(axes or ()), *_defined(block)]),
-            {} if axes is None else self._renamed,
-        )
+        inner, renamed = _numbered(axes or (), block), {} if axes is None else self._renamed
         rooms, sites = [], []
         for site in self._sites(block, (), False):
             extremes = Extremes(self._ranges, inner, site.facts, renamed, self._data)
@@ -216,8 +213,8 @@ def _defined(block: Block) -> list[Symbol]:
     return [each for each in variables if isinstance(each, Symbol)]
 
 
-def _numbered(symbols: Sequence[Symbol]) -> dict[Symbol, int]:
-    return {symbol: n for n, symbol in enumerate(symbols)}
+def _numbered(axes: Sequence[Symbol], block: Block) -> dict[Symbol, int]:
+    return {symbol: n for n, symbol in enumerate([*axes, *_defined(block)])}
 
 
 def _without(block: Block, dropped: Collection[Stmt]) -> Block:

@@ -8,7 +8,7 @@ from functools import partial, reduce
 
 from treadle.frontends.mlir.ranges import HIGHEST, modular, parts_of
 from treadle.frontends.mlir.scalars import BINARY, unsigned
-from treadle.frontends.mlir.syntax import AffineMap
+from treadle.frontends.mlir.syntax import AffineExpr, AffineMap
 from treadle.frontends.mlir.translator import Translator
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
@@ -49,7 +49,14 @@ def compute(t: Translator, name: str, a: Index, b: Index) -> Index:
 
 
 def apply_map(t: Translator, map_: AffineMap, inputs: Sequence[Index]) -> Shape:
-    return map_.evaluate(inputs, partial(compute, t))
+    def evaluate(expression: AffineExpr) -> Index:
+        if isinstance(expression, int):
+            return expression
+        if len(expression) == 2:
+            return inputs[expression[1]]
+        return compute(t, expression[0], evaluate(expression[1]), evaluate(expression[2]))
+
+    return tuple(map(evaluate, map_.results))
 
 
 def extreme(t: Translator, name: str, indices: Sequence[Index]) -> Index:

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 
 from treadle.frontends.mlir import checks
 from treadle.frontends.mlir.translator import Translator
-from treadle.frontends.mlir.unit import Unit
+from treadle.frontends.mlir.unit import CONTEXT, Unit
+from treadle.ir import abi
 from treadle.ir import expr as ex
 from treadle.ir import nodes as ir
-from treadle.ir.abi import Context
 from treadle.ir.builder import Builder
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index
@@ -20,10 +20,12 @@ from treadle.loops.predication import has_meeting
 
 
 def launch(
-    unit: Unit, b: Builder, context: Expr, kernel: Function, tasks: Index, arguments: Sequence[Expr]
+    unit: Unit, b: Builder, kernel: Function, tasks: Index, arguments: Sequence[Expr]
 ) -> None:
-    record = checks.new_record(unit, b) if checks.can_fail(kernel.body) else None
-    if record:
+    record = None
+    if checks.can_fail(kernel.body):
+        record = unit.allocate_on_stack(b, DType.i64, 1 + abi.DETAILS, "failure")
+        b.store(record, 0, abi.OK)
         kernel = checks.in_kernel(unit, kernel, can_return=not any(map(has_meeting, kernel.body)))
         arguments = [*arguments, record]
     name, site = unit.add_kernel(kernel), len(unit.sites)
@@ -32,15 +34,15 @@ def launch(
     # A device's launch is told from the host's by having extents.
     extents = tuple(unit.extents[x] for x in pointers) or (0,) * bool(kernel.workgroup)
     unit.sites.append(LaunchSite(name, (b.source,), None, tuple(f"%{x.name}" for x in pointers)))
-    b.add(ir.Launch(context, name, tasks, tuple(arguments), site, extents, source=b.source))
+    b.add(ir.Launch(CONTEXT, name, tasks, tuple(arguments), site, extents, source=b.source))
     if record:
-        checks.pass_on(b, context, record)
+        checks.pass_on(b, record)
 
 
 @contextmanager
 def per_thread_scratch(t: Translator, size: Index) -> Iterator[Var]:
     """On a CPU, `size` bytes for each thread of the pool."""
-    threads = t.b.symbol(ex.load(t.context, Context.THREADS), "threads", 1)
+    threads = t.b.symbol(ex.load(CONTEXT, abi.Context.THREADS), "threads", 1)
     scratch = t.allocate(DType.u8, size * threads, "scratch")
     yield scratch
     t.free(scratch)

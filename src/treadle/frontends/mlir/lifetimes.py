@@ -7,16 +7,15 @@ every pointer in sight that has the same address.
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import replace
 
 from treadle.frontends.mlir import checks
-from treadle.frontends.mlir.unit import Unit
+from treadle.frontends.mlir.unit import CONTEXT, WEIGHTS, Unit
 from treadle.ir import expr as ex
 from treadle.ir import nodes as ir
 from treadle.ir import traverse
 from treadle.ir.abi import Context
 from treadle.ir.builder import Builder
-from treadle.ir.nodes import Block, Expr, Function, Stmt, Var
+from treadle.ir.nodes import Block, Expr, Stmt, Var
 from treadle.loops.outlining import to_word
 
 #: Stands for `memref.dealloc` until this pass.
@@ -25,10 +24,8 @@ DEALLOC = "treadle.dealloc"
 _FREED, _OWN, _LENT = range(3)
 
 
-def track_heap(unit: Unit, function: Function) -> Function:
-    if not _deallocs(function.body):
-        return function
-    return replace(function, body=_Tracker(unit, function).block(function.body, []))
+def track_heap(unit: Unit, body: Block) -> Block:
+    return _Tracker(unit, body).block(body, []) if _deallocs(body) else body
 
 
 def _deallocs(block: Block) -> list[Expr]:
@@ -44,18 +41,16 @@ def _pointer_set_by(statement: Stmt) -> Var | None:
 
 
 class _Tracker:
-    def __init__(self, unit: Unit, function: Function) -> None:
+    def __init__(self, unit: Unit, body: Block) -> None:
         self._unit, self._b = unit, Builder()
-        self._context = ex.as_expr(function.parameters[0])
-        self._weights = next(x for x in function.parameters if x in unit.weight_pointers)
         self._parents: dict[Expr, Expr] = {}
-        for each in traverse.statements(function.body):
+        for each in traverse.statements(body):
             if isinstance(each, ir.Let | ir.Assign) and (pointer := _pointer_set_by(each)):
                 copied = [each.value] if isinstance(each.value, Var) else []
                 for source in unit.returned.get(pointer, copied):
                     if self._family(source) is not self._family(pointer):
                         self._parents[self._family(source)] = self._family(pointer)
-        self._tracked = set(map(self._family, _deallocs(function.body)))
+        self._tracked = set(map(self._family, _deallocs(body)))
         #: The families of which a member may have been freed by now.
         self._suspect: set[Expr] = set()
         self._states: dict[Expr, Var] = {}
@@ -85,10 +80,9 @@ class _Tracker:
             elif self._family(pointer) in self._tracked:
                 self._states[pointer] = b.variable(self._state(pointer, statement.value), "state")
                 visible.append(pointer)
-        elif isinstance(statement, ir.For) and not any(map(self._changes_state, inside)):
-            self._check_uses(inside)
-            b.add(statement)
-        elif traverse.blocks(statement):
+        elif isinstance(statement, ir.If | ir.While) or (
+            isinstance(statement, ir.For) and any(map(self._changes_state, inside))
+        ):
             if not isinstance(statement, ir.If):
                 freed = set(map(self._family, _deallocs((statement,))))
                 self._suspect |= freed.intersection(map(self._family, visible))
@@ -100,15 +94,13 @@ class _Tracker:
     def _changes_state(self, statement: Stmt) -> bool:
         pointer = _pointer_set_by(statement)
         is_tracked = pointer is not None and self._family(pointer) in self._tracked
-        return is_tracked or (isinstance(statement, ir.Call) and statement.callee == DEALLOC)
+        return is_tracked or traverse.callee(statement) == DEALLOC
 
     def _state(self, pointer: Var, value: Expr) -> Expr:
         if pointer not in self._unit.returned:
-            return self._states.get(value) or ex.as_expr(
-                _OWN if pointer in self._unit.heap else _LENT
-            )
+            return ex.as_expr(_OWN) if pointer in self._unit.heap else self._state_of(value)
         # A callee gives a global, one of its arguments, or a new block.
-        distance = ex.sub(to_word(pointer), to_word(ex.as_expr(self._weights)))
+        distance = ex.sub(to_word(pointer), to_word(WEIGHTS))
         is_global = ex.both(
             ex.apply("le", 0, distance), ex.apply("le", distance, self._unit.weight_bytes)
         )
@@ -140,7 +132,7 @@ class _Tracker:
         self._check(pointer, "is freed twice. Free it once.")
         self._suspect.add(family)
         with b.if_(ex.apply("eq", self._state_of(pointer), _OWN)):
-            b.call(ex.load(self._context, Context.FREE), self._context, pointer)
+            b.call(ex.load(CONTEXT, Context.FREE), CONTEXT, pointer)
             for each in visible:
                 if self._family(each) is family:
                     state = self._states[each]

@@ -27,7 +27,6 @@ class Root:
     #: The operation that made it, if it ends with its scope.
     alloca: Operation | None = None
     is_constant: bool = False
-    is_heap: bool = False
     #: A caller's memory, which may be any other.
     is_unknown: bool = False
     #: A loop adds to these after its body has used them.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TypeAlias
 
 from treadle.frontends.mlir.dependence import is_parallel
@@ -15,12 +16,12 @@ from treadle.ir import nodes as ir
 from treadle.ir import traverse
 from treadle.ir.builder import Builder
 from treadle.ir.index import Index, Symbol
-from treadle.ir.nodes import Block, Expr, Function
+from treadle.ir.nodes import Block, Expr
 from treadle.loops.autovectorize import vectorized
 from treadle.loops.outlining import outline
 
 #: Launches a nest as a kernel, or gives False if that is not worth it.
-Spread: TypeAlias = Callable[[Unit, Builder, Function, Sequence[ir.For]], bool]
+Spread: TypeAlias = Callable[[Unit, Builder, Sequence[ir.For]], bool]
 
 #: Fewer iterations would not fill one wave.
 _FEWEST_ON_GPU = 32
@@ -34,25 +35,21 @@ _MOST_TASKS = 256
 _USUAL_COUNT = 16
 
 
-def distribute(unit: Unit, function: Function, spread: Spread) -> Function:
-    """Makes a kernel of each outermost nest of a host function that is worth it."""
-
-    def block(statements: Block) -> Block:
-        b = Builder()
-        for each in statements:
-            b.source = each.source
-            if each in unit.doomed:
-                b.add(each)
-                continue
-            nest = _nest(unit, each) if isinstance(each, ir.For) else []
-            if not nest or not spread(unit, b, function, nest):
-                b.add(traverse.map_blocks(each, block))
-        return b.finish()
-
-    return replace(function, body=block(function.body))
+def distribute(unit: Unit, spread: Spread, block: Block) -> Block:
+    """Makes a kernel of each outermost nest of the host's that is worth it."""
+    b = Builder()
+    for each in block:
+        b.source = each.source
+        if each in unit.doomed:
+            b.add(each)
+            continue
+        nest = _nest(unit, each) if isinstance(each, ir.For) else []
+        if not nest or not spread(unit, b, nest):
+            b.add(traverse.map_blocks(each, partial(distribute, unit, spread)))
+    return b.finish()
 
 
-def vectorize(unit: Unit, function: Function) -> Function:
+def vectorize(unit: Unit, body: Block) -> Block:
     """Takes the innermost loop of each nest that suits a CPU's vectors."""
     count = 0
 
@@ -68,7 +65,7 @@ def vectorize(unit: Unit, function: Function) -> Function:
             b.add(*wide or [inner])
         return b.finish()
 
-    return replace(function, body=block(function.body))
+    return block(body)
 
 
 def _nest(unit: Unit, loop: ir.For) -> list[ir.For]:
@@ -92,7 +89,7 @@ def _iteration(b: Builder, nest: Sequence[ir.For], number: Index, body: Block) -
     b.add(*body)
 
 
-def to_grid(unit: Unit, b: Builder, function: Function, nest: Sequence[ir.For]) -> bool:
+def to_grid(unit: Unit, b: Builder, nest: Sequence[ir.For]) -> bool:
     """One thread for each iteration, with the innermost loop on neighbours."""
     assert unit.target.gpu
     total, body = ix.product(_counts(nest)), nest[-1].body
@@ -109,7 +106,7 @@ def to_grid(unit: Unit, b: Builder, function: Function, nest: Sequence[ir.For]) 
         number = inside.symbol(task * threads + thread, "iteration", 0, total - 1)
         _iteration(inside, nest, number, _with_private_allocas(unit, body))
     kernel, arguments = outline("grid", task, thread, inside.finish(), threads)
-    launch(unit, b, ex.as_expr(function.parameters[0]), kernel, tasks, arguments)
+    launch(unit, b, kernel, tasks, arguments)
     return True
 
 
@@ -122,7 +119,7 @@ def _with_private_allocas(unit: Unit, body: Block) -> Block:
     return traverse.rewrite(body, lambda node: own.get(node, node))
 
 
-def to_threads(unit: Unit, b: Builder, function: Function, nest: Sequence[ir.For]) -> bool:
+def to_threads(unit: Unit, b: Builder, nest: Sequence[ir.For]) -> bool:
     """Each task is a run of iterations. The innermost of several loops is left for vectors."""
     work = _work(nest[:1], frozenset())
     if ix.at_most(work, 2 * _GRAIN):
@@ -143,7 +140,7 @@ def to_threads(unit: Unit, b: Builder, function: Function, nest: Sequence[ir.For
         with inside.loop("iteration", stop, start) as number:
             _iteration(inside, nest, number, nest[-1].body)
     kernel, arguments = outline("tasks", task, Symbol("worker"), inside.finish(), None)
-    launch(unit, b, ex.as_expr(function.parameters[0]), kernel, tasks, arguments)
+    launch(unit, b, kernel, tasks, arguments)
     return True
 
 

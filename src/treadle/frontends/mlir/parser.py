@@ -43,11 +43,11 @@ _SPACES: dict[str, Scope | None] = {
 }
 _TYPES = "Use index, i1, i8 to i64, f16, bf16, f32, f64, and strided memrefs of them."
 _AFFINE = {
-    "addi": "Add",
-    "muli": "Mul",
-    "mod": "Mod",
-    "floordivsi": "FloorDiv",
-    "ceildivsi": "CeilDiv",
+    "addi": mlir.AffineAddExpr,
+    "muli": mlir.AffineMulExpr,
+    "mod": mlir.AffineModExpr,
+    "floordivsi": mlir.AffineFloorDivExpr,
+    "ceildivsi": mlir.AffineCeilDivExpr,
 }
 _TOKENS = re.compile(r'"(?:\\.|[^"\\\n])*"|//.*|(?:#[\w$.]+ *= *)?(?<![\w%@$.^#])loc\(|[()]')
 
@@ -255,9 +255,8 @@ def _map(native: Any, equalities: tuple[bool, ...] = ()) -> AffineMap:
             return "input", mlir.AffineDimExpr(expression).position
         if mlir.AffineSymbolExpr.isinstance(expression):
             return "input", native.n_dims + mlir.AffineSymbolExpr(expression).position
-        kinds = {name: getattr(mlir, f"Affine{kind}Expr") for name, kind in _AFFINE.items()}
-        name = next(name for name, kind in kinds.items() if kind.isinstance(expression))
-        binary = kinds[name](expression)
+        name = next(name for name, kind in _AFFINE.items() if kind.isinstance(expression))
+        binary = _AFFINE[name](expression)
         return name, read(binary.lhs), read(binary.rhs)
 
     return AffineMap(native.n_inputs, tuple(map(read, native.results)), equalities)

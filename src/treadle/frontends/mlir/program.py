@@ -19,7 +19,7 @@ from treadle.frontends.mlir.parallel import distribute
 from treadle.frontends.mlir.parser import parse
 from treadle.frontends.mlir.syntax import CALLS, FUNCTIONS, MemrefType, Operation, Value
 from treadle.frontends.mlir.translator import Item, Translator
-from treadle.frontends.mlir.unit import Unit
+from treadle.frontends.mlir.unit import CONTEXT, WEIGHTS, Unit
 from treadle.ir import expr as ex
 from treadle.ir import nodes as ir
 from treadle.ir import traverse
@@ -61,12 +61,14 @@ def _program(module: Operation, unit: Unit) -> Program:
         raise module.location.error(cause, "Add a public func.func, which may launch a gpu.func.")
     for host in unit.hosts:
         check_bounds(unit, host.body, {})
-    hosts = [track_heap(unit, each) for each in unit.hosts]
-    hosts = [replace(each, body=hoist(unit, each.body)) for each in hosts]
+    bodies = [track_heap(unit, host.body) for host in unit.hosts]
+    bodies = [hoist(unit, each) for each in bodies]
     lowering = LOWERINGS[unit.target.family]
-    hosts = [on_host(unit, distribute(unit, each, lowering.spread_nest)) for each in hosts]
-    functions = [lowering.finish_host(unit, each) for each in hosts]
-    functions += [lowering.finish_kernel(unit, each) for each in unit.kernels.values()]
+    bodies = [on_host(unit, distribute(unit, lowering.spread_nest, each)) for each in bodies]
+    bodies = [lowering.finish_host(unit, each) for each in bodies]
+    bodies += [lowering.finish_kernel(unit, kernel.body) for kernel in unit.kernels.values()]
+    originals = *unit.hosts, *unit.kernels.values()
+    functions = [replace(each, body=body) for each, body in zip(originals, bodies, strict=True)]
     return Program(
         functions=(*functions, *unit.helpers.values(), *(entry for entry, _ in exported.values())),
         inputs=(),
@@ -132,7 +134,7 @@ def _export(unit: Unit, function: Operation) -> tuple[Function, FunctionInfo[Ind
             assert isinstance(each, Var | Symbol)
             variables.append(each)
             parameters.append(Parameter(value.name, ex.as_expr(each).type.dtype))
-    signature = t.context, *variables, *pointers, *sizes, t.weights
+    signature = CONTEXT, *variables, *pointers, *sizes, WEIGHTS
     unit.hosts.append(body := Function(name, signature, t.finish(), ir.I64))
     dimensions = [x for each in parameters for x in each.shape or () if isinstance(x, Symbol)]
     limits = [(MOST_ELEMENTS - x, f"{x} is over {MOST_ELEMENTS}.") for x in dimensions]
@@ -168,5 +170,4 @@ def _check_kernel(unit: Unit, kernel: Operation) -> None:
     """One that nothing launches gets no code, but its faults are still reported."""
     t = Translator(unit, kernel)
     arguments = [_argument(t, each) for each in kernel.body.arguments[: kernel["arguments"]]]
-    run = LOWERINGS[unit.target.family].run_workgroups
-    run(t, kernel["sym_name"], (1, 1, 1), (1, 1, 1), lambda _: gpu.run_kernel(t, kernel, arguments))
+    gpu.run_kernel(t, kernel, (1, 1, 1), (1, 1, 1), arguments)

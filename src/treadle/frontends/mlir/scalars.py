@@ -70,7 +70,7 @@ def _extreme_number(operation: str, a: Expr, b: Expr) -> Expr:
 
 #: By their names in arith.
 BINARY: dict[str, Binary] = {
-    **{f"{x}f": partial(ex.apply, x) for x in ("add", "sub", "mul", "div")},
+    **{f"{x}f": partial(ex.apply, x) for x in ("add", "sub", "mul", "div", "rem")},
     **{f"{x}i": partial(ex.apply, x) for x in ("and", "or", "xor")},
     **{f"{x}i": _integer(signed, x) for x in ("add", "sub", "mul", "shl")},
     **{f"{x}si": _integer(signed, x) for x in ("div", "rem", "floordiv", "min", "max", "shr")},

@@ -41,8 +41,7 @@ class _ScalarSlot:
             cause = "an unranked memref cannot pass through a branch or a loop"
             raise t.error(cause, "Cast it to a ranked type first.")
         self._t, self._value = t, value
-        dtype = value.type if isinstance(value.type, DType) else DType.i64
-        self._variable = t.b.variable(ex.as_expr(0, dtype), value.name)
+        self._variable = t.b.variable(ex.as_expr(0, value.dtype), value.name)
 
     def set(self, item: Item) -> None:
         assert not isinstance(item, Memref)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from treadle.frontends.mlir.location import Location
 from treadle.ir.dtypes import DType
-from treadle.ir.index import Index
 from treadle.ir.nodes import Scope
 
 FUNCTIONS = "func.func", "gpu.func", "llvm.func"
@@ -36,6 +35,11 @@ Type: TypeAlias = DType | MemrefType | Literal["index", "token", "unranked"]
 class Value:
     type: Type
     name: str
+
+    @property
+    def dtype(self) -> DType:
+        """Of a number, an index or a token."""
+        return self.type if isinstance(self.type, DType) else DType.i64
 
 
 @dataclass(eq=False)
@@ -108,18 +112,6 @@ class AffineMap:
     results: tuple[AffineExpr, ...]
     #: Of an integer set: whether each result must equal 0, or only be at least 0.
     equalities: tuple[bool, ...] = ()
-
-    def evaluate(
-        self, inputs: Sequence[Index], compute: Callable[[str, Index, Index], Index]
-    ) -> tuple[Index, ...]:
-        def evaluate(expression: AffineExpr) -> Index:
-            if isinstance(expression, int):
-                return expression
-            if len(expression) == 2:
-                return inputs[expression[1]]
-            return compute(expression[0], evaluate(expression[1]), evaluate(expression[2]))
-
-        return tuple(map(evaluate, self.results))
 
     @property
     def positions(self) -> tuple[int | None, ...]:

@@ -12,7 +12,7 @@ from treadle.frontends.mlir import checks, scalars
 from treadle.frontends.mlir.memrefs import Access, Memref, Root
 from treadle.frontends.mlir.ranges import HIGHEST, LOWEST, modular
 from treadle.frontends.mlir.syntax import Block, Operation, Value
-from treadle.frontends.mlir.unit import Unit
+from treadle.frontends.mlir.unit import CONTEXT, Unit
 from treadle.ir import abi
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
@@ -84,9 +84,6 @@ class Translator:
         #: The operation that is being translated.
         self.operation = function
         self.b, self.prologue = Builder(str(function.location)), Builder(str(function.location))
-        self.context = Var(ir.pointer_to(DType.i64), "context")
-        self.weights = Var(ir.pointer_to(DType.u8), "weights")
-        unit.weight_pointers.add(self.weights)
         #: In a function that is really called, an address in the frame of the outermost caller.
         self.stack_origin: Expr | None = None
         self.values: dict[Value, Item] = {}
@@ -118,7 +115,9 @@ class Translator:
                 raise self.error(f"{operation.name} is inside a function", "Move it to the module.")
             results = RULES[operation.name](self, operation, *self.operands(operation))
             results = [] if results is None else results if isinstance(results, list) else [results]
-            self.bind(operation.results, results)
+            # A rule leaves out its token: everything runs in order, so that has nothing to say.
+            tokens = [0 for each in operation.results[len(results) :] if each.type == "token"]
+            self.bind(operation.results, results + tokens)
         passed = self.operands(block.operations[-1])
         # What may be in use after the block is freed when the call ends.
         if frees and not any(isinstance(each, Memref) for each in passed):
@@ -229,14 +228,14 @@ class Translator:
 
     def allocate(self, dtype: DType, elements: Index, name: str) -> Var:
         """On the heap of the target, which for a GPU is the device's."""
-        allocate = ex.load(self.context, Context.ALLOCATE)
-        address = self.b.call_for(ir.I64, allocate, self.context, modular(elements * dtype.size))
+        allocate = ex.load(CONTEXT, Context.ALLOCATE)
+        address = self.b.call_for(ir.I64, allocate, CONTEXT, modular(elements * dtype.size))
         with self.b.if_(ex.apply("eq", address, 0)):
             self.b.return_(abi.OUT_OF_MEMORY)
         return self.pointer(ex.reinterpret(address, ir.pointer_to(dtype)), elements, name)
 
     def free(self, pointer: Expr) -> None:
-        self.b.call(ex.load(self.context, Context.FREE), self.context, pointer)
+        self.b.call(ex.load(CONTEXT, Context.FREE), CONTEXT, pointer)
 
     def require(
         self, condition: Expr | None, *message: str | Index, rooms: Sequence[Index] | None = None

@@ -9,12 +9,19 @@ from typing import NamedTuple
 from treadle.frontends.mlir.memrefs import Access, Root
 from treadle.frontends.mlir.ranges import Ranges
 from treadle.frontends.mlir.syntax import Operation
+from treadle.ir import expr as ex
 from treadle.ir import nodes as ir
+from treadle.ir.builder import Builder
+from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Symbol
 from treadle.ir.nodes import Expr, Function, Stmt, Var
 from treadle.ir.program import LaunchSite, Weight
 from treadle.ir.text import show
 from treadle.targets.target import MathMode, Target
+
+#: Every function of the host has these two parameters. The weights are the file's globals.
+CONTEXT = Var(ir.pointer_to(DType.i64), "context")
+WEIGHTS = Var(ir.pointer_to(DType.u8), "weights")
 
 
 class Check(NamedTuple):
@@ -54,7 +61,7 @@ class Unit:
     #: The bytes behind each of the host's pointers.
     extents: dict[Var, Index] = field(default_factory=dict)
     #: The host's pointers are all global. For those that point to its stack, the allocation.
-    on_stack: dict[Var, Var] = field(default_factory=dict)
+    on_stack: dict[Var, Expr] = field(default_factory=dict)
     #: The variables of the loops that the source declares to be parallel.
     parallel: set[Symbol] = field(default_factory=set)
     #: By a loop's variable, indices that are not negative in its body.
@@ -67,8 +74,6 @@ class Unit:
     heap: set[Var] = field(default_factory=set)
     #: For a pointer that a real call gives, the pointers that the call takes.
     returned: dict[Var, list[Var]] = field(default_factory=dict)
-    #: Each host function's parameter that points to the globals.
-    weight_pointers: set[Var] = field(default_factory=set)
     _symbols: int = 0
 
     def symbol(self, name: str) -> str:
@@ -83,6 +88,12 @@ class Unit:
         if text not in self.kernels:
             self.kernels[text] = replace(kernel, name=self.symbol(kernel.name))
         return self.kernels[text].name
+
+    def allocate_on_stack(self, b: Builder, dtype: DType, count: int, name: str) -> Var:
+        private, pointer = b.allocate(dtype, [count], name).pointer, Var(ir.pointer_to(dtype), name)
+        b.add(ir.Let(pointer, ex.reinterpret(private, pointer.type), source=b.source))
+        self.on_stack[pointer], self.extents[pointer] = private, count * dtype.size
+        return pointer
 
     def is_stack_pointer(self, statement: Stmt) -> bool:
         return isinstance(statement, ir.Let) and statement.variable in self.on_stack

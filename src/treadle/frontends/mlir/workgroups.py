@@ -111,7 +111,7 @@ def _launch_workgroups(t: Translator, name: str, kernel: Kernel, statements: Blo
     if is_real := ex.less(kernel.thread, ix.product(kernel.block)):
         statements = predication.without_surplus(statements, is_real)
     function, arguments = outline(name, kernel.task, kernel.thread, statements, kernel.capacity)
-    launch(t.unit, t.b, t.context, function, ix.product(kernel.grid), arguments)
+    launch(t.unit, t.b, function, ix.product(kernel.grid), arguments)
 
 
 def _launch_tasks(t: Translator, name: str, kernel: Kernel, statements: Block) -> None:
@@ -124,4 +124,4 @@ def _launch_tasks(t: Translator, name: str, kernel: Kernel, statements: Block) -
     with per_thread_scratch(t, stride) as scratch:
         start = ir.Let(own, ex.address(scratch, worker * stride), source=t.b.source)
         function, arguments = outline(name, kernel.task, worker, (start, *body), None)
-        launch(t.unit, t.b, t.context, function, ix.product(kernel.grid), arguments)
+        launch(t.unit, t.b, function, ix.product(kernel.grid), arguments)

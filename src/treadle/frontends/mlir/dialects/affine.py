@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from treadle.frontends.mlir.dialects.arith import dtype_of
 from treadle.frontends.mlir.dialects.scf import branch, loop_nest
 from treadle.frontends.mlir.indices import apply_map, extreme
 from treadle.frontends.mlir.memrefs import Memref
@@ -62,7 +61,7 @@ def _parallel(t: Translator, op: Operation, *operands: Index) -> list[Item]:
         terms = zip(names, so_far, yielded, strict=True)
         return [BINARY[name](ex.as_expr(a), ex.as_expr(b)) for name, a, b in terms]
 
-    initial = [_identity(name, dtype_of(x)) for name, x in zip(names, op.results, strict=True)]
+    initial = [_identity(name, x.dtype) for name, x in zip(names, op.results, strict=True)]
     return loop_nest(t, op, (starts, stops, op["steps"]), initial, combine)
 
 

@@ -6,15 +6,9 @@ from typing import TypeAlias
 
 from treadle.frontends.mlir.indices import compute
 from treadle.frontends.mlir.memrefs import Memref
-from treadle.frontends.mlir.scalars import (
-    BINARY,
-    TRUE,
-    is_nan,
-    signed,
-    unsigned,
-)
+from treadle.frontends.mlir.scalars import BINARY, TRUE, is_nan, signed, unsigned
 from treadle.frontends.mlir.slots import Slots
-from treadle.frontends.mlir.syntax import Operation, Value
+from treadle.frontends.mlir.syntax import Operation
 from treadle.frontends.mlir.translator import Item, Translator, translates
 from treadle.ir import expr as ex
 from treadle.ir import nodes as ir
@@ -23,10 +17,6 @@ from treadle.ir.index import Index
 from treadle.ir.nodes import Expr, Type
 
 Number: TypeAlias = "Index | Expr"
-
-
-def dtype_of(value: Value) -> DType:
-    return value.type if isinstance(value.type, DType) else DType.i64
 
 
 _IN_INDEX = {f"index.{x[:-1]}": x for x in BINARY if x.endswith("i")}
@@ -44,7 +34,7 @@ def _binary(t: Translator, op: Operation, a: Number, b: Number) -> Number:
 def _constant(t: Translator, op: Operation) -> Number:
     if not isinstance(op["value"], int | float):
         raise t.error("this constant is not a number", "Use a memref.global for an array.")
-    return ex.as_expr(op["value"] * 1, dtype_of(op.results[0]))
+    return ex.as_expr(op["value"] * 1, op.results[0].dtype)
 
 
 @translates("index.sizeof")
@@ -55,11 +45,6 @@ def _sizeof(t: Translator, op: Operation) -> Number:
 @translates("arith.negf")
 def _negate(t: Translator, op: Operation, a: Expr) -> Expr:
     return ex.apply("neg", a)
-
-
-@translates("arith.remf")
-def _remainder(t: Translator, op: Operation, a: Expr, b: Expr) -> Expr:
-    return ex.apply("rem", a, b)
 
 
 _INTEGER_PREDICATES = ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge")
@@ -122,20 +107,20 @@ def _to_float(t: Translator, op: Operation, a: Expr) -> Expr:
     if op.attributes.get("roundingmode"):
         raise t.error("only rounding to the nearest is supported", "Leave the mode out.")
     view = unsigned if op.name == "arith.uitofp" else signed
-    return ex.convert(view(a), dtype_of(op.results[0]))
+    return ex.convert(view(a), op.results[0].dtype)
 
 
 @translates("arith.fptosi", "arith.fptoui")
 def _to_integer(t: Translator, op: Operation, a: Expr) -> Expr:
     sign = "u" if op.name == "arith.fptoui" else "i"
-    return ex.convert(a, DType[f"{sign}{8 * dtype_of(op.results[0]).size}"])
+    return ex.convert(a, DType[f"{sign}{8 * op.results[0].dtype.size}"])
 
 
 @translates("arith.bitcast")
 def _bitcast(t: Translator, op: Operation, a: Expr | Memref) -> Expr:
     if isinstance(a, Memref):
         raise t.error(f"{op.name} of a memref is not supported", "Cast each element.")
-    return ex.reinterpret(a, Type(dtype_of(op.results[0])))
+    return ex.reinterpret(a, Type(op.results[0].dtype))
 
 
 @translates("arith.addui_extended")
@@ -146,7 +131,7 @@ def _add_with_carry(t: Translator, op: Operation, a: Number, b: Number) -> list[
 
 @translates("arith.mulsi_extended", "arith.mului_extended")
 def _multiply_wide(t: Translator, op: Operation, left: Number, right: Number) -> list[Expr]:
-    a, b, dtype = ex.as_expr(left), ex.as_expr(right), dtype_of(op.results[0])
+    a, b, dtype = ex.as_expr(left), ex.as_expr(right), op.results[0].dtype
     is_signed, low = op.name == "arith.mulsi_extended", BINARY["muli"](a, b)
     x, y = (ex.convert(signed(n) if is_signed else unsigned(n), DType.u64) for n in (a, b))
     if dtype.size < 8:

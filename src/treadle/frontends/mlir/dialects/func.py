@@ -11,7 +11,7 @@ from treadle.frontends.mlir.dialects.cf import run_region
 from treadle.frontends.mlir.memrefs import Memref, Place, Root, clock, count_numbers
 from treadle.frontends.mlir.syntax import CALLS, MemrefType, Operation, Value
 from treadle.frontends.mlir.translator import Item, Translator, translates
-from treadle.frontends.mlir.unit import Unit
+from treadle.frontends.mlir.unit import CONTEXT, WEIGHTS, Unit
 from treadle.ir import abi
 from treadle.ir import expr as ex
 from treadle.ir import nodes as ir
@@ -61,16 +61,14 @@ def _real_call(
         if isinstance(each, Memref) and not each.root.is_constant:
             t.write_to(each)
     table = b.allocate(DType.i64, [_count_words(t, op.results)], "results").pointer
-    results = ex.reinterpret(table, t.context.type)
+    results = ex.reinterpret(table, CONTEXT.type)
     words = _to_words(op.operands, arguments)
     here = to_word(results)
     if t.stack_origin:
         has_room = ex.apply("lt", ex.sub(t.stack_origin, here), _MOST_STACK)
-        t.require(
-            has_room,
-            f"the calls nest too deeply, with {_MOST_STACK >> 20} MiB of stack. Use a loop.",
-        )
-    shared = t.context, t.weights, t.stack_origin or here
+        cause = f"the calls nest too deeply, with {_MOST_STACK >> 20} MiB of stack"
+        t.require(has_room, f"{cause}. Use a loop.")
+    shared = CONTEXT, WEIGHTS, t.stack_origin or here
     status = b.call_for(ir.I64, _define(t.unit, callee), *shared, results, *words)
     with b.if_(ex.apply("ne", status, abi.OK)):
         b.return_(status)
@@ -86,13 +84,13 @@ def _define(unit: Unit, function: Operation) -> str:
     if function not in unit.callees:
         unit.callees[function] = name = unit.symbol(function["sym_name"])
         t, values = Translator(unit, function), function.body.arguments
-        table = Var(t.context.type, "results")
+        table = Var(CONTEXT.type, "results")
         t.stack_origin = origin = Var(ir.I64, "origin")
         words = [Var(ir.I64, "word") for _ in range(_count_words(t, values))]
         results = run_function(t, function, _from_words(t, values, iter(words)))
         for position, word in enumerate(_to_words(results_of(function), results)):
             t.b.store(table, position, word)
-        parameters = t.context, t.weights, origin, table, *words
+        parameters = CONTEXT, WEIGHTS, origin, table, *words
         unit.hosts.append(Function(name, parameters, t.finish(), ir.I64))
     return unit.callees[function]
 

@@ -23,26 +23,17 @@ _MOST = (1 << 31) - 1
 
 
 @translates("gpu.launch")
-def _launch(t: Translator, op: Operation, *operands: Item) -> list[Item]:
-    def numbers(kernel: Kernel) -> list[Item]:
-        return [*kernel.block_ids, *kernel.thread_ids, *kernel.grid, *kernel.block]
-
-    grid, block = _sizes(t, op.segments(operands))
-    run = LOWERINGS[t.unit.target.family].run_workgroups
-    run(t, t.function["sym_name"], grid, block, lambda kernel: run_kernel(t, op, numbers(kernel)))
-    return _tokens(op)
+def _launch(t: Translator, op: Operation, *operands: Item) -> None:
+    run_kernel(t, op, *_sizes(t, op.segments(operands)), ())
 
 
 @translates("gpu.launch_func")
-def _launch_func(t: Translator, op: Operation, *operands: Item) -> list[Item]:
+def _launch_func(t: Translator, op: Operation, *operands: Item) -> None:
     function, groups = op.lookup("kernel"), op.segments(operands)
     if not function.regions or not function.regions[0]:
         raise t.error("its kernel has no body", "Define it in this file, as a gpu.func.")
     t.unit.launched.add(function)
-    grid, block = _sizes(t, groups)
-    run = LOWERINGS[t.unit.target.family].run_workgroups
-    run(t, function["sym_name"], grid, block, lambda _: run_kernel(t, function, groups[11]))
-    return _tokens(op)
+    run_kernel(t, function, *_sizes(t, groups), groups[11])
 
 
 def _sizes(t: Translator, groups: Sequence[Sequence[Any]]) -> tuple[Shape, Shape]:
@@ -61,22 +52,26 @@ def _sizes(t: Translator, groups: Sequence[Sequence[Any]]) -> tuple[Shape, Shape
     return sizes[:3], sizes[3:]
 
 
-def _tokens(op: Operation) -> list[Item]:
-    """Everything runs in order, so a token has nothing to say."""
-    return [0 for each in op.results if each.type == "token"]
+def run_kernel(
+    t: Translator, op: Operation, grid: Shape, block: Shape, given: Sequence[Item]
+) -> None:
+    """A function takes what is `given`, and the body of a `gpu.launch` its ids and sizes."""
+    is_inline = op.name == "gpu.launch"
 
+    def body(kernel: Kernel) -> None:
+        """The block's other arguments are the attributions."""
+        arguments = [*kernel.block_ids, *kernel.thread_ids, *grid, *block] if is_inline else given
+        shared, outer = op.attributes.get("workgroup_attributions", 0), t.operation
+        t.operation = op
+        buffers = [
+            memref.in_device_memory(t, value, "shared" if n < shared else "private")
+            for n, value in enumerate(op.body.arguments[len(arguments) :])
+        ]
+        run_region(t, op.regions[0], [*arguments, *buffers], [])
+        t.operation = outer
 
-def run_kernel(t: Translator, op: Operation, arguments: Sequence[Item]) -> None:
-    """The block's other arguments are the attributions."""
-    attributions = op.body.arguments[len(arguments) :]
-    shared, outer = op.attributes.get("workgroup_attributions", 0), t.operation
-    t.operation = op
-    buffers = [
-        memref.in_device_memory(t, value, "shared" if n < shared else "private")
-        for n, value in enumerate(attributions)
-    ]
-    run_region(t, op.regions[0], [*arguments, *buffers], [])
-    t.operation = outer
+    name = (t.function if is_inline else op)["sym_name"]
+    LOWERINGS[t.unit.target.family].run_workgroups(t, name, grid, block, body)
 
 
 _BY_AXIS: dict[str, Callable[[Kernel], Sequence[Index]]] = {
@@ -166,33 +161,28 @@ def _combine(t: Translator, op: Operation, left: Expr, right: Expr) -> Expr:
 
 
 @translates("gpu.alloc")
-def _alloc(t: Translator, op: Operation, *operands: Item) -> list[Item]:
+def _alloc(t: Translator, op: Operation, *operands: Item) -> Memref:
     t.on_host()
-    sizes = op.segments(operands)[1]
-    return [memref.allocated(t, op.results[0], sizes), *_tokens(op)]
+    return memref.allocated(t, op.results[0], op.segments(operands)[1])
 
 
 @translates("gpu.dealloc")
-def _dealloc(t: Translator, op: Operation, *operands: Any) -> list[Item]:
+def _dealloc(t: Translator, op: Operation, *operands: Any) -> None:
     memref.dealloc(t, op, operands[-1])
-    return _tokens(op)
 
 
 @translates("gpu.memcpy")
-def _memcpy(t: Translator, op: Operation, *operands: Any) -> list[Item]:
+def _memcpy(t: Translator, op: Operation, *operands: Any) -> None:
     memref.copy(t, op, operands[-1], operands[-2])
-    return _tokens(op)
 
 
 @translates("gpu.memset")
-def _memset(t: Translator, op: Operation, *operands: Any) -> list[Item]:
+def _memset(t: Translator, op: Operation, *operands: Any) -> None:
     destination: Memref = operands[-2]
     with t.loops(destination.shape) as indices:
         t.store(destination, indices, operands[-1])
-    return _tokens(op)
 
 
 @translates("gpu.wait", "gpu.host_register", "gpu.host_unregister")
-def _nothing(t: Translator, op: Operation, *operands: Item) -> list[Item]:
+def _nothing(t: Translator, op: Operation, *operands: Item) -> None:
     """Every memref can be used on both sides."""
-    return _tokens(op)

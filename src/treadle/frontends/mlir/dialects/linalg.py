@@ -10,6 +10,7 @@ from treadle.frontends.mlir.launches import launch, per_thread_scratch
 from treadle.frontends.mlir.memrefs import Memref
 from treadle.frontends.mlir.syntax import AffineMap, Operation
 from treadle.frontends.mlir.translator import Item, Translator, translates
+from treadle.frontends.mlir.unit import CONTEXT
 from treadle.ir import expr as ex
 from treadle.ir import nodes as ir
 from treadle.ir.abi import Context
@@ -139,12 +140,12 @@ def _matmul(t: Translator, op: Operation, *operands: Memref) -> None:
 
 def _launch_product(t: Translator, matrices: Sequence[Buffer]) -> None:
     unit, b = t.unit, t.b
-    threads = b.symbol(ex.load(t.context, Context.THREADS), "threads", 1)
+    threads = b.symbol(ex.load(CONTEXT, Context.THREADS), "threads", 1)
     kernel, operands = views.add_product(b, Machine(unit.target, unit.math, threads), *matrices)
     unit.helpers.update({callee.name: callee for callee in kernel.callees})
     if kernel.function.workgroup:
-        launch(unit, b, t.context, kernel.function, kernel.tasks, operands)
+        launch(unit, b, kernel.function, kernel.tasks, operands)
         return
     with per_thread_scratch(t, kernel.scratch_bytes) as scratch:
         arguments: list[ir.Expr] = [scratch, ex.as_expr(kernel.scratch_bytes), *operands]
-        launch(unit, b, t.context, kernel.function, kernel.tasks, arguments)
+        launch(unit, b, kernel.function, kernel.tasks, arguments)

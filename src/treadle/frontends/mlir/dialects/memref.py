@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -16,6 +16,7 @@ from treadle.frontends.mlir.memrefs import Memref, Root, clock, layout_of, reach
 from treadle.frontends.mlir.ranges import SAFE
 from treadle.frontends.mlir.syntax import MemrefType, Operation, Value
 from treadle.frontends.mlir.translator import Item, Translator, translates
+from treadle.frontends.mlir.unit import WEIGHTS
 from treadle.ir import abi
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
@@ -32,6 +33,8 @@ _MOST_ON_STACK, _STACK_SHARE = 64 << 10, 256 << 10
 #: AMD's limit for a thread is 128 KiB, with its spills.
 _MOST_PRIVATE = 112 << 10
 
+_Placer = Callable[[ir.Var, Root], Memref]
+
 
 def type_of(value: Value) -> MemrefType:
     assert isinstance(value.type, MemrefType)
@@ -43,12 +46,14 @@ def mixed(constants: Sequence[int], operands: Sequence[Index]) -> Shape:
     return tuple(next(stream) if each == _DYNAMIC else each for each in constants)
 
 
-def _layout(t: Translator, type_: MemrefType, sizes: Sequence[Index]) -> tuple[Index, Shape, Shape]:
-    """Of a new allocation."""
+def _layout(t: Translator, type_: MemrefType, sizes: Shape) -> tuple[Index, _Placer]:
+    """Of a new allocation: the elements that it needs, and what makes a memref of them."""
     if any(each is None or each < 0 for each in (type_.offset, *(type_.strides or ()))):
         cause = "an allocation's offset and strides must be constants, and not negative"
         raise t.error(cause, "Allocate a plain memref, and take a subview of it.")
-    return layout_of(type_, iter(sizes))
+    offset, shape, strides = layout_of(type_, iter(sizes))
+    count = offset + reach(shape, strides)
+    return count, lambda at, root: Memref.dense(at, root, (count,)).laid_out(offset, shape, strides)
 
 
 def in_device_memory(t: Translator, value: Value, scope: Scope) -> Memref:
@@ -56,8 +61,8 @@ def in_device_memory(t: Translator, value: Value, scope: Scope) -> Memref:
     if None in type_.shape:
         cause = f"%{value.name} has a dynamic size, and is in device code"
         raise t.error(cause, "Give it the largest size that it needs, and take a subview.")
-    offset, shape, strides = _layout(t, type_, ())
-    count = ix.evaluate(offset + reach(shape, strides), {})
+    count, placed = _layout(t, type_, ())
+    assert isinstance(count, int)
     kernel.private_bytes += count * type_.dtype.size * (scope == "private")
     if kernel.private_bytes > _MOST_PRIVATE:
         cause = f"a thread needs {kernel.private_bytes} private bytes, and may have {_MOST_PRIVATE}"
@@ -65,23 +70,20 @@ def in_device_memory(t: Translator, value: Value, scope: Scope) -> Memref:
     kernel.allocations.source = t.b.source
     pointer = kernel.allocations.allocate(type_.dtype, [count], value.name, scope).pointer
     assert isinstance(pointer, ir.Var)
-    root = Root(t.operation if scope == "private" else None)
-    return Memref.dense(pointer, root, (count,)).laid_out(offset, shape, strides)
+    return placed(pointer, Root(t.operation if scope == "private" else None))
 
 
 def _on_heap(t: Translator, value: Value, sizes: Shape, root: Root) -> Memref:
     type_ = type_of(value)
-    offset, shape, strides = _layout(t, type_, sizes)
-    count = offset + reach(shape, strides)
+    count, placed = _layout(t, type_, sizes)
     if is_modest := t.unit.ranges.test([MOST_ELEMENTS - count]):
         with t.b.if_(ex.apply("not", is_modest)):
             t.b.return_(abi.OUT_OF_MEMORY)
-    pointer = t.allocate(type_.dtype, count, value.name)
-    return Memref.dense(pointer, root, (count,)).laid_out(offset, shape, strides)
+    return placed(t.allocate(type_.dtype, count, value.name), root)
 
 
 def allocated(t: Translator, value: Value, sizes: Sequence[Index]) -> Memref:
-    memref = _on_heap(t, value, views.checked_sizes(t, sizes, value.name), Root(is_heap=True))
+    memref = _on_heap(t, value, views.checked_sizes(t, sizes, value.name), Root())
     t.unit.heap.add(memref.pointer)
     return memref
 
@@ -92,19 +94,14 @@ def _alloca(t: Translator, op: Operation, *sizes: Index) -> Memref:
     if t.kernel:
         return in_device_memory(t, value, "shared" if type_.space == "shared" else "private")
     sizes = views.checked_sizes(t, sizes, value.name)
-    offset, shape, strides = _layout(t, type_, sizes)
-    count = offset + reach(shape, strides)
+    count, placed = _layout(t, type_, sizes)
     room = min(_MOST_ON_STACK, _STACK_SHARE - t.stack_bytes) // type_.dtype.size
     if not isinstance(count, int) or not 0 <= count <= room:
         memref = _on_heap(t, value, sizes, Root(op))
         t.borrowed.append(memref.pointer)
         return memref
     t.stack_bytes += count * type_.dtype.size
-    private = t.b.allocate(type_.dtype, [count], value.name).pointer
-    assert isinstance(private, ir.Var)
-    pointer = t.pointer(ex.reinterpret(private, ir.pointer_to(type_.dtype)), count, value.name)
-    t.unit.on_stack[pointer] = private
-    return Memref.dense(pointer, Root(op), (count,)).laid_out(offset, shape, strides)
+    return placed(t.unit.allocate_on_stack(t.b, type_.dtype, count, value.name), Root(op))
 
 
 @translates("memref.alloc")
@@ -122,7 +119,7 @@ def dealloc(t: Translator, op: Operation, memref: Memref) -> None:
     if t.kernel and all(place.pointer.type.scope != "global" for place in memref.places):
         return
     t.on_host()
-    if not (memref.root.is_heap or memref.root.is_unknown or memref.root.choices):
+    if not (memref.pointer in t.unit.heap or memref.root.is_unknown or memref.root.choices):
         cause = "it frees an argument, a global or an alloca"
         raise t.error(cause, "Free only what memref.alloc or gpu.alloc gave.")
     t.b.call(DEALLOC, memref.pointer)
@@ -150,15 +147,13 @@ def _get_global(t: Translator, op: Operation) -> Memref:
             raise declared.location.error(cause, remedy)
         if initial is True:
             initial = np.broadcast_to(np.zeros((), type_.dtype.numpy), type_.shape)
-        unit.globals[declared] = (
-            unit.weight_bytes,
-            Root(is_constant="constant" in declared.attributes),
-        )
+        root = Root(is_constant="constant" in declared.attributes)
+        unit.globals[declared] = unit.weight_bytes, root
         unit.weights.append(Weight(unit.weight_bytes, partial(np.ascontiguousarray, initial)))
         unit.weight_bytes += ix.evaluate(ix.round_up(count * type_.dtype.size, abi.ALIGNMENT), {})
     if declared not in t.globals:
         offset, root = unit.globals[declared]
-        address = ex.reinterpret(ex.address(t.weights, offset), ir.pointer_to(type_.dtype))
+        address = ex.reinterpret(ex.address(WEIGHTS, offset), ir.pointer_to(type_.dtype))
         with t.b.capture() as definition:
             t.globals[declared] = Memref.dense(t.pointer(address, count, name), root, type_.shape)
         t.prologue.add(*definition)
@@ -203,12 +198,19 @@ def _rank(t: Translator, op: Operation, memref: Memref) -> Index:
     return len(memref.shape)
 
 
-@translates("memref.subview")
-def _subview(t: Translator, op: Operation, *operands: Item) -> Memref:
+def _view_of(
+    t: Translator, op: Operation, operands: Sequence[Item]
+) -> tuple[Memref, Shape, Shape, Shape]:
+    """The source, offsets, sizes and strides."""
     (source,), *given = op.segments(operands)
     names = "static_offsets", "static_sizes", "static_strides"
-    starts, sizes, steps = (mixed(op[name], each) for name, each in zip(names, given, strict=True))
-    sizes = views.checked_sizes(t, sizes, op.results[0].name)
+    offsets, sizes, strides = map(mixed, [op[name] for name in names], given)
+    return source, offsets, views.checked_sizes(t, sizes, op.results[0].name), strides
+
+
+@translates("memref.subview")
+def _subview(t: Translator, op: Operation, *operands: Item) -> Memref:
+    source, starts, sizes, steps = _view_of(t, op, operands)
     views.check_slice(t, source, starts, sizes, steps)
     # An axis of size 1 may be dropped. Which of several is, changes no element's place.
     kept: list[int] = []
@@ -216,8 +218,7 @@ def _subview(t: Translator, op: Operation, *operands: Item) -> Memref:
     for axis, size in enumerate(op["static_sizes"]):
         if size != 1 or wanted[len(kept) : len(kept) + 1] == (1,):
             kept.append(axis)
-    view: Memref = source.sliced(starts, sizes, steps, kept)
-    return view
+    return source.sliced(starts, sizes, steps, kept)
 
 
 @translates("memref.cast")
@@ -268,12 +269,8 @@ def _metadata(t: Translator, op: Operation, source: Memref) -> list[Item]:
 
 @translates("memref.reinterpret_cast")
 def _reinterpret_cast(t: Translator, op: Operation, *operands: Item) -> Memref:
-    (source,), *given = op.segments(operands)
-    names = "static_offsets", "static_sizes", "static_strides"
-    (offset,), shape, strides = (mixed(op[x], each) for x, each in zip(names, given, strict=True))
-    view: Memref = source.laid_out(
-        offset, views.checked_sizes(t, shape, op.results[0].name), strides
-    )
+    source, (offset,), shape, strides = _view_of(t, op, operands)
+    view = source.laid_out(offset, shape, strides)
     views.check_layout(t, view)
     return view
 

@@ -75,6 +75,7 @@ def loop_nest(
     return carried.get()
 
 
+@translates("scf.if")
 def branch(t: Translator, op: Operation, condition: Expr) -> list[Item]:
     results = Slots(t, op.results)
     with t.b.if_(condition):
@@ -110,11 +111,6 @@ def _forall(t: Translator, op: Operation, *operands: Item) -> list[Item]:
     names = "staticLowerBound", "staticUpperBound", "staticStep"
     starts, stops, steps = map(mixed, [op[name] for name in names], op.segments(operands))
     return loop_nest(t, op, (starts, stops, steps), [], lambda *_: [])
-
-
-@translates("scf.if")
-def _if(t: Translator, op: Operation, condition: Expr) -> list[Item]:
-    return branch(t, op, condition)
 
 
 @translates("scf.index_switch")
