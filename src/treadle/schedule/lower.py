@@ -7,17 +7,16 @@ code for a full tile and ordinary loops for the edge.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
-from treadle.ir.buffer import Buffer
 from treadle.ir.builder import Builder
 from treadle.ir.index import Index, Shape, Symbol
-from treadle.ir.nodes import Expr
+from treadle.ir.nodes import Expr, Type
 from treadle.loops.vectorize import accumulator, vector_for, vector_reduce, vector_tile
 from treadle.schedule.compute import Compute, Reduction, Values
 from treadle.schedule.nest import Loop, Nest
@@ -59,30 +58,16 @@ class Surroundings:
     #: Builds what belongs at the top of a loop's body. It is told how often that is repeated.
     enter: Callable[[Loop, Positions, int], None] = lambda loop, at, copies: None
     tensorized: Tensorized | None = None
+    #: None is negative in a GPU's thread that has elements to compute, and that has terms to add.
+    limits: tuple[Index, ...] = ()
+    term_limits: tuple[Index, ...] = ()
 
 
 def lower(compute: Compute, stage: Stage, b: Builder, task: Index = 0) -> None:
     """Builds what one of the stage's tasks runs. A parallel loop must be the outermost."""
-
-    @contextmanager
-    def one_task(loop: Loop, stop: Index, start: Index) -> Iterator[Index]:
-        yield task
-
     assert [stage.kind_of(axis) for axis in stage.loops[1:]].count("parallel") == 0
-    lower_nest(compute, Nest(stage), b, Surroundings(one_task))
-
-
-def lower_nest(
-    compute: Compute,
-    nest: Nest,
-    b: Builder,
-    around: Surroundings,
-    at: Positions | None = None,
-    copies: int = 1,
-) -> None:
-    """`at` and `copies` describe the loops of other stages that this one is inside."""
-    lowering = Lowering(compute, nest, b, around, nest.loops)
-    lowering.run(Place(at or {}, lowering.limits, copies=copies))
+    around = Surroundings(lambda loop, stop, start: nullcontext(task))
+    Lowering(compute, Nest(stage), b, around, Place()).run()
 
 
 @dataclass(frozen=True)
@@ -116,18 +101,24 @@ class Place:
 
 
 Body: TypeAlias = Callable[[Place], None]
+Reader: TypeAlias = Callable[[Place], Values]
+Writer: TypeAlias = Callable[[Place, Values], None]
 
 
 class Lowering:
     def __init__(
-        self, compute: Compute, nest: Nest, b: Builder, around: Surroundings, loops: Sequence[Loop]
+        self, compute: Compute, nest: Nest, b: Builder, around: Surroundings, start: Place
     ) -> None:
-        self.compute, self.nest, self.b, self.around, self.loops = compute, nest, b, around, loops
-        self.limits, self.term_limits = nest.limits()
+        """`start` has the positions of other stages' loops around this one, and of bound loops."""
+        self.compute, self.nest, self.b, self.around, self.start = compute, nest, b, around, start
+        self.loops = [replace(x, extent=1) if x.symbol in start.at else x for x in nest.loops]
+        limits, term_limits = nest.limits()
+        self.limits, self.term_limits = limits + around.limits, term_limits + around.term_limits
         self.symbols = {loop.symbol for loop in nest.loops}
         self.rigid = {loop.symbol for loop in nest.loops if loop.is_rigid}
 
-    def run(self, place: Place) -> None:
+    def run(self) -> None:
+        place = self.start.limited(self.limits)
         if self.around.tensorized:
             self.tensorize(self.around.tensorized, place)
         else:
@@ -183,6 +174,8 @@ class Lowering:
         with self.b.if_(condition):
             if not loops:
                 body(place)
+            elif loops[0].symbol in self.start.at:
+                self._iterate(loops, place, body)
             elif loops[0].is_rigid:
                 self._full_or_edge(place, lambda p: self._loop(loops, p, body))
             else:
@@ -304,19 +297,7 @@ class Lowering:
             self._store(place, [b.let(total) for total in totals])
 
         def in_arrays(place: Place) -> None:
-            shape = [ix.evaluate(loop.extent, {}) for loop in tile]
-            arrays = [b.allocate(dtype, shape, "totals") for dtype in reduction.dtypes]
-
-            def cells(place: Place) -> Iterator[tuple[Buffer, Shape]]:
-                return ((array, place.resolve(loop.symbol for loop in tile)) for array in arrays)
-
-            def read(place: Place) -> Values:
-                return [array.load(*indices) for array, indices in cells(place)]
-
-            def write(place: Place, values: Values) -> None:
-                for (array, indices), value in zip(cells(place), values, strict=True):
-                    b.write(array, indices, value)
-
+            read, write = self._totals(tile, map(Type, reduction.dtypes))
             self._aside(tile, place, lambda p: write(p, first(p)))
             self.walk(loops, with_terms(place), lambda p: self._step(p, read, write))
             self._aside(tile, place, lambda p: self._store(p, read(p)))
@@ -328,6 +309,21 @@ class Lowering:
             self._full_or_edge(place, in_arrays)
         else:
             in_variables(place)
+
+    def _totals(self, tile: Sequence[Loop], types: Iterable[Type]) -> tuple[Reader, Writer]:
+        """Makes arrays that have a partial result for each iteration of these loops."""
+        b, shape = self.b, [loop.extent for loop in tile]
+        count = ix.evaluate(ix.product(shape), {})
+        arrays = [(b.allocate(x.dtype, [count, x.lanes], "totals"), x.lanes) for x in types]
+
+        def cell(place: Place) -> Shape:
+            return ix.ravel(place.resolve(loop.symbol for loop in tile), shape), 0
+
+        def write(place: Place, values: Values) -> None:
+            for (array, _), value in zip(arrays, values, strict=True):
+                b.write(array, cell(place), value)
+
+        return lambda p: [array.load(*cell(p), lanes=lanes) for array, lanes in arrays], write
 
     def _across_lanes(self, loops: Sequence[Loop], place: Place) -> None:
         """A reduction whose last loop is vectorized. Its lanes are combined at the very end."""
@@ -347,12 +343,7 @@ class Lowering:
         self.walk(outer, self._with_terms(place), row)
         self._store(place, [b.let(ex.reduce_lanes(operation, total))])
 
-    def _step(
-        self,
-        place: Place,
-        read: Callable[[Place], Values],
-        write: Callable[[Place, Values], None],
-    ) -> None:
+    def _step(self, place: Place, read: Reader, write: Writer) -> None:
         reduction = self.compute.reduction
         assert reduction
         at = self.nest.element(place.at)

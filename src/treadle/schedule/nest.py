@@ -87,7 +87,7 @@ class Nest:
             for step in stage.relations
             for parent in (step.parents if isinstance(step, Fuse) else [step.parent])
         }
-        self._unravelled: dict[tuple[Fuse, Index], Shape] = {}
+        self._unravelled: dict[tuple[Fuse, Index], dict[Axis, Index]] = {}
 
     @cached_property
     def innermost(self) -> Iteration:
@@ -162,10 +162,9 @@ class Nest:
         # Simplifying quotients is most of the cost of lowering, so each is done once.
         key = step, self._position(step.fused, at, inner)
         if key not in self._unravelled:
-            self._unravelled[key] = ix.unravel(key[1], [extents[each] for each in step.parents])
-        return next(
-            x for p, x in zip(step.parents, self._unravelled[key], strict=True) if p is axis
-        )
+            indices = ix.unravel(key[1], [extents[each] for each in step.parents])
+            self._unravelled[key] = dict(zip(step.parents, indices, strict=True))
+        return self._unravelled[key][axis]
 
     def _symbol(self, axis: Axis) -> Symbol:
         return AxisSymbol(axis.name, 0, self._extents[axis] - 1)

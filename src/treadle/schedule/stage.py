@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from treadle.errors import ScheduleError
 from treadle.ir import index as ix
 from treadle.ir.index import Index, IndexExpr
 from treadle.schedule.axis import Axis, Size, as_index, names
@@ -164,9 +163,6 @@ class Stage:
         for position, loop in enumerate(self.loops):
             if loop is axis:
                 return position
-        raise self._not_a_loop(axis, verb, source)
-
-    def _not_a_loop(self, axis: object, verb: str, source: str) -> ScheduleError:
         cause = (
             f"It is not an axis of {self.name}: it belongs to another stage, "
             "or cache_write or rfactor has replaced it."
@@ -179,7 +175,7 @@ class Stage:
             elif isinstance(relation, Fuse) and any(each is axis for each in relation.parents):
                 cause = f"It is stale: it was fused into {relation.fused.name}."
         remedy = f"Use one of the loops that {self.name} has now: {names(self.loops) or 'none'}."
-        return refusal(f"{verb} {axis!r} of {self.name}", cause, remedy, source)
+        raise refusal(f"{verb} {axis!r} of {self.name}", cause, remedy, source)
 
     def _free_position(self, axis: Axis, verb: str) -> int:
         position = self.position(axis, verb)

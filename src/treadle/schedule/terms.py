@@ -39,15 +39,9 @@ _EXACT: dict[str, Callable[[Any, Any], Index]] = {
 }
 
 
-def _operator(name: str, *, reflected: bool = False) -> Callable[[Any, TermLike], Term]:
-    def method(self: object, other: TermLike) -> Term:
-        return binary(name, other, self) if reflected else binary(name, self, other)
-
-    return method
-
-
 def _operators(name: str) -> tuple[Callable[[Any, TermLike], Term], ...]:
-    return _operator(name), _operator(name, reflected=True)
+    """The method and its reflection."""
+    return lambda x, y: binary(name, x, y), lambda x, y: binary(name, y, x)
 
 
 class Arithmetic:

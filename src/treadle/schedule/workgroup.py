@@ -69,7 +69,7 @@ class Team:
         return values if run == self.size else self._reduce_runs(values, combine, run)
 
     def reduce_by(self, operation: str, value: Expr) -> Expr:
-        return self.reduce([value], combining(operation))[0]
+        return self.reduce([value], lambda left, right: [ex.apply(operation, *left, *right)])[0]
 
     def scan(self, operation: str, value: Expr) -> tuple[Expr, Expr]:
         """The values of the members up to this one combined, and those of all the members."""
@@ -133,8 +133,3 @@ class Team:
     ) -> list[Expr]:
         right = [self.b.let(value) for value in right]
         return [self.b.let(value) for value in combine(left, right)]
-
-
-def combining(operation: str) -> Combine:
-    """The combiner of single values by `add`, `mul`, `min` or `max`."""
-    return lambda left, right: [ex.apply(operation, *left, *right)]

@@ -15,14 +15,14 @@ from treadle.ir.index import Index, Symbol
 from treadle.ir.nodes import Expr
 from treadle.loops.lockstep import interleaved
 from treadle.schedule.device.grid import bound_loops, free_loops, grid_extents, stages_in
-from treadle.schedule.device.lower import Across, Share, ThreadLowering, WaveTile
+from treadle.schedule.device.lower import ThreadLowering, WaveTile
 from treadle.schedule.device.matrix import instruction_of, load_fragment, store_fragment
 from treadle.schedule.device.sharing import BLOCK_TAGS, LANE_TAG, THREAD_TAGS, Sharing, tag_of
 from treadle.schedule.device.workspace import DeviceWorkspace, Grid
 from treadle.schedule.language import statements as st
 from treadle.schedule.language.buffers import ExternOp
 from treadle.schedule.language.tensor import ComputeOp, Tensor
-from treadle.schedule.lower import Positions, Surroundings
+from treadle.schedule.lower import Place, Positions, Surroundings
 from treadle.schedule.nest import Loop
 from treadle.schedule.program.placement import Placed, Placement, unenforced
 from treadle.schedule.program.realize import Realizer
@@ -41,14 +41,9 @@ class DeviceRealizer(Realizer):
     _workspace: DeviceWorkspace
 
     def __init__(
-        self,
-        placement: Placement,
-        translator: Translator,
-        target: Target,
-        sizes: Iterable[Symbol],
-        sharing: Sharing,
+        self, placement: Placement, translator: Translator, target: Target, sharing: Sharing
     ) -> None:
-        super().__init__(placement, translator, target, sizes)
+        super().__init__(placement, translator, target)
         assert target.gpu
         self._sharing, self._gpu = sharing, target.gpu
         #: The loops whose iterations run side by side.
@@ -114,21 +109,17 @@ class DeviceRealizer(Realizer):
         virtual = [x for x in placed.path if self._sharing.is_interleaved(placed.stage, x)]
         limits = *map(within, owners), *(-at[loop.symbol] for loop in virtual)
         meetings = [x for x in loops if any(map(self._meets, placed.inside.get(loops[x], ())))]
-        share = Share(
-            at,
-            () if is_private else limits,
-            tuple(map(within, reduced)),
-            meetings[-1] if meetings else None,
-            copies,
-        )
+        start = Place(at, copies=copies, meeting=meetings[-1] if meetings else None)
         around = Surroundings(
             partial(self._virtual_threads, placed),
             self._lanes(op),
             lambda loop, at, copies: self._enter(placed, loops[loop.symbol], at, copies),
             None if instruction else self._tensorized(placed, op),
+            () if is_private else limits,
+            tuple(map(within, reduced)),
         )
         compute = self._translator.compute(op, placed.stage.tensors, unenforced(op))
-        lowering = ThreadLowering(compute, placed.nest, self.b, around, share)
+        lowering = ThreadLowering(compute, placed.nest, self.b, around, start)
         if instruction:
             lowering.by_waves(self._wave_tile(placed, op, instruction, grid.positions[LANE_TAG]))
         elif reduced and op.combiner:
@@ -136,9 +127,9 @@ class DeviceRealizer(Realizer):
             teams = [team(grid.size(tag), grid.stride(tag)) for tag in reduced]
             identities = list(map(self._translator.given().value, op.combiner.identity))
             first = () if is_private else tuple(-grid.positions[tag] for tag in reduced)
-            lowering.across(Across(teams, identities, first, bool(op.initial)))
+            lowering.across(teams, identities, first, bool(op.initial))
         else:
-            lowering.alone()
+            lowering.run()
 
     def _has_threads(self, placed: Placed) -> bool:
         is_bound = any(tag_of(loop) in THREAD_TAGS for loop in placed.nest.loops)
@@ -190,14 +181,14 @@ class DeviceRealizer(Realizer):
         if doubled:
             *outer, loop = doubled[0].path
             position = at[loop.symbol]
-            with self._when(ex.less(position, 1)) as may_happen:
-                if may_happen:
+            if (is_first := ex.less(position, 1)) is not ex.FALSE:
+                with self.b.if_(is_first):
                     if self._repeats(doubled[0], outer):
                         self.b.barrier()
                     produce(doubled, {**at, loop.symbol: 0}, copies)
             self.b.barrier()
-            with self._when(ex.less(position + 1, loop.extent)) as may_happen:
-                if may_happen:
+            if (has_next := ex.less(position + 1, loop.extent)) is not ex.FALSE:
+                with self.b.if_(has_next):
                     produce(doubled, {**at, loop.symbol: position + 1}, copies)
         elif shared and self._repeats(shared[0], shared[0].path):
             self.b.barrier()
@@ -214,11 +205,6 @@ class DeviceRealizer(Realizer):
                 unseen.append(placed)
         if unseen:
             self.b.barrier()
-
-    @contextmanager
-    def _when(self, condition: Expr | None) -> Iterator[bool]:
-        with self.b.if_(None if condition is ex.FALSE else condition):
-            yield condition is not ex.FALSE
 
     def _wave_tile(
         self, placed: Placed, op: ComputeOp, instruction: MatrixInstruction, lane: Index

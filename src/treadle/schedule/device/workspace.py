@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -39,9 +40,7 @@ class Grid:
 
     def stride(self, tag: str) -> int:
         """How far apart the numbers of two neighbours along a thread axis are."""
-        return ix.evaluate(
-            ix.product(map(self.size, THREAD_TAGS[THREAD_TAGS.index(tag) + 1 :])), {}
-        )
+        return math.prod(map(self.size, THREAD_TAGS[THREAD_TAGS.index(tag) + 1 :]))
 
 
 class DeviceWorkspace(Workspace):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 
 from treadle.ir import index as ix
@@ -104,15 +104,11 @@ class IRBuilder:
         with self._block(lambda body: st.Repeat(BOOL, (start, stop, body), symbol, kind)):
             yield Variable(I32, (), symbol).astype(dtype)
 
-    @contextmanager
-    def while_loop(self, condition: TermLike) -> Iterator[None]:
-        with self._block(lambda body: st.While(BOOL, (_scalar_condition(condition), body))):
-            yield
+    def while_loop(self, condition: TermLike) -> AbstractContextManager[None]:
+        return self._block(lambda body: st.While(BOOL, (_scalar_condition(condition), body)))
 
-    @contextmanager
-    def if_scope(self, cond: TermLike) -> Iterator[None]:
-        with self._block(lambda body: st.Branch(BOOL, (_scalar_condition(cond), body))):
-            yield
+    def if_scope(self, cond: TermLike) -> AbstractContextManager[None]:
+        return self._block(lambda body: st.Branch(BOOL, (_scalar_condition(cond), body)))
 
     @contextmanager
     def else_scope(self) -> Iterator[None]:
@@ -122,10 +118,8 @@ class IRBuilder:
         with self._block(lambda body: replace(branch, operands=(*branch.operands, body))):
             yield
 
-    @contextmanager
-    def new_scope(self) -> Iterator[None]:
-        with self._block(lambda body: body):
-            yield
+    def new_scope(self) -> AbstractContextManager[None]:
+        return self._block(lambda body: body)
 
     def scope_attr(self, node: ThreadAxis, attr_key: str, value: TermLike) -> None:
         """With "thread_extent", the rest of the block runs at each position of a thread axis."""

@@ -87,7 +87,7 @@ def lower_schedule(
     else:
         workspace = Workspace(b, name, frozenset(sizes))
     given = placement, Translator(workspace, target.vector_bytes, storage, {}, scalars), target
-    realizer = DeviceRealizer(*given, sizes, sharing) if sharing else Realizer(*given, sizes)
+    realizer = DeviceRealizer(*given, sharing) if sharing else Realizer(*given)
     ops = [each.origin_op for each in schedule.stages if isinstance(each.origin_op, ComputeOp)]
     faults = Faults(b, any(map(has_doubtful_reads, ops)))
     workspace.faults = faults if bounds_checks else None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -16,7 +16,7 @@ from treadle.schedule.language.buffers import DeclaredBuffer, ExternOp
 from treadle.schedule.language.declared import DeclaredIntrinsic
 from treadle.schedule.language.statements import Statement
 from treadle.schedule.language.tensor import ComputeOp, Tensor
-from treadle.schedule.lower import Positions, Surroundings, Tensorized, lower_nest
+from treadle.schedule.lower import Lowering, Place, Positions, Surroundings, Tensorized
 from treadle.schedule.nest import Iteration, Loop, Window
 from treadle.schedule.program.binding import Memory, Refuse, bind
 from treadle.schedule.program.bounds import reach
@@ -25,7 +25,6 @@ from treadle.schedule.program.placement import Placed, Placement, every_loop, un
 from treadle.schedule.program.translate import Translator
 from treadle.schedule.ranges import span
 from treadle.schedule.refusals import refusal
-from treadle.schedule.terms import Term
 from treadle.targets.target import Target
 
 
@@ -50,13 +49,10 @@ class Tile:
 
 
 class Realizer:
-    def __init__(
-        self, placement: Placement, translator: Translator, target: Target, sizes: Iterable[Symbol]
-    ) -> None:
+    def __init__(self, placement: Placement, translator: Translator, target: Target) -> None:
         """The translator knows the arguments, and nothing else yet."""
         self._placement, self._workspace, self._target = placement, translator.workspace, target
         self.b, self._arguments = self._workspace.b, translator.storage
-        self._sizes: dict[Symbol, Index] = {each: each for each in sizes}
         #: Where each tensor is at this point of the code.
         self._storage = dict(translator.storage)
         self._translator = replace(translator, storage=self._storage)
@@ -103,7 +99,7 @@ class Realizer:
         compute = self._translator.compute(op, placed.stage.tensors, unenforced(op))
         enter = partial(self._enter, placed)
         around = Surroundings(self._spread, self._lanes(op), enter, self._tensorized(placed, op))
-        lower_nest(compute, placed.nest, self.b, around, at, copies)
+        Lowering(compute, placed.nest, self.b, around, Place(at, copies=copies)).run()
 
     def _lanes(self, op: ComputeOp) -> int:
         combining = op.combiner.results if op.combiner else ()
@@ -113,16 +109,15 @@ class Realizer:
         pairs = zip(op.buffers, (*op.inputs, *placed.stage.tensors), strict=True)
         views = [(buffer, tensor, self._storage[tensor]) for buffer, tensor in pairs]
         refuse = partial(refusal, f"run the extern {op.name}", source=op.source)
-        self._bound(views, self._sizes, refuse).run(op.body)
+        self._bound(views, {each: each for each in self._workspace.sizes}, refuse).run(op.body)
 
     def _spread(self, loop: Loop, stop: Index, start: Index) -> AbstractContextManager[Index]:
         """On a CPU, blocks are tasks, and the threads of a block take turns."""
         assert loop.mark
         is_block = loop.mark.thread.startswith("blockIdx") and not loop.axis.is_reduction
         is_parallel = loop.kind == "parallel" or is_block
-        return (self._workspace.parallel if is_parallel else self.b.loop)(
-            loop.axis.name, stop, start
-        )
+        open_loop = self._workspace.parallel if is_parallel else self.b.loop
+        return open_loop(loop.axis.name, stop, start)
 
     def _enter(self, placed: Placed, loop: Loop, at: Positions, copies: int) -> None:
         source = self.b.source
@@ -191,40 +186,27 @@ class Realizer:
         intrinsic = tile.intrinsic
 
         def code(
-            statement: Statement | None, only_results: bool
+            statement: Statement | None, tensors: Collection[Tensor]
         ) -> Callable[[Positions], None] | None:
-            if statement is None:
-                return None
-            tensors = intrinsic.op.outputs if only_results else list(intrinsic.buffers)
-            buffers = {each: intrinsic.buffers[each] for each in tensors}
-            return lambda at: self._run_tile(statement, buffers, tile.matches, at, tile.refuse)
+            return None if statement is None else partial(self._run_tile, tile, statement, tensors)
 
-        parts = (
-            code(intrinsic.whole, False),
-            code(intrinsic.reset, True),
-            code(intrinsic.update, False),
-        )
-        return Tensorized(tile.depth, *tile.limits(), *parts)
+        whole, update = (code(x, intrinsic.buffers) for x in (intrinsic.whole, intrinsic.update))
+        reset = code(intrinsic.reset, intrinsic.op.outputs)
+        return Tensorized(tile.depth, *tile.limits(), whole, reset, update)
 
     def _run_tile(
-        self,
-        statement: Statement,
-        buffers: Mapping[Tensor, DeclaredBuffer],
-        matches: Sequence[Match],
-        at: Positions,
-        refuse: Refuse,
+        self, tile: Tile, statement: Statement, tensors: Collection[Tensor], at: Positions
     ) -> None:
         errors, source = [], self.b.source
-        for found in matches:
+        for found in tile.matches:
             views = []
-            for tensor, buffer in buffers.items():
+            for tensor in tensors:
                 view = found.views[tensor]
                 shape = tuple(ix.substitute(each, found.sizes) for each in tensor.extents)
-                views.append(
-                    (buffer, view.tensor, view.within(self._storage[view.tensor], shape, at))
-                )
+                memory = view.within(self._storage[view.tensor], shape, at)
+                views.append((tile.intrinsic.buffers[tensor], view.tensor, memory))
             try:
-                translator = self._bound(views, found.sizes, refuse)
+                translator = self._bound(views, found.sizes, tile.refuse)
             except ScheduleError as error:
                 errors.append(error)
             else:
@@ -246,9 +228,7 @@ class Realizer:
             memory = Memory(tensor.name, view, scope, whole in self._arguments)
             pointers.append((declared.data, bind(declared, memory, sizes, refuse)))
             self.alignments[whole] = max(self.alignments.get(whole, 1), declared.data_alignment)
-        reaches: dict[Term, tuple[Index, Index]] = {
-            declared.data: reach(declared) for declared, _, _ in views
-        }
+        reaches = [(declared.data, reach(declared)) for declared, _, _ in views]
         return self._translator.given(sizes.items(), pointers).reaching(reaches)
 
 

@@ -68,8 +68,8 @@ class Translator:
         positions, known = {**self.indices, **dict(indices)}, {**self.values, **dict(values)}
         return replace(self, indices=positions, values=known, mask=None, done=ChainMap())
 
-    def reaching(self, reaches: Mapping[Term, tuple[Index, Index]]) -> Translator:
-        return replace(self, reaches={**self.reaches, **reaches})
+    def reaching(self, reaches: Iterable[tuple[Term, tuple[Index, Index]]]) -> Translator:
+        return replace(self, reaches={**self.reaches, **dict(reaches)})
 
     def _knowing(self, condition: Term, holds: bool = True) -> Translator:
         return replace(self, facts=(*self.facts, *margins(condition, holds)))
@@ -167,22 +167,20 @@ class Translator:
             if name == "lt" or (name == "le" and margin(term) is not None):
                 return ex.less(left, right + (name == "le")) or _TRUE
             return ex.apply(name, left, right)
-        guards = guards_of(term)
-        if guards[-1] is None:
+        guards = [each for each in guards_of(term) if each is not None]
+        if not guards:
             return ex.apply(name, *map(self.value, operands))
         first = self.value(operands[0])
         if isinstance(first, ir.Const):
             if name == "select":
                 return self.value(operands[1 if first.value else 2])
             return self.value(operands[1]) if first.value == (name == "and") else first
-        rest = zip(guards[1:], operands[1:], strict=True)
+        rest = zip(guards, operands[1:], strict=True)
         return ex.apply(name, first, *[self._where(guard).value(each) for guard, each in rest])
 
-    def _where(self, guard: Term | None) -> Translator:
-        mask = ex.both(self.mask, None if guard is None else self.value(guard))
-        return replace(
-            self if guard is None else self._knowing(guard), mask=mask, done=self.done.new_child()
-        )
+    def _where(self, guard: Term) -> Translator:
+        mask = ex.both(self.mask, self.value(guard))
+        return replace(self._knowing(guard), mask=mask, done=self.done.new_child())
 
     def _call(self, call: Call) -> Expr:
         b, arguments = self.workspace.b, list(map(self.value, call.operands))
@@ -216,7 +214,7 @@ class Translator:
             case st.Allocation(_, _, name, count, scope):
                 length, dtype = ix.substitute(count, self.indices), name.type.dtype
                 memory = self.workspace.allocate(statement, dtype, length, name.name, scope)
-                return self.given(values=[(name, memory)]).reaching({name: (0, count - 1)})
+                return self.given(values=[(name, memory)]).reaching([(name, (0, count - 1))])
             case st.ThreadScope(_, (body,), symbol, tag):
                 inside = st.thread_scopes(statement)
                 extents = [(each.tag, ix.substitute(each.extent, self.indices)) for each in inside]

@@ -36,7 +36,7 @@ class Workspace:
         self.faults: Faults | None = None
         self.context = Var(ir.pointer_to(DType.i64), "context")
         self.sites: list[LaunchSite] = []
-        self._name, self._sizes, self._stack_bytes = name, sizes, 0
+        self._name, self.sizes, self._stack_bytes = name, sizes, 0
         self._threads = Symbol("threads", low=1)
         #: The number of the running thread, inside a kernel.
         self._thread: Symbol | None = None
@@ -56,7 +56,7 @@ class Workspace:
 
     def _in_arena(self, owner: object, dtype: DType, count: Index, name: str) -> Expr:
         size = _aligned_bytes(dtype, count)
-        if axis_symbols(size) or not ix.symbols_of(size) <= self._sizes:
+        if axis_symbols(size) or not ix.symbols_of(size) <= self.sizes:
             cause = f"Its size, {count}, does not follow from the function's arguments."
             remedy = "Use a size that no loop changes, and make each variable an argument."
             raise refusal(f"allocate {name}", cause, remedy, self.b.source)
