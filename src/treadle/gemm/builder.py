@@ -100,17 +100,12 @@ def _write_table(
     for _, custom in sorted(plan.customs.items()):
         (folder / custom.entry.code_object).write_bytes(custom.code)
         entries.append(custom.entry)
-    with zipfile.ZipFile(folder / f"{plan.stem}.ll.zip", "w") as archive:
+    llvm_ir = f"{plan.stem}.ll.zip"
+    with zipfile.ZipFile(folder / llvm_ir, "w") as archive:
         for name in unit.kernels:
             # A bare ZipInfo has a fixed date.
             member = zipfile.ZipInfo(f"{name}.ll")
             archive.writestr(member, stages.llvm_ir(unit, name), zipfile.ZIP_DEFLATED)
     rows = table_rows(plan, entries)
-    table = Table(
-        plan.target.name, plan.kind, tuple(entries), rows, f"{plan.stem}.ll.zip", unit.part_sums
-    )
-    if benchmark:
-        return time_table(
-            table, plan.sizes, lambda name: (folder / name).read_bytes(), plan.warnings
-        )
-    return table
+    table = Table(plan.target.name, plan.kind, tuple(entries), rows, llvm_ir, unit.part_sums)
+    return time_table(table, plan.sizes, folder, plan.warnings) if benchmark else table

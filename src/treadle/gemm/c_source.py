@@ -36,16 +36,10 @@ def _tables(index: Index, folder: Path) -> str:
             entries.append(replace(entries[first], name=name, kernel=name, threads=SUM_THREADS))
         rows = [_braces(*row.size, first + row.solution, row.is_exact_only) for row in table.rows]
         arrays += [_array(f"row rows_{number}", rows)] if rows else []
-        identity = (
-            f'"{table.architecture}"',
-            f"TREADLE_GEMM_{kind.types}",
-            kind.trans_a,
-            kind.trans_b,
-        )
+        names = f'"{table.architecture}"', f"TREADLE_GEMM_{kind.types}"
         part_sums = len(entries) - 1 if table.part_sums else -1
-        tables.append(
-            _braces(*identity, first, part_sums, f"rows_{number}" if rows else "NULL", len(rows))
-        )
+        listed = (f"rows_{number}" if rows else "NULL"), len(rows)
+        tables.append(_braces(*names, kind.trans_a, kind.trans_b, first, part_sums, *listed))
     files = _numbered(entry.code_object for entry in entries)
     conditions = _numbered(map(_condition, entries))
 
@@ -85,12 +79,10 @@ def _numbered(texts: Iterable[str]) -> dict[str, int]:
 
 
 def _braces(*values: str | int) -> str:
-    return (
-        "{" + ", ".join(each if isinstance(each, str) else str(int(each)) for each in values) + "}"
-    )
+    texts = (each if isinstance(each, str) else str(int(each)) for each in values)
+    return "{" + ", ".join(texts) + "}"
 
 
 def _array(declaration: str, items: Iterable[str]) -> str:
-    return (
-        f"static const {declaration}[] = {{\n" + "".join(f"    {each},\n" for each in items) + "};"
-    )
+    lines = "".join(f"    {each},\n" for each in items)
+    return f"static const {declaration}[] = {{\n{lines}}};"

@@ -48,19 +48,19 @@ class _Arguments:
     ) -> None:
         self._b, self._predicates = b, predicates
         self.parameters: list[Var | Symbol] = []
-        self._pointers: dict[str, Expr] = {}
+        self.pointers: dict[str, Expr] = {}
         self._numbers: dict[str, Index] = {}
         for name in ARGUMENTS:
             if name in dtypes:
                 self.parameters.append(pointer := Var(ir.pointer_to(dtypes[name]), name))
                 # A parameter counts as aligned to 64 bytes, but a matrix may be part of another.
-                self._pointers[name] = b.variable(pointer, name)
+                self.pointers[name] = b.variable(pointer, name)
             else:
                 self.parameters.append(symbol := Symbol(name, None))
                 is_scalar = name in ("alpha", "beta")
                 self._numbers[name] = symbol if is_scalar else self._assume(symbol)
         if Predicate("c_is_d", "==", 1) in predicates and dtypes["c"] is dtypes["d"]:
-            self._pointers["c"] = self._pointers["d"]
+            self.pointers["c"] = self.pointers["d"]
 
     def __getitem__(self, name: str) -> Index:
         return self._numbers[name]
@@ -71,9 +71,6 @@ class _Arguments:
         if low == high:
             return low
         return self._b.symbol(symbol // step, symbol.name, low // step, high // step) * step
-
-    def pointer(self, matrix: str) -> Expr:
-        return self._pointers[matrix]
 
     def position(self, matrix: str, batch: Index, row: Index, column: Index) -> Index:
         return batch * self[f"stride_{matrix}"] + column * self[f"ld{matrix}"] + row
@@ -99,10 +96,10 @@ class _Epilogue:
 
     def __call__(self, batch: Index, j: Index, i: Index, total: Expr) -> None:
         given = self._given
-        old = ex.load(given.pointer("c"), given.position("c", batch, i, j), mask=self._reads_c)
+        old = ex.load(given.pointers["c"], given.position("c", batch, i, j), mask=self._reads_c)
         scaled = ex.mul(self._beta, ex.convert(old, total.type.dtype))
         result = ex.convert(ex.add(ex.mul(self._alpha, total), scaled), self._kind.result_dtype)
-        self._b.store(given.pointer("d"), given.position("d", batch, i, j), result)
+        self._b.store(given.pointers["d"], given.position("d", batch, i, j), result)
 
 
 def _product(solution: Solution, name: str) -> ir.Function:
@@ -119,14 +116,13 @@ def _product(solution: Solution, name: str) -> ir.Function:
     def operand(matrix: str, is_along_depth: bool) -> gemm.Operand:
         def read(batch: Index, line: Index, at: Index, guard: Expr | None) -> Expr:
             row, column = (first + at, line) if is_along_depth else (line, first + at)
-            return ex.load(
-                given.pointer(matrix), given.position(matrix, batch, row, column), 1, guard
-            )
+            position = given.position(matrix, batch, row, column)
+            return ex.load(given.pointers[matrix], position, 1, guard)
 
         return gemm.Operand(read, is_along_depth)
 
     def write_part(batch: Index, j: Index, i: Index, total: Expr) -> None:
-        b.store(given.pointer("d"), ix.ravel((part, batch, j, i), (parts, batches, n, m)), total)
+        b.store(given.pointers["d"], ix.ravel((part, batch, j, i), (parts, batches, n, m)), total)
 
     left, right = map(operand, "ba", along_depth(kind))
     write = _Epilogue(b, kind, given) if parts == 1 else write_part
@@ -159,7 +155,7 @@ def _part_sums(kind: ProblemType, name: str) -> ir.Function:
     with b.if_(ex.less(element, count)):
         total = b.variable(ir.Const(Type(dtype), 0), "total")
         with b.loop("part", given["k"]) as part:
-            b.assign(total, ex.add(total, ex.load(given.pointer("a"), part * count + element)))
+            b.assign(total, ex.add(total, ex.load(given.pointers["a"], part * count + element)))
         batch, j, i = ix.unravel(element, shape)
         _Epilogue(b, kind, given)(batch, j, i, total)
     parameters = workgroup, thread, *given.parameters

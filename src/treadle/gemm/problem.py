@@ -102,10 +102,8 @@ class Problem:
 
     def extent(self, kind: ProblemType, matrix: str) -> int:
         """From a matrix's first element to the last of its batch."""
-        (rows, columns), (leading, stride) = (
-            kind.stored_shapes(self.size)[matrix],
-            self.steps(matrix),
-        )
+        rows, columns = kind.stored_shapes(self.size)[matrix]
+        leading, stride = self.steps(matrix)
         if not rows * columns * self.batch:
             return 0
         return (self.batch - 1) * stride + (columns - 1) * leading + rows

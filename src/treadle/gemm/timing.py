@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -22,17 +24,15 @@ _RUNS = 3
 _PATTERN_ELEMENTS = 1 << 20
 
 
-def time_table(
-    table: Table, sizes: Iterable[Size], code: Callable[[str], bytes], warnings: list[str]
-) -> Table:
-    """A size that cannot be timed keeps its row. `code` reads a code object."""
+def time_table(table: Table, sizes: Iterable[Size], folder: Path, warnings: list[str]) -> Table:
+    """A size that cannot be timed keeps its row. The folder has the code objects."""
     try:
         device = Hip(table.architecture)
     except TargetError:
         warnings.append("nothing was timed, as no AMD GPU can be used.")
         return table
-    try:
-        if not _load(device, table, code):
+    with closing(device):
+        if not _load(device, table, folder):
             warnings.append(f"nothing was timed for {table.architecture}: the GPU is another chip.")
             return table
         earlier, timed = {row.size: row for row in table.rows[::-1]}, {}
@@ -44,14 +44,13 @@ def time_table(
                 continue
             is_exact_only = size in earlier and earlier[size].is_exact_only
             timed[size] = Row(size, position, speed, "device", is_exact_only)
-    finally:
-        device.close()
     kept = [row for row in table.rows if row.size not in timed]
     return replace(table, rows=(*fastest_first(list(timed.values())), *kept))
 
 
-def _load(device: Device, table: Table, code: Callable[[str], bytes]) -> bool:
-    codes = {name: code(name) for name in {entry.code_object for entry in table.solutions}}
+def _load(device: Device, table: Table, folder: Path) -> bool:
+    names = {entry.code_object for entry in table.solutions}
+    codes = {name: (folder / name).read_bytes() for name in names}
     try:
         for entry in table.solutions:
             device.load(device_kernels(entry, table.part_sums, codes[entry.code_object]))
@@ -62,11 +61,8 @@ def _load(device: Device, table: Table, code: Callable[[str], bytes]) -> bool:
 
 def _fastest(device: Device, table: Table, size: Size) -> tuple[float, int]:
     kind, problem = table.kind, Problem.dense(table.kind, size, beta=1)
-    usable = {
-        n: e
-        for n, e in enumerate(table.solutions)
-        if not first_failed(e.predicates, problem.simplified())
-    }
+    simple = problem.simplified()
+    usable = {n: e for n, e in enumerate(table.solutions) if not first_failed(e.predicates, simple)}
     with Scratch(device) as memory:
         dtypes = {"a": kind.dtype, "b": kind.dtype, "d": kind.result_dtype}
         spans = {
@@ -94,7 +90,6 @@ def _random(device: Device, memory: Scratch, name: str, dtype: DType, count: int
     numbers = np.random.default_rng(0).uniform(-4, 4, min(count, _PATTERN_ELEMENTS))
     pattern = numbers.astype(dtype.numpy)
     for start in range(0, span.size, _PATTERN_ELEMENTS * dtype.size):
-        device.upload(
-            span.address + start, pattern.ctypes.data, min(pattern.nbytes, span.size - start)
-        )
+        size = min(pattern.nbytes, span.size - start)
+        device.upload(span.address + start, pattern.ctypes.data, size)
     return span

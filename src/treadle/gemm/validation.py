@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -35,13 +36,10 @@ class Subject:
 
 def validate(target: Target, subjects: list[Subject]) -> list[int | str]:
     """For each, the number of sizes on which it was right, or what went wrong."""
-    device = Simulator(target, checks=True)
     loaded = (device_kernels(s.entry, s.part_sums, b"", s.llvm_ir.__getitem__) for s in subjects)
-    device.load([kernel for kernels in loaded for kernel in kernels])
-    try:
+    with closing(Simulator(target, checks=True)) as device:
+        device.load([kernel for kernels in loaded for kernel in kernels])
         return [_verdict(device, subject) for subject in subjects]
-    finally:
-        device.close()
 
 
 def _verdict(device: Device, subject: Subject) -> int | str:
@@ -102,10 +100,8 @@ def _compare(device: Device, subject: Subject, problem: Problem) -> None:
         return random.integers(-4, 5, problem.extent(kind, matrix)).astype(dtype.numpy)
 
     def view(matrix: str, memory: Array) -> Array:
-        (rows, columns), (leading, stride) = (
-            kind.stored_shapes(problem.size)[matrix],
-            problem.steps(matrix),
-        )
+        rows, columns = kind.stored_shapes(problem.size)[matrix]
+        leading, stride = problem.steps(matrix)
         strides = [step * memory.itemsize for step in (stride, 1, leading)]
         return np.ndarray((problem.batch, rows, columns), memory.dtype, memory, 0, strides)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import BinaryIO
 
@@ -96,14 +96,11 @@ def write_archive(file: BinaryIO, members: Sequence[Member]) -> None:
         raise ArtifactError("a static library cannot hold 10 GB of weights. Export a .so instead.")
     symbols = [name.encode() + b"\0" for member in members for name in member.defines]
     index_bytes = 4 + 4 * len(symbols) + sum(map(len, symbols))
-
-    def starts() -> Iterator[int]:
-        start = len(_ARCHIVE_MAGIC) + _with_header(index_bytes)
-        for member in members:
-            yield from [start] * len(member.defines)
-            start += _with_header(member.size)
-
-    index = Member((struct.pack(f">{1 + len(symbols)}I", len(symbols), *starts()), *symbols), ())
+    start, starts = len(_ARCHIVE_MAGIC) + _with_header(index_bytes), []
+    for member in members:
+        starts += [start] * len(member.defines)
+        start += _with_header(member.size)
+    index = Member((struct.pack(f">{1 + len(symbols)}I", len(symbols), *starts), *symbols), ())
     file.write(_ARCHIVE_MAGIC)
     for name, member in [("/", index), *((f"{n}.o/", each) for n, each in enumerate(members))]:
         file.write(f"{name:16}{0:<12}{0:<6}{0:<6}{644:<8}{member.size:<10}`\n".encode())

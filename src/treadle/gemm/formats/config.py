@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from treadle.gemm.formats import forks, parameters
 from treadle.gemm.formats.document import Node
-from treadle.gemm.formats.problem_types import is_batched, read_data_type, read_problem_type
+from treadle.gemm.formats.problem_types import read_data_type, read_problem_type
 from treadle.gemm.formats.sizes import DEFAULT_SIZES, read_sizes
 from treadle.gemm.formats.source import Candidate, Request, Source
 from treadle.gemm.problem import SHORT_TYPES, TRANSPOSES, TYPES, ProblemType
@@ -40,7 +40,7 @@ def read_config(root: Node, source: Source) -> None:
             raise problem.mistyped("each of BenchmarkProblems", "a list that starts with a type")
         kind = read_problem_type(parts[0], source)
         for group in parts[1:] or [Node(None, problem.file, problem.line)]:
-            source.requests.append(_read_group(group, kind, is_batched(parts[0]), source))
+            source.requests.append(_read_group(group, kind, parts[0].flag("Batched"), source))
 
 
 def _read_group(group: Node, kind: ProblemType, has_batch: bool, source: Source) -> Request:
@@ -85,22 +85,18 @@ def _read_alternatives(node: Node) -> forks.Axis:
 
 def read_short_form(root: Node, source: Source) -> None:
     root.fields("the short form", SHORT_KEYS)
-    source.architectures += _one_or_many(root.get("architectures", []))
+    source.architectures += root.get("architectures", []).one_or_many()
     for problem in root.get("problems").items("problems"):
         problem.fields("a problem", ("type", "transposes", "parameters", "sizes"))
         given = problem.get("parameters")
         axes = [forks.axis_of(name, node) for name, node in _entries(given, "parameters")]
         sizes = read_sizes(problem.get("sizes")) or DEFAULT_SIZES
-        for types in map(_read_types, _one_or_many(problem.get("type"))):
-            for node in _one_or_many(problem.get("transposes", "NN")):
+        for types in map(_read_types, problem.get("type").one_or_many()):
+            for node in problem.get("transposes", "NN").one_or_many():
                 if (transposes := node.text("transposes").upper()) not in TRANSPOSES:
                     raise node.mistyped("transposes", f"one of {', '.join(TRANSPOSES)}")
                 candidates = forks.expand(axes, given, source, True) if axes else []
                 source.requests.append(Request(ProblemType(types, transposes), candidates, sizes))
-
-
-def _one_or_many(node: Node) -> list[Node]:
-    return node.value if isinstance(node.value, list) else [node]
 
 
 def _read_types(node: Node) -> str:

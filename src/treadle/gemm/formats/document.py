@@ -6,6 +6,7 @@ import difflib
 import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -54,6 +55,9 @@ class Node:
             raise self.mistyped(what, "a list")
         return self.value or []
 
+    def one_or_many(self) -> list[Node]:
+        return self.value if isinstance(self.value, list) else [self]
+
     def fields(self, what: str, names: Collection[str] | None = None) -> dict[Any, Node]:
         """Of a map, whose keys must be among `names`."""
         if not isinstance(self.value, dict | None):
@@ -73,10 +77,11 @@ class Node:
             raise self.mistyped(what, f"a whole number from {low} to {high}")
         return int(self.value)
 
-    def flag(self, what: str) -> bool:
-        if self.value not in (0, 1):
-            raise self.mistyped(what, "True or False")
-        return bool(self.value)
+    def flag(self, key: str, default: bool = False) -> bool:
+        """Of a map, like `get`."""
+        if (node := self.get(key, default)).value not in (0, 1):
+            raise node.mistyped(key, "True or False")
+        return bool(node.value)
 
     def text(self, what: str) -> str:
         if not isinstance(self.value, str):
@@ -109,11 +114,8 @@ def parse(text: str, file: str, warnings: list[str]) -> Node:
         documents = [node for each in starts if (node := composer.node(each)).value is not None]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        start = (
-            f" {error.context} from line {error.context_mark.line + 1}"
-            if error.context_mark
-            else ""
-        )
+        mark = error.context_mark
+        start = f" {error.context} from line {mark.line + 1}" if mark else ""
         raise ModelError(
             f"{file}:{line}: broken YAML: {error.problem}{start}.",
             f"The line is {''.join(text.splitlines()[line - 1 : line])[:80]!r}. "
@@ -127,13 +129,25 @@ def parse(text: str, file: str, warnings: list[str]) -> Node:
     return documents[0] if documents else Node(None, file, 1)
 
 
+def _typed(text: str) -> Scalar:
+    loader = yaml.SafeLoader("")
+    tag = loader.resolve(yaml.ScalarNode, text, (True, False))  # type: ignore[no-untyped-call]
+    if tag not in _TYPED:
+        return text
+    try:
+        value: Scalar = loader.yaml_constructors[tag](loader, yaml.ScalarNode(tag, text))
+    except ValueError:
+        return text
+    return value
+
+
 class _Composer:
     """An alias shares its anchor's nodes, so an expansion is counted and never made."""
 
     def __init__(self, events: Iterator[Any], file: str, warnings: list[str]) -> None:
         self._events, self._file, self._warnings = events, file, warnings
         self._anchors: dict[str, Node] = {}
-        self._scalars: dict[str, Scalar] = {}
+        self._typed = cache(_typed)
 
     def node(self, event: Any, depth: int = 0) -> Node:
         node = Node(None, self._file, event.start_mark.line + 1)
@@ -161,19 +175,6 @@ class _Composer:
             self._anchors[event.anchor] = node
         return node
 
-    def _typed(self, text: str) -> Scalar:
-        if text not in self._scalars:
-            loader = yaml.SafeLoader("")
-            tag = loader.resolve(yaml.ScalarNode, text, (True, False))  # type: ignore[no-untyped-call]
-            try:
-                construct = loader.yaml_constructors[
-                    tag if tag in _TYPED else "tag:yaml.org,2002:str"
-                ]
-                self._scalars[text] = construct(loader, yaml.ScalarNode(tag, text))
-            except ValueError:
-                self._scalars[text] = text
-        return self._scalars[text]
-
     def _map(self, children: list[Node]) -> dict[Scalar, Node]:
         merged: dict[Scalar, Node] = {}
         own: dict[Scalar, Node] = {}
@@ -181,7 +182,7 @@ class _Composer:
             if isinstance(key.value, list | dict):
                 raise key.mistyped("a key", "a name or a number")
             if key.value == "<<":
-                for each in value.value if isinstance(value.value, list) else [value]:
+                for each in value.one_or_many():
                     merged = each.fields("what `<<` merges") | merged
                 continue
             if key.value in own:

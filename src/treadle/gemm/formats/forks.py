@@ -20,7 +20,7 @@ Axis: TypeAlias = list[dict[str, Node]]
 def axis_of(name: str, node: Node) -> Axis:
     """One value may stand for a list of one."""
     parameters.check_name(name, node)
-    values = node.value if isinstance(node.value, list) else [node]
+    values = node.one_or_many()
     if name in parameters.LISTS and not any(isinstance(each.value, list) for each in values):
         values = [node]
     if not values or node.value is None:
@@ -37,7 +37,7 @@ def expand(axes: list[Axis], node: Node, source: Source, is_batched: bool) -> li
         )
     names = {name for axis in axes for each in axis for name in each}
     source.unused |= names - parameters.USED.keys()
-    counted = [_count_alike(axis, is_batched) for axis in axes]
+    counted = [_count_alike(axis, is_batched).items() for axis in axes]
     candidates = []
     for choice in itertools.product(*counted):
         values = {name: value for pairs, _ in choice for name, value in pairs}
@@ -48,9 +48,8 @@ def expand(axes: list[Axis], node: Node, source: Source, is_batched: bool) -> li
     return candidates
 
 
-def _count_alike(axis: Axis, is_batched: bool) -> list[tuple[tuple[tuple[str, Any], ...], int]]:
-    alternatives = (tuple(parameters.read_used(each, is_batched).items()) for each in axis)
-    return list(Counter(alternatives).items())
+def _count_alike(axis: Axis, is_batched: bool) -> Counter[tuple[tuple[str, Any], ...]]:
+    return Counter(tuple(parameters.read_used(each, is_batched).items()) for each in axis)
 
 
 def _show(value: object) -> str:

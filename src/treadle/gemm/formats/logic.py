@@ -6,7 +6,7 @@ import math
 
 from treadle.gemm.formats import parameters
 from treadle.gemm.formats.document import Node, nearest
-from treadle.gemm.formats.problem_types import is_batched, read_problem_type
+from treadle.gemm.formats.problem_types import read_problem_type
 from treadle.gemm.formats.sizes import read_size
 from treadle.gemm.formats.source import Candidate, Request, Source
 from treadle.gemm.problem import Size
@@ -33,7 +33,7 @@ def read_logic(root: Node, source: Source) -> None:
         architecture = architecture.get("Architecture")
     source.architectures.append(architecture)
     kind = read_problem_type(items[_PROBLEM_TYPE], source, is_derived=True)
-    has_batch = is_batched(items[_PROBLEM_TYPE])
+    has_batch = items[_PROBLEM_TYPE].flag("Batched")
     candidates = []
     for position, node in enumerate(items[_SOLUTIONS].items("the solutions")):
         values = parameters.read_used(_read_fields(node, source), has_batch)

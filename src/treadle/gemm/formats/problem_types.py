@@ -68,20 +68,11 @@ def read_problem_type(node: Node, source: Source, *, is_derived: bool = False) -
                 f"the {name} {other} ({_DATA_TYPES[other]}) is not supported with the DataType "
                 f"{letter}. Use {' or '.join(allowed)}."
             )
-    if letter in "HB" and not node.get("HighPrecisionAccumulate", 0).flag(
-        "HighPrecisionAccumulate"
-    ):
+    if letter in "HB" and not node.flag("HighPrecisionAccumulate"):
         source.warnings.append(f"{node.place}: sums are in f32, as with HighPrecisionAccumulate.")
     result = _letter(node.get("DestDataType", next(iter(results))), "DestDataType")
-    flags = (
-        node.get("TransposeA", False).flag("TransposeA"),
-        node.get("TransposeB", True).flag("TransposeB"),
-    )
+    flags = node.flag("TransposeA"), node.flag("TransposeB", True)
     return ProblemType(results[result], "".join("NT"[flag] for flag in flags))
-
-
-def is_batched(node: Node) -> bool:
-    return node.get("Batched", False).flag("Batched")
 
 
 def read_data_type(node: Node) -> str:

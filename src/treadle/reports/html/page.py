@@ -111,10 +111,8 @@ class _Page:
         return _card("graph", "Fused graph", note, shown, "The model launches no kernel.")
 
     def _times(self) -> Markup:
-        total, most = (
-            self._cost(self._facts.launches),
-            max(map(self._cost, self._kernels.values()), default=0),
-        )
+        total = self._cost(self._facts.launches)
+        most = max(map(self._cost, self._kernels.values()), default=0)
 
         def row(name: str, launches: list[Launch]) -> Markup:
             cost = self._cost(launches)
@@ -131,10 +129,8 @@ class _Page:
             )
 
         rows = [row(name, launches) for name, launches in self._kernels.items()]
-        title, note = (
-            "Time per kernel",
-            f"Measured {self._facts.place}. Choose one to see its code.",
-        )
+        title = "Time per kernel"
+        note = f"Measured {self._facts.place}. Choose one to see its code."
         if not self._facts.place:
             title, note = "Work per kernel", "The model was not run here, so there are no times."
         shown = element("div", rows, class_="scroll") if rows else None
@@ -145,15 +141,13 @@ class _Page:
         note = "FLOP/s of each launch" if self._facts.place else "FLOP of each launch"
         if roofs:
             peak = quantity(roofs.flops_per_second, "FLOP/s")
-            note += (
-                f", with measured roofs of {peak} and {quantity(roofs.bytes_per_second, 'B/s')}."
-            )
+            bandwidth = quantity(roofs.bytes_per_second, "B/s")
+            note += f", with measured roofs of {peak} and {bandwidth}."
         else:
             note += ". Roofs are measured only on a CPU that runs the model."
         plot = charts.roofline(self._facts.launches, roofs, self._link)
-        return _card(
-            "roofline", "Roofline", note, plot, "No launch has a known count of operations."
-        )
+        absent = "No launch has a known count of operations."
+        return _card("roofline", "Roofline", note, plot, absent)
 
     def _arena(self) -> Markup:
         arena, launches = self._facts.arena, len(self._facts.launches)
@@ -165,13 +159,8 @@ class _Page:
     def _code(self, kernel: str) -> Markup:
         launches = self._kernels[kernel]
         nodes = "; ".join(", ".join(launch.sources) for launch in launches)
-        panes = [
-            element(
-                "p",
-                "An artifact holds no listings. Inspect its model to see them.",
-                class_="absent",
-            )
-        ]
+        absent = "An artifact holds no listings. Inspect its model to see them."
+        panes = [element("p", absent, class_="absent")]
         if kernel in self._facts.code:
             texts = zip(("Loop IR", "Assembly"), self._facts.code[kernel], strict=True)
             panes = [element("div", element("h3", x), element("pre", text)) for x, text in texts]
