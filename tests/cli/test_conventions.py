@@ -5,6 +5,7 @@ import pty
 import re
 import subprocess
 import sys
+import tempfile
 from contextlib import suppress
 
 import onnx
@@ -25,6 +26,8 @@ def on_a_terminal(tmp_path):
     def run(piped=False, **variables):
         ours, theirs = pty.openpty()
         environment = {k: v for k, v in os.environ.items() if k != "NO_COLOR"}
+        # A model that is in the cache shows no progress.
+        environment["TREADLE_CACHE_DIR"] = tempfile.mkdtemp(dir=tmp_path)
         with subprocess.Popen(
             [*TREADLE, "compile", "model.onnx"],
             stdout=subprocess.PIPE if piped else theirs,

@@ -179,4 +179,4 @@ def on_the_host():
 )
 def test_what_a_gpu_cannot_run_is_refused_with_its_line(make, message):
     with pytest.raises(ScheduleError, match=rf"(?s)\.py:\d+.*{message}"):
-        treadle.build(*make(), "sm_80", "sim")
+        treadle.build(*make(), "sm_86", "sim")
