@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
 
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
@@ -50,7 +51,7 @@ def build(frame: Frame, fused: FusedProduct, is_turned: bool) -> None:
     drained = drained_elements(*pipeline.shape) * result.dtype.size
     capacity = max(pipeline.stages * pipeline.stage_bytes, drained) // dtype.size
     shared = b.allocate(dtype, [capacity], "tiles", "shared").pointer
-    feeds = []
+    feeds: list[_Feed] = []
     views = (fused.right, fused.left) if is_turned else (fused.left, fused.right)
     for side, view in enumerate(views):
         ring = Buffer(
@@ -58,7 +59,7 @@ def build(frame: Frame, fused: FusedProduct, is_turned: bool) -> None:
             (pipeline.stages, pipeline.shape[side] * ROW),
             (pipeline.stage_bytes // dtype.size, 1),
         )
-        kind = _Weights if view is fused.right and fused.weights else _Feed
+        kind = _Weights if view is fused.right and fused.weights else _Tensor
         feeds.append(kind(frame, fused, view, ring, (batch, place[side]), thread, threads))
     sums = Sums(b, pipeline.shape, thread, across=2)
     _walk_depth(frame, pipeline.stages, feeds, sums, ix.ceildiv(product.depth, ROW))
@@ -99,63 +100,59 @@ def _walk_depth(frame: Frame, stages: int, feeds: list[_Feed], sums: Sums, steps
         sums.accumulate(*(feed.tile(step) for feed in feeds))
 
 
-class _Feed:
+@dataclass(eq=False)
+class _Feed(ABC):
     """Brings an operand's tiles, one for each step, into a ring of stages."""
 
-    def __init__(
-        self,
-        frame: Frame,
-        fused: FusedProduct,
-        view: View,
-        ring: Buffer,
-        place: tuple[Index, Index],
-        thread: Index,
-        threads: int,
-    ) -> None:
-        """`place` is the batch, and which tile of the operand's lines this workgroup takes."""
-        self._b, self._ring, self._place, self._thread = frame.b, ring, place, thread
-        self._stages, elements = (ix.evaluate(size, {}) for size in ring.shape)
-        self._lines = elements // ROW
-        self._limits = fused.rows if view is fused.left else fused.columns, fused.depth
-        self._copier = Copier(frame.b, view, width_of(view), self._lines, thread, threads)
+    frame: Frame
+    fused: FusedProduct
+    view: View
+    ring: Buffer
+    #: The batch, and which tile of the operand's lines this workgroup takes.
+    place: tuple[Index, Index]
+    thread: Index
+    threads: int
 
+    def __post_init__(self) -> None:
+        self._stages, elements = (ix.evaluate(size, {}) for size in self.ring.shape)
+        self._lines, self._along_depth = elements // ROW, True
+
+    @abstractmethod
     def start(self, step: Index) -> None:
-        batch, panel = self._place
-        first = panel * self._lines, step * ROW
-        self._copier.copy(self._ring.address(self._stage(step), 0), batch, first, self._limits)
+        """Begins the copies of a step's tile."""
 
     def tile(self, step: Index) -> Tile:
-        """After the barrier that follows the wait for this step's copies."""
-        return Tile(self._ring.address(self._stage(step), 0), self._copier.along_depth)
+        """It may be read after the barrier that follows the wait for this step's copies."""
+        stage = bounded(self.frame.b, step % self._stages, "stage", self._stages)
+        return Tile(self.ring.address(stage, 0), self._along_depth)
 
-    def _stage(self, step: Index) -> Index:
-        return bounded(self._b, step % self._stages, "stage", self._stages)
+
+class _Tensor(_Feed):
+    """It is read through the prologue."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        fused, view, b = self.fused, self.view, self.frame.b
+        self._limits = fused.rows if view is fused.left else fused.columns, fused.depth
+        self._copier = Copier(b, view, width_of(view), self._lines, self.thread, self.threads)
+        self._along_depth = self._copier.along_depth
+
+    def start(self, step: Index) -> None:
+        batch, panel = self.place
+        first = panel * self._lines, step * ROW
+        self._copier.copy(self.tile(step).pointer, batch, first, self._limits)
 
 
 class _Weights(_Feed):
     """They are packed as whole tiles."""
 
-    def __init__(
-        self,
-        frame: Frame,
-        fused: FusedProduct,
-        view: View,
-        ring: Buffer,
-        place: tuple[Index, Index],
-        thread: Index,
-        threads: int,
-    ) -> None:
-        super().__init__(frame, fused, view, ring, place, thread, threads)
-        self._threads = threads
-        along_depth = replace(fused, right=replace(view, along_depth=True))
-        self._tiles = in_tiles(frame, along_depth, self._lines, ROW, shuffle_pieces)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        along_depth = replace(self.fused, right=replace(self.view, along_depth=True))
+        self._tiles = in_tiles(self.frame, along_depth, self._lines, ROW, shuffle_pieces)
 
     def start(self, step: Index) -> None:
-        b, stage, count = self._b, self._stage(step), self._lines * ROW
-        ends = self._ring.address(stage, 0), self._tiles.address(*self._place, step, 0, 0)
-        for first in range(0, count, self._threads * PIECE):
-            pieces = (ex.address(end, first + self._thread * PIECE) for end in ends)
-            b.call(ptx.name_of("copy"), *pieces, ex.as_expr(2 * PIECE, DType.i32))
-
-    def tile(self, step: Index) -> Tile:
-        return Tile(self._ring.address(self._stage(step), 0), along_depth=True)
+        ends = self.tile(step).pointer, self._tiles.address(*self.place, step, 0, 0)
+        for first in range(0, self._lines * ROW, self.threads * PIECE):
+            pieces = (ex.address(end, first + self.thread * PIECE) for end in ends)
+            self.frame.b.call(ptx.name_of("copy"), *pieces, ex.as_expr(2 * PIECE, DType.i32))
