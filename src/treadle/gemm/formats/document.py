@@ -131,7 +131,7 @@ def parse(text: str, file: str, warnings: list[str]) -> Node:
 
 def _typed(text: str) -> Scalar:
     loader = yaml.SafeLoader("")
-    tag = loader.resolve(yaml.ScalarNode, text, (True, False))  # type: ignore[no-untyped-call]
+    tag = loader.resolve(yaml.ScalarNode, text, (True, False))
     if tag not in _TYPED:
         return text
     try:
