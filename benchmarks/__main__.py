@@ -14,6 +14,13 @@ from benchmarks import accuracy, avx2, models, overhead, pytorch, report, speed,
 from benchmarks.processes import in_fresh_process
 from benchmarks.workloads import WORKLOADS
 
+
+def operators(options):
+    from benchmarks.operators import race  # It imports Treadle, which a peer's process must not.
+
+    return race.operators(options)
+
+
 SECTIONS = {
     "speed": speed.speed,
     "accuracy": accuracy.accuracy,
@@ -25,6 +32,7 @@ SECTIONS = {
     "zoo": accuracy.zoo,
     "overhead": overhead.overhead,
     "pytorch": pytorch.pytorch,
+    "operators": operators,
 }
 
 
@@ -34,6 +42,9 @@ def parse_arguments():
     for name in SECTIONS:
         sections.add_argument(f"--{name}", dest="sections", action="append_const", const=name)
     parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument(
+        "--only", nargs="+", metavar="TEXT", help="the operators whose names hold one of these"
+    )
     parser.add_argument("--threads", nargs="+", type=positive, default=[1, 2])
     parser.add_argument("--rounds", type=positive, default=7)
     parser.add_argument(
@@ -55,7 +66,8 @@ def main():
     options = parse_arguments()
     # In a process of its own, so that PyTorch's threads and memory are gone before any timing.
     sections = options.sections or list(SECTIONS)
-    used = {WORKLOADS[name].model for name in options.models if sections != ["weights"]}
+    uses_workloads = not {"weights", "operators"}.issuperset(sections)
+    used = {WORKLOADS[name].model for name in options.models if uses_workloads}
     used.update(weights.MODELS if "weights" in sections else ())
     needed = [name for name in models.NAMES if name in used]
     if not all(map(models.is_prepared, needed)):

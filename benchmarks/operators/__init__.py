@@ -1,0 +1,1 @@
+"""Single operators, at the shapes that real models have, beside ONNX Runtime."""
