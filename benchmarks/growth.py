@@ -69,6 +69,7 @@ def model(kind, count):
 def compile_cost(kind, count):
     """Seconds, and the peak MiB of the largest process."""
     import treadle
+    from treadle.codegen.processes import spares
 
     def usage():
         return [resource.getrusage(who) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)]
@@ -77,6 +78,7 @@ def compile_cost(kind, count):
     with TemporaryDirectory() as cache:
         os.environ["TREADLE_CACHE_DIR"] = cache
         treadle.compile(proto)
+    spares.dismiss()  # A process is counted once it has ended.
     seconds = [sum(each.ru_utime + each.ru_stime for each in at) for at in (before, usage())]
     return seconds[1] - seconds[0], max(each.ru_maxrss for each in usage()) / 1024
 

@@ -72,6 +72,9 @@ def compiled(model, inputs, is_fixed=False):
         start = time.perf_counter()
         module = treadle.compile(model, input_shapes=shapes)
         seconds = time.perf_counter() - start
+        from treadle.codegen.processes import spares
+
+        spares.dismiss()  # A process is counted once it has ended.
         usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
         memory = max(each.ru_maxrss for each in usages) / 1024
         return seconds, memory, next(iter(module.run(inputs).values()))

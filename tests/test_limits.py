@@ -31,7 +31,8 @@ def folder(tmp_path, monkeypatch):
 
 
 def files_in(folder):
-    return [path.name for path in folder.rglob("*") if path.is_file()]
+    """But for the cache's single functions, each of which is whole by itself."""
+    return [path.name for path in folder.rglob("*") if path.is_file() and path.suffix != ".object"]
 
 
 def filled(*shape):

@@ -88,7 +88,7 @@ def test_the_least_recently_used_is_evicted(folder, monkeypatch):
     opened = {key: cache.get_or_build(key, write_without_code) for key in (A, B)}
     for age, key in enumerate(opened):
         os.utime(folder / f"{key}.trd", (age, age))
-    monkeypatch.setenv("TREADLE_CACHE_BYTES", str(cache.info().size_bytes + 100))
+    monkeypatch.setenv("TREADLE_CACHE_BYTES", str(cache.info().size_bytes + 1000))
     cache.get_or_build(A, never)
     cache.get_or_build(C, write_without_code)
     assert {path.stem for path in folder.iterdir()} == {A, C}

@@ -18,7 +18,7 @@ from treadle import te
 from treadle.codegen.backend import compile_function
 from treadle.errors import InternalError, TargetError
 from treadle.ir import expr as ex
-from treadle.ir import operations
+from treadle.ir import meanings, operations
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Symbol
 from treadle.ir.interpreter import Interpreter
@@ -65,7 +65,7 @@ def arithmetic(dtype):
         for module in (ex, operations)
     ]
     for to in DType:
-        cases += [lambda a, _, t=to: ex.convert(a, t), lambda a, _, t=to: operations.cast(a, t)]
+        cases += [lambda a, _, t=to: ex.convert(a, t), lambda a, _, t=to: meanings.cast(a, t)]
     function = elementwise(cases[::2], [dtype, dtype], 1)
     parameters = Symbol("task"), Symbol("thread"), *function.parameters
     kernel = replace(function, parameters=parameters, is_kernel=True, workgroup=1)
@@ -122,14 +122,14 @@ def test_arithmetic_needs_no_device_library(dtype, target):
     a, b = (grid.ravel() for grid in np.meshgrid(*[samples(DType[dtype])] * 2))
     outputs = [np.zeros(len(a), each.type.dtype.numpy) for each in kernel.parameters[5:]]
     simulate(kernel, 1, len(a), a, b, *outputs, target=target)
-    x = operations.cast(a, DType.f64)
+    x = meanings.cast(a, DType.f64)
     # At minus infinity GELU's formula gives NaN, and the quick form gives its limit.
     domains = {"exp_flush": x <= 0, "gelu": x != -np.inf, "gelu_tanh": x != -np.inf}
     for (name, meaning), found in zip(meanings.items(), outputs, strict=True):
         if name not in OPERATIONS or not OPERATIONS[name].approximate:
             assert_same(found, meaning(a, b), name)
         else:
-            ours, theirs = (operations.cast(each, DType.f64) for each in (found, meaning(a, b)))
+            ours, theirs = (meanings.cast(each, DType.f64) for each in (found, meaning(a, b)))
             defined, atol = domains.get(name, ...), 3e-6 if name == "gelu_tanh" else 1e-7
             np.testing.assert_allclose(
                 ours[defined], theirs[defined], rtol=32.0**-a.itemsize * 8, atol=atol, err_msg=name

@@ -16,8 +16,8 @@ from tests.support.processors import LEVELS
 from treadle.codegen.lower import lower_to_llvm
 from treadle.codegen.workers import Workers
 from treadle.ir import expr as ex
+from treadle.ir import meanings
 from treadle.ir import nodes as ir
-from treadle.ir import operations
 from treadle.ir.builder import Builder
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Symbol
@@ -117,7 +117,7 @@ def test_rounding_without_an_instruction_for_it(dtype):
     outputs = np.zeros((4, len(x)), dtype.numpy)
     Native([function], target).call("run", len(x) // 2, x, *outputs)
     for name, found in zip(names, outputs, strict=True):
-        np.testing.assert_array_equal(found, operations.apply(name, x))
+        np.testing.assert_array_equal(found, meanings.apply(name, x))
         assert (np.signbit(found) == np.signbit(x))[~np.isnan(x)].all()
 
 

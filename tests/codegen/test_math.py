@@ -10,7 +10,7 @@ from tests.support.loops import elementwise
 from tests.support.native import Native
 from tests.support.processors import LEVELS
 from treadle.ir import expr as ex
-from treadle.ir import operations
+from treadle.ir import meanings
 from treadle.ir.dtypes import DType
 from treadle.ir.operations import OPERATIONS
 from treadle.targets import parse_target
@@ -50,7 +50,7 @@ def samples(dtype):
     spans = [rng.uniform(0, limit, 4000) for limit in (1.5, 7, 1.1 * np.log(info.max))]
     near_one = 1 + rng.normal(size=1000) * 2.0 ** rng.uniform(-info.nmant, -1, 1000)
     sizes = np.concatenate([special, turns, 2.0**exponents, *spans, near_one])
-    return operations.cast(np.concatenate([sizes, -sizes]), dtype), [
+    return meanings.cast(np.concatenate([sizes, -sizes]), dtype), [
         *special,
         *(-np.array(special)),
     ]
@@ -67,7 +67,7 @@ def arguments(name, dtype):
         y = rng.uniform(-1.1, 1.1, len(x)) * np.log(np.finfo(x.dtype).max) / np.log(abs(x))
     y[::2] = np.round(y[::2])
     pairs = np.array(list(itertools.product(special, repeat=2))).T
-    return [operations.cast(np.append(*each), dtype) for each in zip((x, y), pairs, strict=True)]
+    return [meanings.cast(np.append(*each), dtype) for each in zip((x, y), pairs, strict=True)]
 
 
 @functools.cache
@@ -76,7 +76,7 @@ def case(name, dtype):
     inputs = [np.resize(each, len(each) + -len(each) % 48) for each in arguments(name, dtype)]
     with np.errstate(all="ignore"):
         wide = [each.astype(np.longdouble) for each in inputs]
-        exact = np.asarray(OPERATIONS[name].meaning(*wide), np.longdouble)
+        exact = np.asarray(meanings.MEANINGS[name](*wide), np.longdouble)
         if name == "gelu":
             # The meaning rounds its argument to f64, which the steep tail magnifies.
             z = -wide[0] / np.sqrt(np.longdouble(2))

@@ -11,8 +11,8 @@ from tests.support.loops import elementwise
 from tests.support.native import Native
 from tests.support.processors import LEVELS
 from treadle.ir import expr as ex
+from treadle.ir import meanings
 from treadle.ir import nodes as ir
-from treadle.ir import operations
 from treadle.ir.dtypes import DType
 from treadle.ir.interpreter import Interpreter
 from treadle.ir.operations import OPERATIONS
@@ -42,7 +42,7 @@ def samples(dtype):
             1 + 2**-11 + 2**-40,
         ]
         large = [2.0**31, -(2.0**31) - 300, 2.0**32, 2.0**63, 2.0**64, np.inf, -np.inf, np.nan]
-        return operations.cast(np.array([*edges, *large, *rng.normal(0, 50, 3)]), dtype)
+        return meanings.cast(np.array([*edges, *large, *rng.normal(0, 50, 3)]), dtype)
     if dtype is DType.bool_:
         return np.array([False, True])
     width = 8 * dtype.size
@@ -63,7 +63,7 @@ def run(computations, inputs, target, lanes, math="strict"):
 
 def assert_same(found, expected, what):
     if DType.of(found).is_float:
-        found, expected = (operations.cast(each, DType.f64) for each in (found, expected))
+        found, expected = (meanings.cast(each, DType.f64) for each in (found, expected))
     np.testing.assert_array_equal(found, expected, err_msg=str(what))
 
 
@@ -79,9 +79,9 @@ def test_exact_operations(dtype, target, lanes):
     pairs = [grid.ravel() for grid in np.meshgrid(samples(dtype), samples(dtype))]
     select = lambda a, b: ex.select(ex.apply("lt", a, b), a, b)  # noqa: E731
     (a, b), (selected, *outputs) = run([select, *computations], pairs, target, lanes)
-    assert_same(selected, np.where(operations.apply("lt", a, b), a, b), "select")
+    assert_same(selected, np.where(meanings.apply("lt", a, b), a, b), "select")
     for name, found in zip(names, outputs, strict=True):
-        assert_same(found, operations.apply(name, *(a, b)[: OPERATIONS[name].arity]), name)
+        assert_same(found, meanings.apply(name, *(a, b)[: OPERATIONS[name].arity]), name)
 
 
 @pytest.mark.parametrize(("target", "lanes"), [SHAPES[0], ("cpu", 1), SHAPES[-1]])
@@ -103,7 +103,7 @@ def test_conversions(dtype, target, lanes):
     computations = [functools.partial(ex.convert, dtype=to) for to in DType]
     [x], outputs = run(computations, [samples(dtype)], target, lanes)
     for to, found in zip(DType, outputs, strict=True):
-        assert_same(found, operations.cast(x, to), to)
+        assert_same(found, meanings.cast(x, to), to)
 
 
 @pytest.mark.parametrize("target", LEVELS)
@@ -111,12 +111,12 @@ def test_conversions(dtype, target, lanes):
 def test_every_16_bit_float_and_every_tie_converts(dtype, target):
     every = np.arange(1 << 16, dtype=np.uint16).view(dtype.numpy)
     _, [wide] = run([lambda x: ex.convert(x, DType.f32)], [every], target, 8)
-    assert_same(wide, operations.cast(every, DType.f32), "widened")
+    assert_same(wide, meanings.cast(every, DType.f32), "widened")
     with np.errstate(all="ignore"):
         ties = wide[:-1] / 2 + wide[1:] / 2
         near = np.concatenate([wide, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf)])
     [x], [narrow] = run([lambda x: ex.convert(x, dtype)], [near], target, 8)
-    assert_same(narrow, operations.cast(x, dtype), "narrowed")
+    assert_same(narrow, meanings.cast(x, dtype), "narrowed")
 
 
 @pytest.mark.parametrize("dtype", [DType.i8, DType.u32, DType.i64, DType.f16, DType.f32], ids=str)
@@ -140,7 +140,7 @@ def test_a_constant_on_either_side(dtype):
 
 @pytest.mark.parametrize("dtype", [DType.f16, DType.bf16, DType.f32, DType.f64], ids=str)
 def test_fma_and_math_functions_of_every_float(dtype):
-    inputs = list(operations.cast(np.random.default_rng(0).uniform(0.5, 2, (3, 64)), dtype))
+    inputs = list(meanings.cast(np.random.default_rng(0).uniform(0.5, 2, (3, 64)), dtype))
     _, (fused, grown) = run([ex.fma, lambda *xs: ex.apply("exp", xs[0])], inputs, "cpu", 8)
     tolerance = {"f16": 1e-3, "bf16": 8e-3, "f32": 3e-7, "f64": 5e-16}[str(dtype)]
     a, b, c = (each.astype(np.float64) for each in inputs)
@@ -152,13 +152,13 @@ def test_fma_and_math_functions_of_every_float(dtype):
 @pytest.mark.parametrize("dtype", [DType.bool_, DType.i8, DType.u64, DType.f16, DType.f32], ids=str)
 def test_reductions_across_lanes(dtype, lanes):
     names = [name for name in ("add", "mul", "min", "max") if dtype in OPERATIONS[name].dtypes]
-    x = operations.cast(np.random.default_rng(0).choice([0, 1, 1, 1, 2, -1], (32, lanes)), dtype)
+    x = meanings.cast(np.random.default_rng(0).choice([0, 1, 1, 1, 2, -1], (32, lanes)), dtype)
     if dtype.is_float:
         x[np.arange(lanes), np.arange(lanes)] = np.nan
     computations = [functools.partial(ex.reduce_lanes, name) for name in names]
     _, outputs = run(computations, [x.ravel()], "cpu", lanes)
     for name, found in zip(names, outputs, strict=True):
-        assert_same(found[:32], OPERATIONS[name].meaning.reduce(x, axis=1, dtype=x.dtype), name)
+        assert_same(found[:32], meanings.MEANINGS[name].reduce(x, axis=1, dtype=x.dtype), name)
 
 
 def test_strict_math_does_not_fuse():

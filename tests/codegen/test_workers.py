@@ -1,17 +1,20 @@
 """Compiling in other processes: the same bytes every time, and a clear report of a failure."""
 
+import multiprocessing
 import os
 import re
 import signal
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from tests.support.loop_texts import PROGRAMS
 from tests.support.loops import gemm, launcher
+from treadle.codegen import processes
 from treadle.codegen.workers import Workers
 from treadle.errors import InternalError
 from treadle.ir.parser import parse
@@ -28,7 +31,7 @@ def _keep_reproducers_in(tmp_path, monkeypatch):
 
 
 def process_ids(workers):
-    return [process.popen.pid for process in workers._pool._calls]
+    return [process.popen.pid for process in workers._pool._processes]
 
 
 def test_objects_do_not_depend_on_the_workers_or_the_order():
@@ -86,6 +89,43 @@ def test_an_interrupt_leaves_no_process_and_no_one_waiting():
             os.waitpid(process, os.WNOHANG)
     with pytest.raises(InternalError, match="stopped"):
         pending.result()
+
+
+def test_a_worker_waits_a_while_for_the_next_compile_and_a_fork_leaves_it_alone(monkeypatch):
+    with Workers(1) as workers:
+        [first] = process_ids(workers)
+    child = multiprocessing.get_context("fork").Process(target=compile_elsewhere, args=(first,))
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+    monkeypatch.setattr(processes, "_WAITING_SECONDS", 0.01)
+    with Workers(1) as workers:
+        assert workers.submit([KERNEL], TARGET, "default").result()
+        assert process_ids(workers) == [first]
+    processes.spares._timer.join()
+    with pytest.raises(ChildProcessError):
+        os.waitpid(first, os.WNOHANG)
+
+
+def compile_elsewhere(not_in):
+    with Workers(1) as workers:
+        assert workers.submit([KERNEL], TARGET, "default").result()
+        assert process_ids(workers) != [not_in]
+
+
+def test_what_was_started_early_is_compiled_once():
+    with Workers(1) as workers:
+        [process] = workers._pool._processes
+        before = process.calls
+        workers.start_early([KERNEL], TARGET, "default")
+        [early] = workers.submit([KERNEL], TARGET, "default").result()
+        assert process.calls == before + 1
+        assert [early] == workers.submit([replace(KERNEL)], TARGET, "default").result()
+
+
+def test_a_worker_does_without_numpy():
+    program = "import sys, treadle.codegen.worker; sys.exit('numpy' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
 
 
 def test_workers_run_neither_the_script_nor_the_current_directory(tmp_path):

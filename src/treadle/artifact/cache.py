@@ -21,6 +21,7 @@ from typing import BinaryIO
 
 import llvmlite
 import platformdirs
+from blake3 import blake3
 
 from treadle.artifact.files import DRAFT_PATTERN, atomic_file, make_folder
 from treadle.artifact.reader import Artifact
@@ -29,6 +30,8 @@ from treadle.targets import Target
 
 _DEFAULT_LIMIT_BYTES = 8 << 30
 _ENTRY_PATTERN = r"[0-9a-f]{64}\.trd"
+#: This part of the limit is for single functions, which models share.
+_OBJECTS, _OBJECTS_SHARE = "objects", 64
 #: A draft that has not grown for this long belongs to a process that was killed.
 _ABANDONED_SECONDS = 3600
 _NAME = "the compiled model"
@@ -52,6 +55,11 @@ def limit_bytes() -> int:
     if not text.isdecimal():
         raise InputError(f"TREADLE_CACHE_BYTES is {text!r}. Set it to a whole number of bytes.")
     return int(text)
+
+
+def room_for_objects() -> tuple[str, int]:
+    """Their folder, and the most bytes that they may take."""
+    return os.path.abspath(folder() / _OBJECTS), limit_bytes() // _OBJECTS_SHARE
 
 
 def key(fingerprint: str, options: Mapping[str, object], target: Target) -> str:
@@ -86,7 +94,7 @@ def get_or_build(key: str, build: Callable[[BinaryIO], None], rebuild: bool = Fa
             artifact = _build_in(file, build)
     except OSError:
         return build_uncached(build)
-    _evict(limit)
+    _evict(limit - limit // _OBJECTS_SHARE)
     return artifact
 
 
@@ -100,6 +108,9 @@ def clear() -> CacheInfo:
     """Removes every entry, and says what there was. Other files in the folder stay."""
     before = info()
     _evict(0)
+    for path in (before.folder / _OBJECTS).glob("??/*.object"):
+        with suppress(OSError):
+            path.unlink()
     if info().entries and not os.access(before.folder, os.W_OK):
         raise ArtifactError(f"cannot clear the cache: {before.folder} cannot be written.")
     return before
@@ -124,38 +135,41 @@ def build_uncached(build: Callable[[BinaryIO], None]) -> Artifact:
 
 def _evict(limit: int) -> None:
     """Removes the least recently used entries until the rest fit, and abandoned drafts."""
-    doomed = [
-        path
-        for path, status in _files(DRAFT_PATTERN).items()
-        if status.st_mtime < time.time() - _ABANDONED_SECONDS
-    ]
-    kept = 0
-    for path, status in sorted(_files(_ENTRY_PATTERN).items(), key=lambda e: -e[1].st_mtime_ns):
-        if kept + status.st_size < limit:
+    doomed, kept = [], 0
+    files = _files(f"{_ENTRY_PATTERN}|{DRAFT_PATTERN}")
+    for path, status in sorted(files.items(), key=lambda each: -each[1].st_mtime_ns):
+        if not path.endswith(".trd"):
+            doomed += [path] * (status.st_mtime < time.time() - _ABANDONED_SECONDS)
+        elif kept + status.st_size < limit:
             kept += status.st_size
         else:
             doomed.append(path)
     for path in doomed:
         with suppress(OSError):
-            path.unlink()
+            os.unlink(path)
 
 
-def _files(pattern: str) -> dict[Path, os.stat_result]:
-    found = {}
-    with suppress(OSError):
-        for path in folder().iterdir():
-            if re.fullmatch(pattern, path.name):
-                with suppress(OSError):  # another process may have just removed it
-                    found[path] = path.stat()
+def _files(pattern: str) -> dict[str, os.stat_result]:
+    """There may be thousands, and each compile lists them."""
+    found, matches = {}, re.compile(pattern).fullmatch
+    with suppress(OSError), os.scandir(folder()) as entries:
+        for entry in entries:
+            try:
+                if matches(entry.name):
+                    found[entry.path] = entry.stat()
+            except OSError:  # Another process may have just removed it.
+                continue
     return found
 
 
 @functools.cache
 def compiler_fingerprint() -> str:
     """Changes with Treadle's source and with LLVM's version."""
-    package = Path(__file__).parent.parent
-    digest = hashlib.sha256(llvmlite.__version__.encode())
-    for path in sorted(package.rglob("*.py")):
-        source = path.read_bytes()
-        digest.update(f"\0{path.relative_to(package)}\0{len(source)}\0".encode() + source)
+    package, digest = str(Path(__file__).parent.parent), blake3(llvmlite.__version__.encode())
+    for parent, folders, names in os.walk(package):
+        folders[:] = sorted(each for each in folders if each != "__pycache__")
+        for name in sorted(each for each in names if each.endswith(".py")):
+            with open(f"{parent}/{name}", "rb", buffering=0) as file:
+                source = file.readall()
+            digest.update(f"\0{parent[len(package) :]}/{name}\0{len(source)}\0".encode() + source)
     return digest.hexdigest()

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import hashlib
+import re
 from collections import Counter
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
+from pathlib import Path
 
+import llvmlite
 import llvmlite.binding as llvm
 
 from treadle.codegen.families import Machine, rules_of
+from treadle.codegen.llvm.syntax import global_name
 from treadle.codegen.lower import lower_to_llvm
+from treadle.codegen.object_cache import ObjectCache
 from treadle.codegen.objects import CompiledObject, ForeignCode, LlvmText
 from treadle.ir import abi, traverse
 from treadle.ir import nodes as ir
@@ -19,23 +25,44 @@ from treadle.targets.target import MathMode, Target
 #: LLVM's optimizations take quadratic time in an entry with more launches and checks than this,
 #: and they only save nanoseconds between two kernels.
 _MOST_OPTIMIZED_STEPS = 300
+#: A host's kernel has this name in LLVM, since its own has a number that differs between models.
+_NAMELESS = "treadle.kernel".ljust(64, ".")
+#: Read now, because a worker may outlive an upgrade.
+_SOURCE = Path(__file__).read_bytes()
+_COMMENTS = re.compile(r"^  ; .*\n", re.MULTILINE)
 
 
 def compile_function(
-    function: ir.Function, target: Target, math: MathMode = "default", *, want_text: bool = False
+    function: ir.Function,
+    target: Target,
+    math: MathMode = "default",
+    *,
+    want_text: bool = False,
+    known: ObjectCache | None = None,
 ) -> CompiledObject:
     seconds: list[tuple[str, float]] = []
     passes = Passes(watch=lambda name, _, taken: seconds.append((name, taken)))
     text = lower_to_llvm(function, target, math, passes)
-    compiled = passes.run("llvm", _compile, function, text, target, want_text)
+    compiled = passes.run("llvm", _compile, function, text, target, want_text, known)
     return replace(compiled, seconds=tuple(seconds))
 
 
-def _compile(function: ir.Function, text: str, target: Target, want_text: bool) -> CompiledObject:
+def _compile(
+    function: ir.Function, text: str, target: Target, want_text: bool, known: ObjectCache | None
+) -> CompiledObject:
     kinds = Counter(map(type, traverse.statements(function.body)))
     steps = kinds[ir.Launch] + kinds[ir.Return]
     level = 0 if function.name == abi.ENTRY and steps > _MOST_OPTIMIZED_STEPS else 2
-    return compile_module(function.name, text, target, want_text, level, ir.Allocate in kinds)
+    module = _Module(text, target, level, ir.Allocate in kinds)
+    name, plain = function.name.encode(), replace(module, text=_COMMENTS.sub("", text))
+    if function.is_kernel and function.workgroup is None and len(name) <= len(_NAMELESS):
+        nameless = plain.text.replace(f" {global_name(function.name)}(", f" @{_NAMELESS}(", 1)
+        code = replace(plain, text=nameless).code(known)
+        # A name in ELF ends at its first zero.
+        code = code.replace(_NAMELESS.encode(), name.ljust(len(_NAMELESS), b"\0"))
+    else:
+        code = plain.code(known)
+    return module.compiled(function.name, code, want_text)
 
 
 def compile_text(unit: LlvmText, target: Target, want_text: bool) -> CompiledObject:
@@ -47,38 +74,65 @@ def compile_text(unit: LlvmText, target: Target, want_text: bool) -> CompiledObj
 
 
 def compile_module(
-    name: str,
-    text: str,
-    target: Target,
-    want_text: bool = False,
-    level: int = 2,
-    has_arrays: bool = True,
+    name: str, text: str, target: Target, want_text: bool = False, level: int = 2
 ) -> CompiledObject:
     """LLVM's part of the work on text that Treadle emitted."""
-    rules = rules_of(target)
-    machine = _machine(target.triple, rules.machine(target), level)
+    module = _Module(text, target, level, has_arrays=True)
+    return module.compiled(name, module.code(), want_text)
 
-    def prepared() -> llvm.ModuleRef:
-        """Emitting changes a module, so each output needs its own."""
-        module = llvm.parse_assembly(text, llvm.create_context())
-        module.data_layout = str(machine.target_data)
-        module.verify()
-        if rules.optimizes:
-            # Unrolling costs registers. It pays where it turns a private array into registers.
-            _optimize(module, machine, unrolls=" = alloca " in text)
-        elif has_arrays:
-            _promote_arrays(module, machine)
-        return module
 
-    # A simulator runs LLVM IR.
-    llvm_ir, assembly = text if want_text or target.family.has_simulator else "", ""
-    if want_text or rules.code_is_assembly:
-        with prepared() as module:
-            assembly = machine.emit_assembly(module)
-    if rules.code_is_assembly:
-        return CompiledObject(name, assembly.encode(), llvm_ir, assembly)
-    with prepared() as module:
-        return CompiledObject(name, machine.emit_object(module), llvm_ir, assembly)
+@dataclass(frozen=True)
+class _Module:
+    text: str
+    target: Target
+    level: int
+    has_arrays: bool
+
+    def code(self, known: ObjectCache | None = None) -> bytes:
+        """What an artifact stores."""
+        if known is None:
+            return self._emit(rules_of(self.target).code_is_assembly)
+        key = self._key()
+        if (code := known.get(key)) is None:
+            known.put(key, code := self.code())
+        return code
+
+    def compiled(self, name: str, code: bytes, want_text: bool) -> CompiledObject:
+        # A simulator runs LLVM IR.
+        llvm_ir = self.text if want_text or self.target.family.has_simulator else ""
+        if rules_of(self.target).code_is_assembly:
+            return CompiledObject(name, code, llvm_ir, code.decode())
+        return CompiledObject(name, code, llvm_ir, self._emit(True).decode() if want_text else "")
+
+    def _key(self) -> str:
+        rules, triple = rules_of(self.target), self.target.triple
+        settings = triple, rules.machine(self.target), rules.optimizes, rules.code_is_assembly
+        described = f"{settings} {self.level} {self.has_arrays}\n{self.text}"
+        return hashlib.sha256(_identity() + described.encode()).hexdigest()
+
+    def _emit(self, as_assembly: bool) -> bytes:
+        rules = rules_of(self.target)
+        machine = _machine(self.target.triple, rules.machine(self.target), self.level)
+        with llvm.parse_assembly(self.text, llvm.create_context()) as module:
+            module.data_layout = str(machine.target_data)
+            module.verify()
+            if rules.optimizes:
+                # Unrolling costs registers. It pays where it turns a private array into registers.
+                _optimize(module, machine, unrolls=" = alloca " in self.text)
+            elif self.has_arrays:
+                _promote_arrays(module, machine)
+            emitted: bytes = (
+                machine.emit_assembly(module).encode()
+                if as_assembly
+                else machine.emit_object(module)
+            )
+            return emitted
+
+
+@cache
+def _identity() -> bytes:
+    """Of what is done to a module's text: this file decides all of it."""
+    return hashlib.sha256(llvmlite.__version__.encode() + _SOURCE).digest()
 
 
 def _compile_foreign(code: ForeignCode, target: Target, want_text: bool) -> CompiledObject:

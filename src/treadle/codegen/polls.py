@@ -7,6 +7,7 @@ known to be short is left as it is. One with a small body is counted in strips, 
 from __future__ import annotations
 
 from dataclasses import replace
+from weakref import WeakKeyDictionary
 
 from treadle.ir import abi, traverse
 from treadle.ir import expr as ex
@@ -30,6 +31,8 @@ _CALLS_PER_POLL = 64
 #: What a number of passes that is not fixed is compared with.
 _BOUNDS = (8, 64, 512, 4096)
 
+_polling: WeakKeyDictionary[Function, Function | None] = WeakKeyDictionary()
+
 
 def with_polls(program: Program) -> tuple[Function, ...]:
     functions = {each.name: each for each in program.functions}
@@ -37,14 +40,9 @@ def with_polls(program: Program) -> tuple[Function, ...]:
     #: The kernels that have gained a last parameter: the context.
     polling: set[str] = set()
     for name, kernel in list(functions.items()):
-        if kernel.is_kernel and kernel.workgroup is None:
-            context = Var(ir.pointer_to(DType.i64), "context")
-            polls = _Polls(context, None, polling, counts_calls=False)
-            body = polls.body(kernel.body)
-            if polls.is_used:
-                polling.add(name)
-                parameters = *kernel.parameters, context
-                functions[name] = replace(kernel, parameters=parameters, body=body)
+        functions[name] = kernel_with_polls(kernel)
+        if functions[name] is not kernel:
+            polling.add(name)
     hosts = list(entries)
     for name in hosts:  # which grows
         function = functions[name]
@@ -57,6 +55,17 @@ def with_polls(program: Program) -> tuple[Function, ...]:
         polls = _Polls(first, abi.STOPPED, polling, counts_calls=name not in entries)
         functions[name] = replace(function, body=polls.body(function.body))
     return tuple(functions.values())
+
+
+def kernel_with_polls(kernel: Function) -> Function:
+    """The same object at each call. What is no kernel of the host, or is short, stays as it is."""
+    if kernel.is_kernel and kernel.workgroup is None and kernel not in _polling:
+        context = Var(ir.pointer_to(DType.i64), "context")
+        polls = _Polls(context, None, set(), counts_calls=False)
+        body, parameters = polls.body(kernel.body), (*kernel.parameters, context)
+        changed = replace(kernel, parameters=parameters, body=body)
+        _polling[kernel] = changed if polls.is_used else None
+    return _polling.get(kernel) or kernel
 
 
 def _host_callee(statement: Stmt, context: Expr) -> str:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, fields
 from operator import attrgetter
 from typing import IO, Any
 
+from treadle.codegen.object_cache import ObjectCache
 from treadle.codegen.objects import CompiledObject, LlvmText
 from treadle.ir import nodes as ir
 from treadle.targets.target import MathMode, Target
@@ -24,13 +25,13 @@ class Job:
     math: MathMode
     want_text: bool
 
-    def compile(self) -> CompiledObject:
+    def compile(self, known: ObjectCache | None = None) -> CompiledObject:
         from treadle.codegen import backend  # LLVM is loaded only in a worker.
 
         if isinstance(self.function, LlvmText):
             return backend.compile_text(self.function, self.target, self.want_text)
         return backend.compile_function(
-            self.function, self.target, self.math, want_text=self.want_text
+            self.function, self.target, self.math, want_text=self.want_text, known=known
         )
 
 

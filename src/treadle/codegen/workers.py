@@ -5,9 +5,12 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, as_completed
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from weakref import WeakKeyDictionary
 
 from treadle.codegen import protocol
+from treadle.codegen.object_cache import ObjectCache
 from treadle.codegen.objects import CompiledObject, LlvmText
 from treadle.codegen.process_pool import STOPPED, ProcessPool, in_background
 from treadle.codegen.protocol import Failure, Job
@@ -24,6 +27,11 @@ MAX_WORKERS = 8
 
 #: Each job, by the future that gets its `CompiledObject` or its `Failure`.
 Jobs: TypeAlias = dict[Future[Any], Job]
+
+#: For as long as a function lives. Every model has the same ones for the native runtime and tiles.
+_compiled: WeakKeyDictionary[Function | LlvmText, dict[object, CompiledObject]] = (
+    WeakKeyDictionary()
+)
 
 
 class Pending:
@@ -82,13 +90,15 @@ class Compiler(ABC):
 
 
 class Workers(Compiler):
-    """A context manager. Entering starts the processes without waiting; leaving ends them.
+    """A context manager. Entering starts the processes without waiting; leaving lets them go.
 
     `submit` returns at once. Threads keep the workers busy while the caller does something else.
+    Unless some objects are `known`, every function is compiled afresh.
     """
 
-    def __init__(self, count: int | None = None) -> None:
-        self._pool = ProcessPool(count or min(usable_cores(), MAX_WORKERS))
+    def __init__(self, count: int | None = None, known: ObjectCache | None = None) -> None:
+        self._pool, self._known = ProcessPool(count or min(usable_cores(), MAX_WORKERS)), known
+        self._started: dict[Job, Future[Any]] = {}
 
     def __enter__(self) -> Self:
         try:
@@ -98,17 +108,50 @@ class Workers(Compiler):
             raise
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self._pool.close()
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._pool.close(keeps_idle=kind is None or issubclass(kind, Exception))
+
+    def start_early(self, functions: Sequence[Function], target: Target, math: MathMode) -> None:
+        """For what will be submitted later. It leaves a core to the caller, who is still busy."""
+        jobs = (Job(each, target, math, False) for each in functions)
+        new = [job for job in jobs if job not in self._started and not self._remembered(job)]
+        self._started |= {job: Future() for job in new}
+        self._send({self._started[job]: job for job in new}, leaves_a_core=True)
 
     def start(self, jobs: Jobs) -> None:
-        in_background(self._send, jobs)
+        new: Jobs = {}
+        for future, job in jobs.items():
+            if compiled := self._remembered(job):
+                future.set_result(compiled)
+            elif started := self._started.get(job):
+                started.add_done_callback(partial(_pass_on, future))
+            else:
+                new[future] = job
+        self._pool.use_every_core()
+        if new:
+            in_background(self._send, new)
 
-    def _send(self, jobs: Jobs) -> None:
+    def _send(self, jobs: Jobs, leaves_a_core: bool = False) -> None:
         for future, job in jobs.items():
             try:
-                call = b"" if self._pool.is_closed else protocol.encode(job.compile)
+                compile_it = partial(job.compile, self._known)
+                call = b"" if self._pool.is_closed else protocol.encode(compile_it)
             except Exception as error:
                 future.set_result(Failure(f"It cannot be sent to a worker: {error!r}"))
             else:
-                self._pool.submit(call, future)
+                if self._known:
+                    future.add_done_callback(partial(_remember, job))
+                self._pool.submit(call, future, leaves_a_core)
+
+    def _remembered(self, job: Job) -> CompiledObject | None:
+        settings = job.target, job.math, job.want_text
+        return _compiled.get(job.function, {}).get(settings) if self._known else None
+
+
+def _remember(job: Job, done: Future[Any]) -> None:
+    if isinstance(compiled := done.result(), CompiledObject):
+        _compiled.setdefault(job.function, {})[job.target, job.math, job.want_text] = compiled
+
+
+def _pass_on(future: Future[Any], done: Future[Any]) -> None:
+    future.set_result(done.result())

@@ -9,10 +9,10 @@ from treadle.artifact import Code, Writer
 from treadle.codegen.device import device_kernels
 from treadle.codegen.families import host_of, rules_of
 from treadle.codegen.objects import CompiledObject
-from treadle.codegen.polls import with_polls
+from treadle.codegen.polls import kernel_with_polls, with_polls
 from treadle.codegen.reproducer import verify_program
 from treadle.codegen.support import support_functions
-from treadle.codegen.workers import Compiler
+from treadle.codegen.workers import Compiler, Workers
 from treadle.driver import foreign
 from treadle.ir.nodes import Function
 from treadle.ir.program import Program
@@ -58,6 +58,21 @@ def emit(
         )
         writer.write_code(code, target, math)
     return objects + kernels.result()
+
+
+def start_support(workers: Workers, target: Target) -> None:
+    """Starts on the native runtime, which does not depend on the program."""
+    if host_of(target) is target:
+        workers.start_early(support_functions(target), target, "default")
+
+
+def start_early(workers: Workers, target: Target, math: MathMode, function: Function) -> None:
+    """Starts on a kernel, or on what one calls, as `emit` will want it compiled."""
+    if function.workgroup is not None:
+        workers.start_early([function], target, math)
+    else:
+        polled = kernel_with_polls(function) if rules_of(target).polls else function
+        workers.start_early([polled], host_of(target), math)
 
 
 def host_and_device_functions(

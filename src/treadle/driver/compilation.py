@@ -10,10 +10,13 @@ from functools import partial
 from typing import BinaryIO, TypeAlias, cast
 
 from treadle.artifact import Artifact, cache
+from treadle.codegen.object_cache import ObjectCache
 from treadle.codegen.workers import Compiler, Workers
 from treadle.driver.options import Options, target_of
+from treadle.ir.nodes import Function
 from treadle.ir.pass_runner import Passes, Watch
 from treadle.ir.program import Program
+from treadle.system.collector import collecting_seldom
 from treadle.targets import MathMode
 
 #: Is told the stage that is starting, and the fraction of the whole compile that is done.
@@ -49,6 +52,7 @@ class Compilation:
         #: The text of each stage that is wanted, once it has run.
         self.dumps = dict.fromkeys(dump, "")
         self._start, self._stage = time.perf_counter(), ""
+        self._early: Workers | None = None
 
     def report(self, stage: str, done: float) -> None:
         if stage != self._stage:
@@ -56,6 +60,13 @@ class Compilation:
             _log.debug("%r at %.2f s: %s", self.name, time.perf_counter() - self._start, stage)
         if self._progress:
             self._progress(stage, done)
+
+    def has_built(self, function: Function) -> None:
+        """A front half may tell of each kernel at once, so that it is compiled meanwhile."""
+        from treadle.driver.back_half import start_early  # A cache hit has no use for it.
+
+        if self._early:
+            start_early(self._early, self.target, self.math, function)
 
     def build(self, fingerprint: str, front_half: FrontHalf) -> Build:
         """Equal fingerprints and options give equal programs, so a cache hit makes none."""
@@ -75,8 +86,15 @@ class Compilation:
         return Build(cache.build_uncached(partial(self._emit, program, compiler)), self.dumps)
 
     def _run(self, front_half: FrontHalf, file: BinaryIO) -> None:
-        with Workers() as workers:  # which start while the front half runs
+        known = None if self.passes.watch else ObjectCache(*cache.room_for_objects())
+        # The workers start while the front half runs.
+        with collecting_seldom(), Workers(known=known) as workers:
+            # A debug build changes its kernels afterwards.
+            self._early = None if self.dumps or self.target.debug else workers
             self.report("Reading the model", 0.0)
+            from treadle.driver.back_half import start_support  # A cache hit has no use for it.
+
+            start_support(workers, self.target)
             self._emit(front_half(self), workers, file)
 
     def _emit(self, program: Program, compiler: Compiler, file: BinaryIO) -> None:

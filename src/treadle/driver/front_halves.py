@@ -50,8 +50,10 @@ def _planned(model: Model, run: Compilation) -> Program:
     if "graph" in run.dumps:
         run.dumps["graph"] = text.show(model)
     run.report("Building kernels", 0.3)
-    tuning, probed = Tuning(options.picks), options.probed
-    return plan(model, target, math, options.precision, passes, tuning=tuning, probed=probed)
+    tuning, probed, precision = Tuning(options.picks), options.probed, options.precision
+    return plan(
+        model, target, math, precision, passes, tuning=tuning, probed=probed, on_built=run.has_built
+    )
 
 
 @program_of.register(MlirFile)

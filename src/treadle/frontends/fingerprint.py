@@ -1,7 +1,8 @@
 """The hash that stands for a model in the cache."""
 
-import hashlib
 from collections.abc import Sequence
+
+from blake3 import blake3
 
 from treadle.system.threads import map_on_threads
 
@@ -11,14 +12,14 @@ _HASH_CHUNK_BYTES = 4 << 20
 def hash_bytes(files: Sequence[memoryview]) -> str:
     """A hash of the hashes of chunks, so that every core takes part.
 
-    Without SHA instructions, BLAKE2b is twice as fast as SHA-256.
+    BLAKE3 is several times as fast as any hash of Python's own.
     """
     chunks = [
         file[start : start + _HASH_CHUNK_BYTES]
         for file in files
         for start in range(0, len(file), _HASH_CHUNK_BYTES)
     ]
-    root = hashlib.blake2b(repr([len(file) for file in files]).encode(), digest_size=32)
-    for digest in map_on_threads(lambda chunk: hashlib.blake2b(chunk).digest(), chunks):
+    root = blake3(repr([len(file) for file in files]).encode())
+    for digest in map_on_threads(lambda chunk: blake3(chunk).digest(), chunks):
         root.update(digest)
     return root.hexdigest()

@@ -12,7 +12,7 @@ import numpy as np
 from treadle.errors import InputError, InternalError
 from treadle.graph import cached, nodes
 from treadle.graph.nodes import Graph, Model, Node, Op, Reducer, Value, Window
-from treadle.ir import index, operations
+from treadle.ir import index, meanings, operations
 from treadle.ir.dtypes import Array, DType
 from treadle.ir.index import Index, Symbol
 from treadle.ir.sizes import Named, Values
@@ -132,9 +132,9 @@ def compute(
         case nodes.Iota():
             return np.arange(shape[0], dtype=np.int64)
         case nodes.Elementwise(function):
-            return operations.apply(function, *arrays)
+            return meanings.apply(function, *arrays)
         case nodes.Cast():
-            return operations.cast(arrays[0], dtype)
+            return meanings.cast(arrays[0], dtype)
         case nodes.Reinterpret():
             return arrays[0].view(dtype.numpy)
         case nodes.Reshape():
@@ -198,7 +198,7 @@ def _accumulate(op: Op, arrays: Sequence[Array], shape: tuple[int, ...], sizes: 
             y = _matmul(math.prod(arrays[2:], start=x), arrays[1].T)
             if gate is None:
                 return y
-            opened, up = operations.apply(gate, y[..., ::2]), y[..., 1::2]
+            opened, up = meanings.apply(gate, y[..., ::2]), y[..., 1::2]
             return np.asarray(opened * y[..., ::2] * up if gate == "sigmoid" else opened * up)
         case nodes.Conv(window, groups):
             return _conv(x, arrays[1], window, groups, shape, sizes)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import enum
-from typing import Any, TypeAlias
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-import numpy as np
+if TYPE_CHECKING:  # A compile's workers start far sooner without it.
+    import numpy as np
 
 Array: TypeAlias = "np.ndarray[Any, np.dtype[Any]]"
 
@@ -39,8 +41,10 @@ class DType(enum.Enum):
 
     __repr__ = __str__
 
-    @property
+    @cached_property
     def numpy(self) -> np.dtype[Any]:
+        import numpy as np
+
         if self is DType.bf16:
             import ml_dtypes  # noqa: F401  (it teaches NumPy the name)
 

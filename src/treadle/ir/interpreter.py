@@ -10,8 +10,8 @@ import numpy as np
 
 from treadle.errors import InternalError, whence
 from treadle.ir import index as ix
+from treadle.ir import meanings
 from treadle.ir import nodes as ir
-from treadle.ir import operations
 from treadle.ir.dtypes import Array, DType
 from treadle.ir.index import Index, Symbol
 from treadle.ir.nodes import Block, Expr, Function, Stmt, Type, Var
@@ -112,7 +112,7 @@ def _dtype(type_: Type) -> DType:
 def _from_numbers(numbers: Any, type_: Type) -> Array:
     dtype = _dtype(type_)
     if dtype.is_float:
-        return operations.cast(np.array(numbers, np.float64), dtype)
+        return meanings.cast(np.array(numbers, np.float64), dtype)
     return np.array([int(each) % (1 << 64) for each in numbers], np.uint64).astype(dtype.numpy)
 
 
@@ -269,9 +269,9 @@ class _Frame:
             case ir.ActiveLanes(_, count):
                 return np.arange(lanes) < self._index(count)
             case ir.Apply(_, operation, operands):
-                return operations.apply(operation, *map(evaluate, operands))
+                return meanings.apply(operation, *map(evaluate, operands))
             case ir.Convert(_, value):
-                return operations.cast(evaluate(value), dtype)
+                return meanings.cast(evaluate(value), dtype)
             case ir.Reinterpret(_, value):
                 return evaluate(value).view(dtype.numpy)
             case ir.Splat(_, value):
@@ -282,8 +282,8 @@ class _Frame:
                 vector = evaluate(value)
                 if dtype.is_float:
                     vector = vector.astype(np.float64)
-                combine = functools.partial(operations.apply, operation)
-                return operations.cast(functools.reduce(combine, vector[:, None]), dtype)
+                combine = functools.partial(meanings.apply, operation)
+                return meanings.cast(functools.reduce(combine, vector[:, None]), dtype)
             case ir.Address(type_, pointer, offset):
                 return np.asarray(evaluate(pointer) + self._index(offset) * type_.dtype.size)
             case ir.FunctionAddress(_, name):

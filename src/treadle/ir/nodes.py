@@ -85,7 +85,7 @@ class Apply(Expr):
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Convert(Expr):
-    """The value in another dtype, as `operations.cast` defines it."""
+    """The value in another dtype, as `meanings.cast` defines it."""
 
     value: Expr
 
@@ -307,7 +307,7 @@ class Return(Stmt):
     value: Expr | None = None
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(frozen=True, eq=False, slots=True, weakref_slot=True)
 class Function:
     """A function with C's calling convention, or a kernel, which only `Launch` can run.
 

@@ -23,15 +23,17 @@ from treadle.plan.fusion import fuse
 from treadle.plan.layout import choose_layouts
 from treadle.plan.memory import Arena, Slot, Weights, can_overwrite
 from treadle.plan.probes import Probe
-from treadle.plan.selection import Kernels
+from treadle.plan.selection import Kernels, OnBuilt
 from treadle.plan.sites import Sites
 from treadle.plan.sizes import MOST_MAGNITUDE, Risks, bytes_of, bytes_spanned, risks_of
 from treadle.plan.state import appended_in_place, given_outputs, is_made_by, leaving, may_reuse
 from treadle.plan.steps import Block, Place
 
 
-def decide(model: Model, machine: Machine, tuning: Tuning, probed: bool) -> s.Plan:
-    shared, arena = _Shared(model, machine, tuning), Arena()
+def decide(
+    model: Model, machine: Machine, tuning: Tuning, probed: bool, on_built: OnBuilt
+) -> s.Plan:
+    shared, arena = _Shared(model, machine, Kernels(machine, tuning, on_built)), Arena()
     state, graph = model.state_values(), model.graph
     blocks = {x: Block("input", x.shape, bytes_of(x)) for x in graph.inputs if x not in state}
     blocks |= {x: Block("state", x.shape, bytes_of(x)) for x in state}
@@ -60,11 +62,11 @@ def decide(model: Model, machine: Machine, tuning: Tuning, probed: bool) -> s.Pl
 class _Shared:
     """The kernels, weights, checks and launch sites that a model's graphs have between them."""
 
-    def __init__(self, model: Model, machine: Machine, tuning: Tuning) -> None:
+    def __init__(self, model: Model, machine: Machine, kernels: Kernels) -> None:
         self.machine, self.planning = machine, planning_for(machine.target)
         # A tensor starts a line of memory, or a wave's accesses would straddle one line more.
         self.alignment = max(abi.ALIGNMENT, machine.target.line_bytes)
-        self.kernels, self.weights = Kernels(machine, tuning), Weights(self.alignment)
+        self.kernels, self.weights = kernels, Weights(self.alignment)
         self.checks: list[tuple[str, ...]] = []
         self.sites = Sites(self.is_known)
         graph, names = model.graph, (*model.output_names, *model.input_names)

@@ -21,7 +21,7 @@ from treadle.plan.families import planning_for
 from treadle.plan.host import host_function
 from treadle.plan.memory import whole_map
 from treadle.plan.planner import decide
-from treadle.plan.selection import can_keep_whole
+from treadle.plan.selection import OnBuilt, can_keep_whole
 from treadle.plan.state import given_outputs
 from treadle.plan.steps import Plan
 from treadle.targets.target import MathMode, Target
@@ -36,6 +36,7 @@ def plan(
     *,
     tuning: Tuning | None = None,
     probed: bool = False,
+    on_built: OnBuilt = lambda _: None,
 ) -> Program:
     """If it is `probed`, the program also gives every tensor that a kernel stores."""
     passes = passes or Passes()
@@ -55,7 +56,7 @@ def plan(
         graph = passes.improve(name, partial(improve, machine), graph)
     machine = replace(machine, tables=only_looked_up(graph))
     model, tuning = replace(model, graph=graph), tuning or Tuning()
-    decided = passes.run("plan", decide, model, machine, tuning, probed)
+    decided = passes.run("plan", decide, model, machine, tuning, probed, on_built)
     return passes.run("kernels", _program, decided)
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 from treadle.graph import match
 from treadle.graph import nodes as g
@@ -17,6 +18,9 @@ from treadle.kernels.group import Chain, Group, Kernel, constant_of
 from treadle.plan.families import Choice, planning_for
 from treadle.plan.layout import row_major
 
+#: Is told of each function as soon as it is built, and maybe again.
+OnBuilt: TypeAlias = Callable[[Function], None]
+
 
 def can_keep_whole(node: Node, machine: Machine) -> bool:
     """Whether a softmax, a normalization or an attention has a template. No other kernel can."""
@@ -28,8 +32,10 @@ def can_keep_whole(node: Node, machine: Machine) -> bool:
 class Kernels:
     """The kernels of one model."""
 
-    def __init__(self, machine: Machine, tuning: Tuning) -> None:
-        self._machine, self._tuning = machine, tuning
+    def __init__(
+        self, machine: Machine, tuning: Tuning, on_built: OnBuilt = lambda _: None
+    ) -> None:
+        self._machine, self._tuning, self._on_built = machine, tuning, on_built
         self._built: dict[Hashable, list[Kernel]] = {}
 
     def kernels_for(self, group: Group) -> list[Kernel]:
@@ -48,6 +54,8 @@ class Kernels:
                     raise
                 kernels.append(frame.finish(name))
                 self._tuning.description_of[name] = description
+                for function in (kernels[-1].function, *kernels[-1].callees):
+                    self._on_built(function)
             self._built[signature] = kernels
         return self._built[signature]
 

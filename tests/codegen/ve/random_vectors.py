@@ -6,8 +6,8 @@ import numpy as np
 
 from tests.support.loops import pointer
 from treadle.ir import expr as ex
+from treadle.ir import meanings
 from treadle.ir import nodes as ir
-from treadle.ir import operations
 from treadle.ir.builder import Builder
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Symbol
@@ -37,7 +37,7 @@ class RandomProgram:
 
     def arguments(self):
         rng = np.random.default_rng(self.lanes)
-        x = operations.cast(rng.integers(-50, 50, SIZE) / 2, self.dtype)
+        x = meanings.cast(rng.integers(-50, 50, SIZE) / 2, self.dtype)
         return rng.integers(0, SIZE, SIZE), x, np.ones(max(self._stored, 1) * SIZE, x.dtype)
 
     def _statement(self):

@@ -13,8 +13,8 @@ from tests.support.native import Native, serial_context
 from treadle.codegen.backend import compile_function
 from treadle.errors import ScheduleError
 from treadle.ir import expr as ex
+from treadle.ir import meanings
 from treadle.ir import nodes as ir
-from treadle.ir import operations
 from treadle.ir.builder import Builder
 from treadle.ir.dtypes import DType
 from treadle.ir.interpreter import Interpreter
@@ -49,7 +49,7 @@ def test_math_functions(dtype):
     Native([elementwise(computations, [dtype], len(x))], VE, "strict").call("run", 1, x, *outputs)
     tolerance = 8 * np.finfo(x.dtype).eps
     for name, found in zip(names, outputs, strict=True):
-        expected = operations.apply(name, *[x] * OPERATIONS[name].arity)
+        expected = meanings.apply(name, *[x] * OPERATIONS[name].arity)
         np.testing.assert_allclose(found, expected, tolerance, tolerance, err_msg=name)
 
 
