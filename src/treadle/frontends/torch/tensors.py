@@ -7,7 +7,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
-from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from treadle.errors import InputError, ModelError
 from treadle.ir.dtypes import Array, DType
@@ -85,9 +84,19 @@ def _array_at(
     return words.view(element_type(dtype).numpy).transpose(order)
 
 
+def _typical(size: int | torch.SymInt) -> int:
+    """The example's value. A size that depends on data has none, and counts as large."""
+    if isinstance(size, int):
+        return size
+    node = size.node
+    if node.hint is not None:
+        return int(node.hint)
+    return int(node.expr.subs(dict.fromkeys(node.expr.free_symbols, 1 << 20)))
+
+
 def memory_order(example: torch.Tensor) -> tuple[int, ...]:
     """The axes from the longest stride to the shortest. Those that take no steps stay in place."""
-    sizes, strides = ([*map(optimization_hint, each)] for each in (example.shape, example.stride()))
+    sizes, strides = ([*map(_typical, each)] for each in (example.shape, example.stride()))
     moving = [axis for axis, size in enumerate(sizes) if size > 1 and strides[axis]]
     ordered = iter(sorted(moving, key=lambda axis: -strides[axis]))
     return tuple(next(ordered) if axis in moving else axis for axis in range(len(sizes)))
