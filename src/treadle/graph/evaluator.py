@@ -93,16 +93,15 @@ def _run_node(node: Node, arrays: list[Array], sizes: Bindings) -> list[Array]:
             return _run(then if arrays[0] else otherwise, arrays[1:], sizes)
         case nodes.Loop(body, stacked=stacked):
             count = len(node.outputs) - stacked
-            stacks = [
-                np.empty(_numbers(x.shape, sizes), x.dtype.numpy) for x in node.outputs[count:]
-            ]
-            state, step = arrays[:count], 0
+            state, passes = arrays[:count], []
             while state[0]:
                 results = _run(body, state + arrays[count:], sizes)
-                for stack, row in zip(stacks, results[count:], strict=True):
-                    stack[step] = row
-                state, step = results[:count], step + 1
-            return state + stacks
+                state = results[:count]
+                passes.append(results[count:])
+            for n, x in enumerate(node.outputs[count:]):
+                stack = np.array([rows[n] for rows in passes], x.dtype.numpy)
+                state.append(stack.reshape(len(passes), *_numbers(x.shape[1:], sizes)))
+            return state
     (output,) = node.outputs
     shape = _numbers(output.shape, sizes)
     result = compute(node.op, arrays, output.dtype, shape, sizes)

@@ -381,7 +381,8 @@ class Loop(Op):
     is one of `varying` among the body's inputs, and one of `defines` among the node's outputs.
 
     The last `stacked` outputs are not state. Each has one row for every step, which is that
-    step's further output of the body, so the number of steps is their first size.
+    step's further output of the body, so the number of steps is their first size. Where only
+    the run can tell that number, it is one of `defines`.
     """
 
     body: Graph

@@ -6,6 +6,7 @@ import math
 
 from treadle.graph import match, ops
 from treadle.graph import nodes as g
+from treadle.graph.liveness import all_nodes, subgraphs
 from treadle.graph.nodes import Graph, Node, Value
 from treadle.graph.rewrite import rewrite
 from treadle.ir import index as ix
@@ -20,7 +21,10 @@ _ABSORBING = -1e30
 
 
 def find_cached_attentions(graph: Graph) -> Graph:
-    return rewrite(graph, _as_cached) if any(map(_is_cache, graph.outputs)) else graph
+    """A merged decoder has its caches in the branches of an `If`."""
+    graphs = graph, *(inner for node in all_nodes(graph) for inner in subgraphs(node.op))
+    has_cache = any(_is_cache(x) for each in graphs for x in each.outputs)
+    return rewrite(graph, _as_cached) if has_cache else graph
 
 
 def _is_cache(x: Value) -> bool:

@@ -35,6 +35,8 @@ class _Host:
     def __init__(self, plan: s.Plan) -> None:
         self.plan, self.b, self.context = plan, Builder("host"), Var(WORDS, "context")
         self.pointers: dict[s.Buffer, Expr] = {}
+        #: For a block that a loop makes in every pass: the memory that the last pass left, or 0.
+        self.spares: dict[Block, Var] = {}
 
     def entry(self) -> Function:
         plan, b, inputs, outputs = self.plan, self.b, Var(WORDS, "inputs"), Var(WORDS, "outputs")
@@ -135,25 +137,53 @@ class _Host:
 
     def _loop(self, loop: s.Loop) -> None:
         b, count = self.b, len(loop.carried)
-        state, rows = _Results(self, loop.results[:count], loop.defines), loop.body.outputs[count:]
+        blocks, stacked = loop.results[:count], loop.results[count:]
+        state, rows = _Results(self, blocks, loop.defines), loop.body.outputs[count:]
+        counted = {x.shape[0] for x in stacked}.intersection(loop.defines)
         for copy in loop.first:
             self._step(copy)
         state.set([copy.block for copy in loop.first])
-        stacks = [self._allocate(block) for block in loop.results[count:]]
-        ends = [b.variable(stack, "end") for stack in stacks]
+        stacks = [
+            b.variable(self._memory_from(Context.ALLOCATE, 0) if counted else self._allocate(x))
+            for x in stacked
+        ]
+        spares = {x: b.variable(ex.reinterpret(ex.as_expr(0), BYTES), "spare") for x in loop.reused}
+        self.spares |= spares
+        passes = b.variable(ex.as_expr(0), "passes")
         goes_on = b.variable(self._first_element(state.pointers[0], DType.bool_), "goes_on")
         with b.while_(goes_on):
             state.get(loop.carried, loop.varying)
             self._run(loop.body.steps)
-            for end, row in zip(ends, rows, strict=True):
+            done = b.symbol(passes, "done")
+            for stack, row in zip(stacks, rows, strict=True):
+                if counted:
+                    self._grow(stack, done, row.size)
+                end = ex.address(stack, done * row.size)
                 self._call(Context.COPY, end, self.pointers[row], row.size)
-                b.assign(end, ex.address(end, row.size))
-            for block in (*loop.carried, *rows):
-                self._step(s.Free(block))
+            for spent, made in zip((*loop.carried, *rows), loop.body.outputs, strict=True):
+                if made in spares:
+                    b.assign(spares[made], self.pointers[spent])
+                else:
+                    self._step(s.Free(spent))
             state.set(loop.body.outputs[:count])
+            b.assign(passes, done + 1)
             b.assign(goes_on, self._first_element(state.pointers[0], DType.bool_))
-        state.pointers += [b.variable(stack, "stack") for stack in stacks]
-        state.get(loop.results, loop.defines)
+        with b.if_(ex.apply("ne", passes, 0)):
+            for spare in spares.values():
+                self._call(Context.FREE, self.context, spare)
+        state.get(blocks, [symbol for symbol in loop.defines if symbol not in counted])
+        for symbol in loop.defines:
+            if symbol in counted:
+                self.define(symbol, passes)
+        self.pointers.update(zip(stacked, map(b.let, stacks), strict=True))
+
+    def _grow(self, stack: Var, rows: Index, row_size: Index) -> None:
+        """Makes room for one more row. A stack is full with none, or with a power of two."""
+        with self.b.if_(ex.apply("eq", ex.apply("and", rows, rows - 1), 0)):
+            larger = self._memory_from(Context.ALLOCATE, ix.maximum(2 * rows, 1) * row_size)
+            self._call(Context.COPY, larger, stack, rows * row_size)
+            self._call(Context.FREE, self.context, stack)
+            self.b.assign(stack, larger)
 
     def _measure_branches(self, region: Region) -> None:
         """Finds the room of each branch in a region, which the region's own size depends on."""
@@ -202,8 +232,13 @@ class _Host:
         return ex.convert(self.b.call_for(ir.I64, read, self.context, pointer, dtype.size), dtype)
 
     def _allocate(self, block: Block) -> Expr:
-        self._refuse_if_too_large(block.shape)
-        self.pointers[block] = self._memory_from(Context.ALLOCATE, block.size)
+        b, spare = self.b, self.spares.get(block)
+        with b.if_(spare and ex.apply("eq", ex.reinterpret(spare, ir.I64), 0)):
+            self._refuse_if_too_large(block.shape)
+            memory = self._memory_from(Context.ALLOCATE, block.size)
+            if spare:
+                b.assign(spare, memory)
+        self.pointers[block] = b.let(spare or memory, "block")
         return self.pointers[block]
 
     def _refuse_if_too_large(self, shape: Shape) -> None:

@@ -12,6 +12,7 @@ from dataclasses import replace
 from treadle.graph import nodes as g
 from treadle.graph import ops
 from treadle.graph.builder import current
+from treadle.graph.liveness import all_nodes, subgraphs
 from treadle.graph.nodes import Graph, Node, Value
 from treadle.graph.rewrite import rewrite
 from treadle.ir import index as ix
@@ -27,22 +28,43 @@ _FEWEST_ELEMENTS = 4096
 def add_relayouts(graph: Graph) -> Graph:
     """This comes after every other rewrite, since a rewrite would drop the copies."""
 
-    def suited(each: Graph) -> set[Node]:
-        minor = choose_layouts(each)
-        convs = [node for node in each.nodes if isinstance(node.op, g.Conv)]
-        return set(each.nodes) - {n for n in convs if _is_worth(n.inputs[0], minor[n.inputs[0]], 1)}
+    def unsuited(each: Graph) -> set[Node]:
+        return {node for node in each.nodes if not subgraphs(node.op)} - _suited(each)
 
-    if len(suited(graph)) < len(graph.nodes):
-        graph = rewrite(graph, _with_channels_last, spare=suited)
+    inner = (each for node in all_nodes(graph) for each in subgraphs(node.op))
+    if any(map(_suited, (graph, *inner))):
+        graph = rewrite(graph, _with_channels_last, spare=unsuited)
+    return _with_row_major_outputs(graph)
+
+
+def _suited(graph: Graph) -> set[Node]:
+    minor = choose_layouts(graph)
+    convs = [node for node in graph.nodes if isinstance(node.op, g.Conv)]
+    return {n for n in convs if _is_worth(n.inputs[0], minor[n.inputs[0]], 1)}
+
+
+def _with_row_major_outputs(graph: Graph) -> Graph:
     natural = choose_layouts(replace(graph, outputs=()))
     copies = {
         x: _copy(x, row_major(x.shape))
         for x in graph.outputs
         if _is_worth(x, natural[x], row_major(x.shape))
     }
-    nodes = (*graph.nodes, *copies.values())
+    nodes = (*map(_with_copies_inside, graph.nodes), *copies.values())
     outputs = tuple(copies[x].outputs[0] if x in copies else x for x in graph.outputs)
     return Graph(graph.inputs, nodes, outputs)
+
+
+def _with_copies_inside(node: Node) -> Node:
+    if not (graphs := [*map(_with_row_major_outputs, subgraphs(node.op))]):
+        return node
+    if isinstance(node.op, g.Loop):
+        node = replace(node, op=replace(node.op, body=graphs[0]))
+    elif isinstance(node.op, g.If):
+        node = replace(node, op=g.If(graphs[0], graphs[1], node.op.defines))
+    for value in node.outputs:
+        value.node = node
+    return node
 
 
 def _is_worth(x: Value, old: int, new: int) -> bool:

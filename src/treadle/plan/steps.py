@@ -175,6 +175,15 @@ class Loop(Step):
     results: tuple[Block, ...]
     defines: tuple[Symbol, ...]
 
+    @property
+    def reused(self) -> list[Block]:
+        """The body's outputs that take memory which the pass before has finished with."""
+        made = {step.block for step in self.body.steps if isinstance(step, Allocate | Copy)}
+        outputs = [x for x in self.body.outputs if x in made]
+        pairs = zip(self.carried, self.body.outputs, strict=False)
+        growing = {new for old, new in pairs if not set(self.varying).isdisjoint(old.shape)}
+        return [x for x in outputs if x not in growing]
+
 
 @dataclass(frozen=True)
 class Plan:

@@ -17,6 +17,7 @@ from treadle.graph.liveness import defined_symbols
 from treadle.graph.nodes import Graph, If, Loop, Value
 from treadle.graph.ops.arithmetic import add, less, scalar
 from treadle.graph.ops.checks import NotConstantError, checked_shape, known_indices, require
+from treadle.graph.ops.hoisting import hoist_products
 from treadle.graph.ops.views import concat, reshape, unsqueeze
 from treadle.graph.rewrite import replay
 from treadle.graph.sizes import entries_of, indices_of
@@ -67,7 +68,7 @@ def repeat(
 ) -> Sequence[Value]:
     """As `loop`, for a number of steps that is not negative. `step` is also given the step's own.
 
-    Knowing that number, it stacks results in linear time.
+    The stacked results then have a size that is known ahead.
     """
 
     def advance(state: Sequence[Value]) -> list[Value]:
@@ -109,15 +110,18 @@ def _loop(initial: Sequence[Value], step: Step, trips: Index | None) -> Sequence
                 if size != results[position].shape[axis]
             }
             if changed <= changing:
+                unchanged = {n for n in range(1, count) if results[n] is state[n]}
                 local = {*varying, *(s for node in builder.nodes for s in defined_symbols(node.op))}
                 rows = results[count:]
-                if trips is None or any(roots_of(*row.shape) & local for row in rows):
+                if any(roots_of(*row.shape) & local for row in rows):
                     stacks = [_stack(row, local, varying) for row in rows]
                     state += [stack for stack, _ in stacks]
                     results[count:], rows = [grown for _, grown in stacks], []
                 body = builder.finish(state, results)
                 break
         changing |= changed
+    if unchanged:
+        return _without(unchanged, initial, step, trips)
     empty = [
         full(tuple(0 if size in varying else size for size in stack.shape), 0, stack.dtype)
         for stack in state[count:]
@@ -127,11 +131,33 @@ def _loop(initial: Sequence[Value], step: Step, trips: Index | None) -> Sequence
         (value.dtype, tuple(_fresh("final", defines) if s in varying else s for s in value.shape))
         for value in state
     ]
-    if trips is not None:
+    if rows and trips is None:
+        steps = _fresh("steps", defines)
+        types += [(row.dtype, (steps, *row.shape)) for row in rows]
+    elif trips is not None:
         types += [(row.dtype, checked_shape((trips, *row.shape))) for row in rows]
+    body = hoist_products(body, trips)
     arguments = _captured([body])
     op = Loop(_closed(body, arguments), tuple(varying), tuple(defines), len(rows))
     return current().append(op, [*initial, *empty, *arguments], types)
+
+
+def _without(
+    unchanged: set[int], initial: Sequence[Value], step: Step, trips: Index | None
+) -> Sequence[Value]:
+    """The loop, with a step that sees the first values of the state that it only passes on.
+
+    That is how TensorFlow gives a loop its weights, which are then constants again.
+    """
+
+    def carried(values: Sequence[Value]) -> list[Value]:
+        return [x for n, x in enumerate(values) if n not in unchanged]
+
+    def whole(values: Sequence[Value]) -> list[Value]:
+        rest = iter(values)
+        return [*(x if n in unchanged else next(rest) for n, x in enumerate(initial)), *rest]
+
+    return whole(_loop(carried(initial), lambda state: carried(step(whole(state))), trips))
 
 
 def _stack(row: Value, local: set[Symbol], varying: list[Symbol]) -> tuple[Value, Value]:

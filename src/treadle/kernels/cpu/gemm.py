@@ -39,11 +39,15 @@ _DEEPEST_INLINED = 64
 _FEWEST_INLINED_TILES = 4
 #: With no more tiles than this, a product takes about as long as reading its weights.
 _FEW_TILES = 2
+#: Reading weights from the second-level cache takes as long as multiplying them by this many rows.
+_ROWS_PER_READ = 2
 
 
 def build(frame: Frame, product: FusedProduct, reading: Reading) -> None:
     gemm = _Gemm(frame, product, reading, choose_blocking(frame, product, reading))
-    blocks, groups = gemm.share_out(frame.machine.threads)
+    rows = ix.maximum(product.rows, _ROWS_PER_READ)
+    work = product.batch * rows * product.columns * ix.ceildiv(product.depth, reading.dot.group)
+    blocks, groups = gemm.share_out(tiling.threads_for(frame, work))
     gemm.build(frame.split_into(product.batch * blocks * groups), blocks, groups)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+from treadle.ir import abi
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir import nodes as ir
@@ -34,6 +35,8 @@ MOST_ROWS = 8
 _MANY_VECTORS = 256
 #: The sums of this many calls of a tile are added as they are. Those of more are carried.
 CALLS_PER_CARRY = 64
+#: So many multiply-adds take half a microsecond, as does handing them to another thread.
+_LEAST_VECTORS_PER_THREAD = 4096
 
 
 @dataclass(frozen=True)
@@ -127,6 +130,13 @@ class Runs:
 def named(b: Builder, index: Index, name: str) -> Index:
     """A count or position as one symbol, which keeps the indices that are made of it small."""
     return index if isinstance(index, int | Symbol) else b.symbol(index, name)
+
+
+def threads_for(frame: Frame, multiply_adds: Index) -> Index:
+    """The threads that so much work is worth."""
+    worth = ix.maximum(multiply_adds // (_LEAST_VECTORS_PER_THREAD * frame.lanes), 1)
+    threads = frame.machine.threads
+    return threads if ix.at_most(abi.MAX_THREADS, worth) else ix.minimum(threads, worth)
 
 
 def share_out(

@@ -1,0 +1,110 @@
+"""Takes out of a loop the products of each step's slice of a sequence by weights.
+
+Inside, such a product reads all the weights in every step, for a few rows. Ahead of the loop, one
+product serves all the steps.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator
+
+from treadle.graph import match
+from treadle.graph.builder import building, current, sourced
+from treadle.graph.folding import emit
+from treadle.graph.nodes import Cast, Gather, Graph, MatMul, Node, Reshape, Value
+from treadle.graph.ops.indexing import take
+from treadle.graph.ops.views import reshape
+from treadle.graph.rewrite import replay
+from treadle.graph.sizes import entries_of
+from treadle.ir.index import Index
+
+#: The products of all the steps take up to this many times the memory of the sequence.
+_MOST_GROWTH = 16
+
+
+def hoist_products(body: Graph, trips: Index | None) -> Graph:
+    """`body` may use values of the current graph, to which the products are added."""
+    own = {*body.inputs, *(x for node in body.nodes for x in node.outputs)}
+    counters = {x for x, new in zip(body.inputs, body.outputs, strict=False) if _counts(x, new)}
+    lengths = [*_limits(body.outputs[0], own)] if trips is None else [trips]
+    ahead: dict[Node, tuple[Value, Value, int]] = {}
+    for node in body.nodes:
+        if not isinstance(node.op, MatMul) or not (found := _slice_behind(node.inputs[0])):
+            continue
+        (sequence, index, axis), weights = found, node.inputs[1]
+        # A table in which the loop looks up only some rows would be multiplied in vain.
+        state = _ancestors(index, own) & {*body.inputs}
+        is_walked = sequence.shape[axis] in lengths and state and state <= counters
+        if is_walked and sequence not in own and _suits(weights, own):
+            shape = *sequence.shape[:-1], weights.shape[1]
+            with sourced(*node.sources):
+                product = emit(node.op, [sequence, _outside(weights, own)], weights.dtype, shape)
+            ahead[node] = product, index, axis
+    return _with_lookups(body, ahead) if ahead else body
+
+
+def _with_lookups(body: Graph, ahead: dict[Node, tuple[Value, Value, int]]) -> Graph:
+    values = {x: x for node in body.nodes for x in node.inputs} | {x: x for x in body.outputs}
+    with building(current()) as builder:
+        for node in body.nodes:
+            if node not in ahead:
+                replay(Graph((), (node,), ()), values)
+                continue
+            (product, index, axis), (result,) = ahead[node], node.outputs
+            with sourced(*node.sources):
+                values[result] = reshape(take(product, values[index], axis), result.shape)
+        return builder.finish(body.inputs, [values[x] for x in body.outputs])
+
+
+def _slice_behind(rows: Value) -> tuple[Value, Value, int] | None:
+    """The tensor, the index and the axis, if these are whole rows from one place along an axis."""
+    (part,) = match.made_by(rows, Reshape) or (rows,)
+    if not isinstance(op := match.producer(part), Gather):
+        return None
+    sequence, index = match.made_by(part, Gather)
+    has_rows = op.axis < len(sequence.shape) - 1 and sequence.shape[-1] == rows.shape[-1]
+    return (sequence, index, op.axis) if has_rows and set(index.shape) <= {1} else None
+
+
+def _suits(weights: Value, own: Container[Value]) -> bool:
+    """Whether they are one matrix for all the steps, which does not widen the rows too much."""
+    shape = match.static(weights.shape)
+    if shape is None or len(shape) != 2 or shape[1] > _MOST_GROWTH * shape[0]:
+        return False
+    is_constant = match.constant(weights) is not None or match.widened(weights)
+    return weights not in own or bool(is_constant) or match.is_packed_view(weights)
+
+
+def _outside(weights: Value, own: Container[Value]) -> Value:
+    if weights not in own:
+        return weights
+    assert weights.node
+    inputs = [_outside(x, own) for x in weights.node.inputs]
+    return emit(weights.node.op, inputs, weights.dtype, weights.shape)
+
+
+def _counts(state: Value, following: Value) -> bool:
+    sums = (*match.either_order(following, "add"), match.operands(following, "sub"))
+    return any(pair and pair[0] is state and match.uniform(pair[1]) in (1, -1) for pair in sums)
+
+
+def _limits(condition: Value, own: Container[Value]) -> Iterator[Index]:
+    """The sizes that a loop's condition compares something with."""
+    for x in _ancestors(condition, own):
+        for limit in match.operands(x, "lt")[1:]:
+            while match.made_by(limit, Cast) and not entries_of(limit):
+                (limit,) = match.made_by(limit, Cast)
+            if entries := entries_of(limit):
+                yield entries[0].value
+            elif isinstance(number := match.uniform(limit), float) and number.is_integer():
+                yield int(number)
+
+
+def _ancestors(value: Value, own: Container[Value]) -> set[Value]:
+    """The value, and those of the body that it is made from."""
+    found, pending = set[Value](), [value]
+    while pending:
+        if (x := pending.pop()) in own and x not in found:
+            found.add(x)
+            pending += x.node.inputs if x.node else ()
+    return found
