@@ -29,18 +29,20 @@ def test_the_rest_is_compiled_and_one_warning_names_the_operators(recwarn, caplo
     def function(x, total):
         y = airy_ai(x.sin().t()[1:])
         spectrum = torch.fft.rfft(y * x.shape[0])
-        total += spectrum.abs().sum()
-        values = torch.linalg.svd(y + 1).S
+        total += spectrum.sinh().abs().log().sum()
+        values = torch.linalg.svd(y + 1).U.square().sum(0)
         return values * 2, y[1], y, spectrum, x[1:], x.shape[1] + 1
 
     compiled = torch.compile(function, backend="treadle", dynamic=True, fullgraph=True)
     for shape in ((6, 4), (9, 5)):
         x, first, second = torch.randn(shape), torch.ones(()), torch.ones(())
         actual, expected = compiled(x, first), function(x, second)
-        torch.testing.assert_close((actual, first), (expected, second), check_stride=True)
+        torch.testing.assert_close(
+            (actual, first), (expected, second), check_stride=True, rtol=1e-5, atol=1e-4
+        )
         assert actual[1].data_ptr() == actual[2][1].data_ptr()
     (message,) = ours(recwarn)
-    assert all(name in message for name in ("airy_ai", "_fft_r2c", "svd", "complex64"))
+    assert all(name in message for name in ("airy_ai", "sinh.default of complex", "svd"))
     assert "aten.sin" not in message
     assert compiles(caplog) == 4
 
@@ -48,7 +50,7 @@ def test_the_rest_is_compiled_and_one_warning_names_the_operators(recwarn, caplo
 def test_sizes_from_data_cross_between_the_parts(recwarn):
     def function(x):
         kept = airy_ai(x[x > 0]) + 1
-        return kept, torch.unique(kept.round()) * 2
+        return kept, airy_ai(torch.unique(kept.round())) * 2
 
     compiled = torch.compile(function, backend="treadle", fullgraph=True)
     for x in (torch.randn(9), -torch.ones(9)):
@@ -77,17 +79,33 @@ def test_one_form_of_an_operator_and_a_users_own_with_frozen_weights(recwarn):
     assert "triple" in message
 
 
-def test_an_operator_with_effects_moves_no_input_or_result(recwarn):
+def test_large_factorizations_stay_with_lapack_and_keep_their_checks(recwarn):
     def function(x, total):
         total += 1
         inverse = torch.linalg.inv(x)
-        return inverse + 1, inverse[0].expand(3, 3), inverse
+        return inverse[0].expand(3, 40), inverse
+
+    x, first, second = torch.randn(40, 40), torch.ones(2), torch.ones(2)
+    compiled = torch.compile(function, backend="treadle", dynamic=False)
+    actual, expected = compiled(x, first), function(x, second)
+    torch.testing.assert_close((actual, first), (expected, second), check_stride=True)
+    (message,) = ours(recwarn)
+    assert "aten.linalg_inv_ex.default (it is faster there" in message
+    with pytest.raises(torch.linalg.LinAlgError):
+        compiled(x * 0, first)
+
+
+def test_an_operator_with_effects_moves_no_input_or_result(recwarn):
+    def function(x, total):
+        total += 1
+        torch.ops.aten._print("")
+        return x + 1, x[0].sin().expand(3, 3)
 
     x, first, second = torch.randn(3, 3), torch.ones(2), torch.ones(2)
     actual, expected = torch.compile(function, backend="treadle")(x, first), function(x, second)
     torch.testing.assert_close((actual, first), (expected, second), check_stride=True)
     (message,) = ours(recwarn)
-    assert "aten.linalg_inv_ex" in message
+    assert "aten._print" in message
     assert "whole graph" not in message
 
 
@@ -114,6 +132,8 @@ def test_a_mistake_is_still_an_error(recwarn):
     x = torch.randn(3)
     with pytest.raises(IndexError):
         torch.compile(lambda x, i: x[i], backend="treadle")(x, torch.tensor([3]))
+    with pytest.raises(torch.linalg.LinAlgError):
+        torch.compile(lambda x: torch.linalg.inv(x.diag() * 0), backend="treadle")(x)
     with pytest.raises(Exception, match="no-such-chip"):
         torch.compile(lambda x: x + 1, backend="treadle", options={"target": "no-such-chip"})(x)
     assert not ours(recwarn)

@@ -22,8 +22,9 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_map_only
 
 from treadle.errors import InputError, ModelError
-from treadle.frontends.torch.registry import decompositions
+from treadle.frontends.torch.decomposed import decompositions
 from treadle.frontends.torch.strided import addresses_an_input
+from treadle.frontends.torch.support import unwrap_checks
 from treadle.integrations.torch_aliases import OverlapError, arrangement
 from treadle.integrations.torch_fallback import Fallback
 from treadle.integrations.torch_graph import CompiledGraph
@@ -120,6 +121,7 @@ class _Traces:
         nodes: list[fx.Node] = []
 
         def for_inference(aten: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+            unwrap_checks(aten.graph)
             nodes.extend(aten.graph.nodes)
             for node in aten.graph.find_nodes(op="placeholder"):
                 node.meta.setdefault("val", None)  # a trace with fixed sizes has none for a number

@@ -19,7 +19,7 @@ from treadle.driver.compiler import compile
 from treadle.errors import InputError, ModelError, TargetError
 from treadle.frontends.torch.importer import SEED
 from treadle.frontends.torch.source import GraphSource
-from treadle.frontends.torch.support import RefusedError, is_random, nodes_of
+from treadle.frontends.torch.support import RefusedError, is_random, nodes_of, refuse_slow
 from treadle.frontends.torch.tensors import borrow, memory_order
 from treadle.integrations.torch_aliases import check_apart
 from treadle.integrations.torch_fallback import Fallback, divide
@@ -70,11 +70,13 @@ class CompiledGraph:
     def __call__(self, arguments: list[Any]) -> Any:
         if self._changed:
             check_apart(arguments, self._changed)
-        return self._finish(arguments, self._compute(arguments) if self._outputs else ())
+        return self._finish(arguments, self._compute(arguments))
 
     def _compute(self, arguments: Sequence[Any]) -> Sequence[Any]:
         if self._parts:
             return self._parts(*arguments)
+        if not self._outputs:  # though there may be assertions
+            return self._uncompiled(*arguments)
         try:
             module = self._module_for([arguments[n] for n in self._frozen])
         except Exception as error:
@@ -146,6 +148,8 @@ class CompiledGraph:
             return self._modules[key][0]
 
     def _compile(self, weights: Sequence[torch.Tensor]) -> Module:
+        if self._fallback.is_allowed:
+            refuse_slow(self._aten.graph.nodes)
         nodes = self._placeholders
         inputs = {nodes[n]: name for name, (n, _) in self._inputs.items()}
         frozen = {nodes[n]: weight for n, weight in zip(self._frozen, weights, strict=True)}

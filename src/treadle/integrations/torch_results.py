@@ -40,6 +40,10 @@ def split(
     results = list(fx.map_arg(nodes, finish.make))
     traced = [node.meta["val"] if isinstance(node, fx.Node) else node for node in nodes]
     owners = _by_storage(dict(enumerate([*traced, *finish.examples])))
+    # Dynamo infers a wrong rank for a few operators.
+    eager = {
+        n: x for n, x in eager.items() if getattr(x, "ndim", 0) == getattr(traced[n], "ndim", 0)
+    }
     for group in _by_storage(eager):
         if group in owners and all(_is_alike(traced[n], eager[n]) for n in group):
             continue
@@ -99,6 +103,8 @@ class _Finish:
             if isinstance(example := node.meta["val"], torch.Tensor):
                 order = memory_order(example)
                 axes = tuple(map(order.index, range(len(order))))
+                if example.is_complex():
+                    array = self.call(_joined, array, axes, example.is_cuda)
                 made = self.call(_laid_out, array, axes, self.layout(example), example.is_cuda)
             else:
                 made = self.call(_as_number, array)
@@ -155,6 +161,17 @@ def _as_number(x: Array | DeviceArray | float) -> Any:
     if isinstance(x, int | float):
         return x
     return (x.numpy() if isinstance(x, DeviceArray) else x).item()
+
+
+def _joined(
+    parts: Array | DeviceArray | torch.Tensor, axes: Sequence[int], is_cuda: bool
+) -> torch.Tensor:
+    """A module gives the parts of complex numbers along a last axis."""
+    if isinstance(parts, torch.Tensor):
+        return parts
+    pairs = torch.from_dlpack(parts) if is_cuda else to_tensor(np.asarray(parts))
+    pairs = pairs if pairs.numel() else pairs.new_empty(pairs.shape)
+    return torch.view_as_complex(pairs).permute(tuple(axes)).detach()
 
 
 def _laid_out(

@@ -5,8 +5,11 @@ Each group is one graph, since a trace and a compile have a fixed cost.
 
 import pytest
 import torch
-from torch import special
+from torch import linalg, special
 from torch.nn import functional as F
+
+from treadle.frontends.torch.decomposed import decompositions
+from treadle.frontends.torch.registry import find_operator
 
 EDGES = torch.tensor(
     [0.0, -0.0, 1, -1, 2, 0.3, -2.5, 1e-40, 3e38, torch.inf, -torch.inf, torch.nan]
@@ -80,7 +83,85 @@ def layers(x):
     }
 
 
-@pytest.mark.parametrize("function", [indexing, ordering, layers])
+def counting(x):
+    whole, lengths = x.round(), torch.tensor([3, 0, 1])
+    return {
+        "unique": whole.unique(return_inverse=True, return_counts=True),
+        "gaps": whole.masked_fill(x > 1, torch.nan).unique(),
+        "runs": whole.sign().unique_consecutive(return_counts=True, dim=-1),
+        "bins": (whole.long().abs().flatten().bincount(x.flatten()), *x.histogram(3, density=True)),
+        "segments": torch.segment_reduce(x, "mean", lengths=lengths, initial=1),
+        "gamma": torch.igammac(x.abs().relu() * 9, (x.flip(0) * 9).relu()),
+    }
+
+
+def gradients(x):
+    image, weights = x.repeat(6, 1).cumsum(0).view(1, 4, 6, 6).sin(), x.view(4, 2, 3, 1)
+
+    def loss(image, weights):
+        y = F.conv2d(image, weights, weights[:, 0, 0, 0], (2, 1), 1, (1, 2), groups=2)
+        y = F.max_pool2d(F.conv_transpose2d(y, weights, None, 2, (1, 0), 1), 2, 1)
+        return F.adaptive_avg_pool2d(F.avg_pool2d(y, 3, 2, 1, True, False), (2, 3)).square().sum()
+
+    shifts = x.view(-1)[:8].view(1, 4, 2).sigmoid()
+    pooled = torch.ops.aten.fractional_max_pool2d(image, (2, 3), (4, 3), shifts)
+    return torch.func.grad(loss, (0, 1))(image, weights), pooled
+
+
+def test_core_aten_is_covered():
+    """The importer reads sizes, numbers and strides itself, and no graph writes in place."""
+    known = decompositions()
+    names = (
+        n[6:].partition(".") for n in torch._C._dispatch_get_all_op_names() if n[:6] == "aten::"
+    )
+    every = (getattr(getattr(torch.ops.aten, name), form or "default") for name, _, form in names)
+    lacking = {
+        op.overloadpacket.__name__
+        for op in every
+        if torch.Tag.core in op.tags and op not in known and not find_operator(op)
+    }
+    assert lacking == {
+        "_local_scalar_dense",
+        "as_strided",
+        "resize_",
+        "sym_numel",
+        "sym_storage_offset",
+    }
+
+
+def test_complex_numbers_and_fourier_transforms():
+    def function(x, z, long):
+        spectrum = torch.fft.rfft2(x, norm="ortho")
+        changed = torch.zeros_like(spectrum)
+        changed[:, :2] = torch.einsum("ij,ik->kj", spectrum[:, :2], z.conj()) * 2j
+        return {
+            "filtered": torch.fft.irfft2(changed, (4, 6)),
+            "polar": (spectrum.abs(), torch.fft.rfft(x).angle(), torch.polar(x, x).t().exp()),
+            "arithmetic": (z / z.flip(0) - x[0, :4] + z**2, z.log().sum(0), z.conj().imag + 1),
+            "views": (z.mH, (z + 1).real, torch.cat([z, x], 1), z.to(torch.bool)),
+            "prime": torch.fft.ifft(long),
+        }
+
+    z = torch.view_as_complex(normal(4, 4, 2))
+    check(function, [normal(4, 6), z.mH, normal(521)])
+
+
+def test_factorizations():
+    def function(a, b):
+        positive, (factors, pivots) = a @ a.mT + torch.eye(4), linalg.lu_factor(a)
+        lower = linalg.cholesky(positive)
+        return {
+            "lu": (pivots, linalg.lu_solve(factors, pivots, b.mT, left=False), *linalg.slogdet(a)),
+            "failures": linalg.cholesky_ex(positive - 3 * torch.eye(4)).info,
+            "cholesky": torch.cholesky_solve(b, lower),
+            "qr": tuple(linalg.qr(b)),
+            "values": (linalg.eigvalsh(a), linalg.pinv(b[:, [0, 1, 0]]), linalg.matrix_exp(a)),
+        }
+
+    check(function, [normal(2, 4, 4).double(), normal(4, 3).double()], rtol=1e-11, atol=1e-11)
+
+
+@pytest.mark.parametrize("function", [indexing, ordering, layers, counting, gradients])
 def test_operators_match_eager(function):
     check(function, [normal(4, 6)])
 

@@ -14,19 +14,21 @@ from torch.utils._pytree import tree_leaves
 
 from treadle.errors import ModelError
 from treadle.frontends.names import printable
-from treadle.frontends.torch import (
-    strided,
-)
-from treadle.frontends.torch.registry import Result, find_operator
+from treadle.frontends.torch import strided
+from treadle.frontends.torch.operators.complex import view_as_complex, view_as_real
+from treadle.frontends.torch.registry import Result, find_operator, require_all
 from treadle.frontends.torch.sizes import Sizes, expression_of
 from treadle.frontends.torch.support import (
     ASSERT,
     ASSERT_TENSOR,
+    CHECK_INFO,
     COND,
     ITEM,
     NUMBERS,
     WHILE,
     RefusedError,
+    holds_complex,
+    is_on_complex,
     is_random,
     label,
     needed_nodes,
@@ -36,6 +38,7 @@ from treadle.frontends.torch.tensors import element_type
 from treadle.graph import ops
 from treadle.graph.builder import building, sourced
 from treadle.graph.formulas import random
+from treadle.graph.formulas.fourier import Complex
 from treadle.graph.nodes import Model, Value
 from treadle.ir.dtypes import Array, DType
 
@@ -58,6 +61,7 @@ def import_graph(
 
     The model takes or gives a tensor transposed if it has an order of axes in `orders`. If it
     `is_seeded`, its last input is the i64 scalar `SEED`, from which all its random numbers follow.
+    A complex input or output has its parts along a further axis.
     """
     nodes = needed_nodes(graph, outputs.values())
     refuse_unsupported(nodes)
@@ -91,22 +95,23 @@ class _Importer:
         order = self._orders.get(node, range(example.ndim))
         try:
             shape = self.sizes.declare([example.shape[axis] for axis in order])
-            value = Value(element_type(example.dtype), shape)
+            value = Value(element_type(example.dtype), shape + (2,) * example.is_complex())
         except ModelError as error:
             raise ModelError(f"input '{printable(name)}': {error}") from None
-        self.values[node] = ops.transpose(value, [*map(order.index, range(example.ndim))])
+        self.values[node] = _transposed(_held(node, value), [*map(order.index, range(len(order)))])
         return value
 
     def give(self, node: fx.Node) -> Value:
-        value = self._as_tensor(node)
-        return ops.transpose(value, self._orders[node]) if node in self._orders else value
+        value = self.values[node] if holds_complex(node) else self._as_tensor(node)
+        value = _transposed(value, self._orders[node]) if node in self._orders else value
+        return view_as_real(None, value) if isinstance(value, Complex) else value
 
     def translate(self, nodes: Sequence[fx.Node]) -> None:
         for node in nodes:
             try:
                 with sourced(label(node)):
                     if node in self._constants:
-                        self.values[node] = ops.constant(self._constants[node])
+                        self.values[node] = _held(node, ops.constant(self._constants[node]))
                     elif node.op == "call_function":
                         self._call(node)
             except ModelError as error:
@@ -120,9 +125,11 @@ class _Importer:
             if isinstance(claim, torch.SymBool):
                 self.sizes.require(expression_of(claim))
         elif str(node.target) in ASSERT_TENSOR:
-            holds = ops.cast(ops.reshape(self.values[node.args[0]], ()), DType.bool_)
             message = printable(str(node.args[1])) if node.args[1:] else "an assertion failed"
-            ops.require(ops.read_size(ops.cast(holds, DType.i64), "holds", 0, 1), "eq", 1, message)
+            require_all(self.values[node.args[0]], message)
+        elif str(node.target) == CHECK_INFO:
+            message = f"{printable(node.args[1])}: a matrix is singular, or not positive definite"
+            require_all(ops.equal(self.values[node.args[0]], 0), message)
         elif str(node.target) == ITEM:
             self.sizes.read(node.meta["val"], ops.reshape(self.values[node.args[0]], ()))
         elif str(node.target) in (COND, WHILE):
@@ -135,7 +142,7 @@ class _Importer:
             self.values[node] = self._as_inferred(results[position], node)
         elif strided.is_strided(node):
             self.values[node] = strided.translate(node, self.values, self.sizes)
-        elif function := find_operator(node.target):
+        elif function := find_operator(node.target, is_complex=is_on_complex(node)):
             keywords = {k: v for k, v in node.kwargs.items() if k not in _STORAGE_KEYWORDS}
             arguments, keywords = fx.map_arg((node.args, keywords), self._operand)
             result = self._result(node)
@@ -143,7 +150,7 @@ class _Importer:
                 result = replace(result, seed=random.split(self.seed, next(self._streams)))
             built = function(result, *arguments, **keywords)
             self.values[node] = (
-                self._as_inferred(built, node) if isinstance(built, Value) else built
+                self._as_inferred(built, node) if isinstance(built, Value | Complex) else built
             )
 
     def _cond(
@@ -209,12 +216,24 @@ class _Importer:
             wants_more = any(reader.args[1] and reader.users for reader in node.users)
         is_known = "unbacked_bindings" not in node.meta or self.sizes.knows(example.shape)
         shape = ops.checked_shape(self.sizes.shape(example.shape)) if is_known else ()
-        return Result(element_type(example.dtype), shape, wants_more)
+        return Result(element_type(example.dtype), shape, wants_more, None, example.is_complex())
 
-    def _as_inferred(self, value: Value, node: fx.Node) -> Value:
+    def _as_inferred(self, value: Value | Complex, node: fx.Node) -> Any:
         """Sizes keep PyTorch's spelling, so that those which it knows to be equal look equal."""
+        if isinstance(value, Complex):
+            return value.map(lambda part: self._as_inferred(part, node))
         if not isinstance(example := node.meta["val"], torch.Tensor):
             raise ModelError("only results that are tensors are supported")
         self.sizes.learn(example.shape, value.shape)
         result = self._result(node)
         return ops.with_shape(ops.cast(value, result.dtype), result.shape, "its result")
+
+
+def _held(node: fx.Node, stored: Value) -> Value | Complex:
+    return view_as_complex(None, stored) if holds_complex(node) else stored
+
+
+def _transposed(x: Value | Complex, order: Sequence[int]) -> Value | Complex:
+    if isinstance(x, Complex):
+        return x.map(lambda part: ops.transpose(part, order))
+    return ops.transpose(x, order)

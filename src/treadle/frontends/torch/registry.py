@@ -7,22 +7,21 @@ that PyTorch inferred, so it may compute in a wider one.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from treadle.frontends.torch.tensors import element_type
 from treadle.graph import ops
+from treadle.graph.formulas.fourier import Complex
 from treadle.graph.nodes import Value
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Shape
 
 #: One that is None is refused if the graph reads it.
-Results: TypeAlias = Value | Sequence[Value | None]
+Results: TypeAlias = Value | Complex | Sequence[Value | Complex | None]
 Function = TypeVar("Function", bound=Callable[..., Results])
 
 
@@ -36,6 +35,8 @@ class Result:
     wants_more: bool = False
     #: The node's own, if it draws random numbers and the model takes a seed.
     seed: Value | None = None
+    #: If so, `dtype` is that of each part.
+    is_complex: bool = False
 
     @property
     def wide(self) -> DType:
@@ -45,87 +46,52 @@ class Result:
 
 #: By "NAME.OVERLOAD", or by "NAME" for all of its overloads.
 OPERATORS: dict[str, Callable[..., Results]] = {}
+#: Those for nodes that take or give complex tensors, each of which is a `Complex`.
+_ON_COMPLEX: dict[str, Callable[..., Results]] = {}
 
 #: The overloads whose functions find the sizes that data decide. Their `Result` has no shape.
 SIZED_BY_DATA = frozenset(
     f"aten.{name}"
     for name in (
+        "_unique.default",
+        "_unique2.default",
+        "bincount.default",
         "index.Tensor",
         "masked_select.default",
         "nonzero.default",
         "repeat_interleave.Tensor",
+        "unique_consecutive.default",
+        "unique_dim.default",
     )
 )
 
-#: PyTorch spells these in the operators here, as it does all that are outside its core set.
-_ALSO_DECOMPOSED = (
-    "_adaptive_avg_pool2d",
-    "_addmm_activation",
-    "_batch_norm_no_update",
-    "_batch_norm_with_update_functional",
-    "_fused_rms_norm",
-    "_native_batch_norm_legit_functional",
-    "_weight_norm_interface",
-    "addmv",
-    "as_strided_copy",
-    "cudnn_batch_norm",
-    "dist",
-    "grid_sampler_2d",
-    "ldexp",
-    "linalg_vector_norm",
-    "miopen_batch_norm",
-    "narrow_copy",
-    "native_batch_norm",
-    "permute_copy",
-    "reflection_pad1d",
-    "reflection_pad2d",
-    "replication_pad1d",
-    "replication_pad2d",
-    "tril_indices",
-    "triu_indices",
-    "unbind_copy",
-    "upsample_bicubic2d",
-    "upsample_bilinear2d",
-    "upsample_linear1d",
-    "upsample_nearest1d",
-    "upsample_nearest2d",
-    "upsample_nearest3d",
-    "upsample_trilinear3d",
-    "view_copy",
-)
 
-
-def aten(*names: str) -> Callable[[Function], Function]:
+def aten(
+    *names: str, table: dict[str, Callable[..., Results]] = OPERATORS
+) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        OPERATORS.update(dict.fromkeys(names, function))
+        table.update(dict.fromkeys(names, function))
         return function
 
     return register
 
 
-def find_operator(target: Any) -> Callable[..., Results] | None:
+def on_complex(*names: str) -> Callable[[Function], Function]:
+    return aten(*names, table=_ON_COMPLEX)
+
+
+def find_operator(target: Any, *, is_complex: bool = False) -> Callable[..., Results] | None:
     namespace, _, name = str(target).partition(".")
     if namespace not in ("aten", "prims"):
         return None
-    return OPERATORS.get(name) or OPERATORS.get(name.partition(".")[0])
+    table = _ON_COMPLEX if is_complex else OPERATORS
+    return table.get(name) or table.get(name.partition(".")[0])
 
 
-@functools.cache
-def decompositions() -> dict[Any, Any]:
-    """How PyTorch is to rewrite the operators that have no function here."""
-    from torch._decomp import core_aten_decompositions, get_decompositions
-
-    more = get_decompositions([getattr(torch.ops.aten, name) for name in _ALSO_DECOMPOSED])
-    table = {**dict(core_aten_decompositions().items()), **more}
-    table = {target: rule for target, rule in table.items() if not find_operator(target)}
-    return {**table, torch.ops.aten.convolution.default: _fix_window}
-
-
-def _fix_window(x: Any, weights: Any, bias: Any, *settings: Any) -> Any:
-    """A kernel is compiled for one window. PyTorch guards the sizes that are read here."""
-    for size in tree_leaves([list(weights.shape[2:]), settings]):
-        int(size)
-    return NotImplemented
+def require_all(holds: Value, message: str) -> None:
+    """Makes sure, on every run, that all the elements of a tensor are true."""
+    whole = ops.cast(ops.reduce_all(ops.cast(holds, DType.bool_), "min"), DType.i64)
+    ops.require(ops.read_size(whole, "holds", 0, 1), "eq", 1, message)
 
 
 def as_value(operand: ops.Operand, dtype: DType) -> Value:

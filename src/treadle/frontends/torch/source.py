@@ -15,10 +15,10 @@ from torch.utils import _pytree as pytree
 from treadle.errors import InputError, ModelError
 from treadle.frontends.binding import UNBOUND, Binding
 from treadle.frontends.fingerprint import hash_bytes
+from treadle.frontends.torch.decomposed import decompositions
 from treadle.frontends.torch.importer import import_graph
-from treadle.frontends.torch.registry import decompositions
 from treadle.frontends.torch.strided import addresses_an_input
-from treadle.frontends.torch.support import label, nodes_of
+from treadle.frontends.torch.support import holds_complex, label, nodes_of
 from treadle.frontends.torch.tensors import memory_order, to_array, unsupported_kind
 
 if TYPE_CHECKING:
@@ -160,6 +160,12 @@ def _source_of(program: Any, name: str) -> GraphSource:
             raise ModelError(
                 f"cannot compile the {name}: its result {key!r} is not a tensor",
                 "Return only tensors.",
+            )
+    for node, key in (*inputs.items(), *((node, key) for key, node in outputs.items())):
+        if holds_complex(node):
+            raise ModelError(
+                f"cannot compile the {name}: {key!r} is complex, but a module's arrays are real",
+                "Convert it inside the model, with torch.view_as_complex or torch.view_as_real.",
             )
     return GraphSource(name, program.graph_module, inputs, weights, outputs, _ranges(program))
 

@@ -8,14 +8,12 @@ from collections.abc import Iterable, Sequence
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torch.utils._pytree import tree_leaves
 
 from treadle.errors import ModelError
 from treadle.frontends.names import printable
-from treadle.frontends.torch import (
-    operators,  # noqa: F401  (it fills the table)
-    strided,
-)
+from treadle.frontends.torch import operators, strided
 from treadle.frontends.torch.registry import SIZED_BY_DATA, find_operator
 from treadle.frontends.torch.tensors import unsupported_kind
 
@@ -24,6 +22,9 @@ ASSERT = "aten._assert_scalar.default"
 ASSERT_TENSOR = "aten._assert_async.default", "aten._assert_async.msg"
 ITEM = "aten._local_scalar_dense.default"
 COND, WHILE = "cond", "while_loop"
+CHECK_INFO = "aten._linalg_check_errors.default"
+#: Above this order LAPACK's factorizations, which work in blocks, are faster than Treadle's.
+_LARGEST_FACTORED = 8
 #: Tracing has checked these already.
 _SETTLED = "aten._assert_tensor_metadata.default", "aten.sym_constrain_range_for_size.default"
 _FOR_TRAINING = "dropout", "bernoulli", "batch_norm"
@@ -49,11 +50,23 @@ def needed_nodes(graph: fx.Graph, outputs: Iterable[fx.Node]) -> list[fx.Node]:
     """What the outputs and the assertions depend on, in order."""
     needed = set(outputs)
     for node in reversed(graph.nodes):
-        if str(node.target) == ASSERT or (node.op == "call_function" and node.is_impure()):
+        is_check = str(node.target) in (ASSERT, CHECK_INFO)
+        if is_check or (node.op == "call_function" and node.is_impure()):
             needed.add(node)
         if node in needed:
             needed.update(node.all_input_nodes)
     return [node for node in graph.nodes if node in needed and str(node.target) not in _SETTLED]
+
+
+def unwrap_checks(graph: fx.Graph) -> None:
+    """PyTorch threads a token through `linalg`'s checks, to keep them. Here they stay without."""
+    for node in graph.find_nodes(op="call_function", target=torch.ops.higher_order.with_effects):
+        token, check, *arguments = node.args
+        if str(check) == CHECK_INFO:
+            for reader in list(node.users):
+                reader.replace_all_uses_with(token)
+                graph.erase_node(reader)
+            node.target, node.args, node.meta["val"] = check, tuple(arguments), None
 
 
 def _obstacle(node: fx.Node) -> str | None:
@@ -68,14 +81,46 @@ def _obstacle(node: fx.Node) -> str | None:
     for x in tree_leaves([example, *(each.meta.get("val") for each in node.all_input_nodes)]):
         if isinstance(x, torch.Tensor) and (kind := unsupported_kind(x)):
             return None if node.target is operator.getitem else f"{name} of {kind} tensors"
-    if node.target is operator.getitem or name in (ASSERT, *ASSERT_TENSOR, ITEM, COND, WHILE):
+    if node.target is operator.getitem:
+        return None
+    if is_on_complex(node) and not find_operator(node.target, is_complex=True):
+        return f"{name} of complex tensors"
+    if name in (ASSERT, *ASSERT_TENSOR, CHECK_INFO, ITEM, COND, WHILE):
         return None
     if "unbacked_bindings" in node.meta and name not in SIZED_BY_DATA:
         return name
     if isinstance(example, NUMBERS):
         is_read = isinstance(node.target, torch._ops.OpOverload) and "sym_" not in name
         return name if is_read else None
-    return None if strided.is_strided(node) or find_operator(node.target) else name
+    is_known = is_on_complex(node) or strided.is_strided(node) or find_operator(node.target)
+    return None if is_known else name
+
+
+def holds_complex(node: fx.Node) -> bool:
+    examples = tree_leaves(node.meta.get("val"))
+    return any(isinstance(x, torch.Tensor) and x.is_complex() for x in examples)
+
+
+def is_on_complex(node: fx.Node) -> bool:
+    return any(map(holds_complex, (node, *node.all_input_nodes)))
+
+
+def refuse_slow(nodes: Sequence[fx.Node]) -> None:
+    """Refuses what Treadle can compile, but PyTorch runs faster."""
+
+    def is_large(operand: fx.Node) -> bool:
+        shape = getattr(operand.meta.get("val"), "shape", ())
+        return len(shape) > 1 and min(map(optimization_hint, shape[-2:])) > _LARGEST_FACTORED
+
+    slow = [
+        node
+        for node in nodes
+        if getattr(find_operator(node.target), "__module__", "") == operators.linalg.__name__
+        and any(map(is_large, node.all_input_nodes))
+    ]
+    if slow:
+        reasons = [f"{node.target} (it is faster there for large matrices)" for node in slow]
+        raise RefusedError(*reasons, nodes=slow, reasons=reasons)
 
 
 def refuse_unsupported(nodes: Sequence[fx.Node]) -> None:

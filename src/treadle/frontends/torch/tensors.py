@@ -12,9 +12,11 @@ from treadle.errors import InputError, ModelError
 from treadle.ir.dtypes import Array, DType
 
 _DTYPES = {getattr(torch, dtype.value): dtype for dtype in DType}
+_DTYPES |= {torch.complex32: DType.f16, torch.complex64: DType.f32, torch.complex128: DType.f64}
 
 
 def element_type(dtype: torch.dtype) -> DType:
+    """Of a complex type, that of each part."""
     if dtype not in _DTYPES:
         raise ModelError(
             f"{dtype} is not supported; the types that are: {', '.join(map(str, DType))}"
@@ -32,13 +34,15 @@ def unsupported_kind(tensor: torch.Tensor) -> str | None:
 
 
 def to_array(tensor: torch.Tensor) -> Array:
-    """That of a GPU's tensor is a copy."""
+    """That of a GPU's tensor is a copy. A complex one has its parts along a further axis."""
     if not (tensor.is_cpu or tensor.is_cuda) or tensor.layout is not torch.strided:
         raise InputError(
             f"a tensor is on {tensor.device} with the layout {tensor.layout}, but Treadle takes "
             "dense tensors on the CPU or a GPU. Convert them with .cpu(), .cuda() or .to_dense()."
         )
     tensor = tensor.detach().resolve_neg().cpu()
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
     # NumPy's DLPack has no bfloat16, so that crosses as integers.
     if element_type(tensor.dtype) is DType.bf16:
         return np.from_dlpack(tensor.view(torch.int16)).view(DType.bf16.numpy)
@@ -50,6 +54,9 @@ def borrow(tensor: torch.Tensor, order: tuple[int, ...]) -> Array | torch.Tensor
 
     A model has hundreds of weights, and DLPack takes ten times as long for each.
     """
+    if tensor.is_complex():
+        parts = torch.view_as_real(tensor.resolve_conj().resolve_neg()).permute(*order, len(order))
+        return parts.detach().contiguous() if parts.is_cuda else to_array(parts)
     if tensor.is_cuda and tensor.layout is torch.strided:
         is_ready = order == tuple(sorted(order)) and tensor.is_contiguous() and not tensor.is_neg()
         # Only DLPack's C interface takes a parameter as it is.
@@ -64,6 +71,8 @@ def borrow(tensor: torch.Tensor, order: tuple[int, ...]) -> Array | torch.Tensor
 
 def outline(tensor: torch.Tensor) -> Array:
     """An array with a tensor's addresses, on any device. Its elements must not be touched."""
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)
     if tensor.is_cpu or not tensor.numel():
         return to_array(tensor)
     order = tuple(range(tensor.ndim))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from treadle.frontends.onnx.registry import operator
 from treadle.graph import ops
+from treadle.graph.formulas import distinct
 from treadle.graph.nodes import Value
 from treadle.ir.dtypes import DType
 from treadle.ir.index import product
@@ -24,48 +25,21 @@ def top_k(
     return ops.top_k(x, ops.read_count(k, "k"), axis, largest=bool(largest))
 
 
-def _first_differences(rows: Value, a: Value, b: Value) -> tuple[Value, Value]:
-    """The first columns in which the rows at `a` are below, and above, those at `b`."""
-    ours, theirs, width = ops.take(rows, a, 0), ops.take(rows, b, 0), rows.shape[1]
-    below, above = (
-        ops.squeeze(ops.reduce(ops.where(differs, ops.iota(width), width), "min", [1]), [1])
-        for differs in (ops.is_below(ours, theirs), ops.is_below(theirs, ours))
-    )
-    return below, above
-
-
-def _inverse(order: Value, values: Value) -> Value:
-    """The vector that has `values` at the positions `order`."""
-    blank = ops.full((*order.shape, 1), 0, DType.i64)
-    return ops.squeeze(ops.scatter(blank, order, ops.unsqueeze(values, [1])), [1])
-
-
 @operator("Unique", since=11)
 def unique(x: Value, *, axis: int | None = None, sorted: int = 1) -> Sequence[Value]:
     ops.check_choice("sorted", sorted, (0, 1))
     if axis is None:
         x, axis = ops.reshape(x, [product(x.shape)]), 0
     axis = ops.checked_axis(axis, len(x.shape))
-    rows, length = ops.flatten(ops.move_axis(x, axis, 0), 1), x.shape[axis]
-
-    def precedes(a: Sequence[Value], b: Sequence[Value]) -> Value:
-        below, above = _first_differences(rows, a[0], b[0])
-        return ops.where(ops.equal(below, above), ops.less(a[0], b[0]), ops.less(below, above))
-
-    ranks = ops.iota(length)
-    (order,) = ops.sort_by([ranks], precedes)
-    previous = ops.take(order, ops.maximum(ops.sub(ranks, 1), 0), 0)
-    is_new = ops.either(ops.less(*_first_differences(rows, previous, order)), ops.equal(ranks, 0))
-    starts = ops.true_positions(is_new)
-    (count,) = starts.shape
-    ends = ops.pad(starts, [-1], [1], ops.scalar(length))
-    firsts, counts = ops.take(order, starts, 0), ops.sub(ends, starts)
-    groups = _inverse(order, ops.sub(ops.scan(ops.cast(is_new, DType.i64), "add", 0), 1))
+    order = distinct.lexical_order(rows := ops.flatten(ops.move_axis(x, axis, 0), 1))
+    differs = ops.less(*distinct.first_differences(rows, distinct.predecessors(order), order))
+    firsts, groups, counts = distinct.runs(order, differs)
+    (count,) = firsts.shape
     if not sorted:
         firsts, old = ops.sort_by([firsts, ops.iota(count)], lambda a, b: ops.less(a[0], b[0]))
         counts, groups = (
             ops.take(counts, old, 0),
-            ops.take(_inverse(old, ops.iota(count)), groups, 0),
+            ops.take(distinct.placed(old, ops.iota(count)), groups, 0),
         )
     return ops.take(x, firsts, axis), firsts, groups, counts
 

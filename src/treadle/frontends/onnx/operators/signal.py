@@ -1,68 +1,16 @@
-"""Fourier transforms, as matrix products, and the mel filter bank."""
+"""Fourier transforms, and the mel filter bank."""
 
 from __future__ import annotations
-
-import math
-from collections.abc import Callable
-from typing import NamedTuple
 
 from treadle.errors import ModelError
 from treadle.frontends.onnx.arguments import constant_int, element_type
 from treadle.frontends.onnx.registry import operator
 from treadle.graph import ops
+from treadle.graph.formulas import fourier
 from treadle.graph.nodes import Value
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, maximum, product
 from treadle.ir.operations import FLOATS
-
-#: Up to this length, one product with the whole matrix beats splitting the transform.
-_DIRECT_LENGTH = 64
-
-
-class _Complex(NamedTuple):
-    real: Value
-    #: None stands for zero, and saves half of the work.
-    imaginary: Value | None
-
-    def map(self, function: Callable[[Value], Value]) -> _Complex:
-        return _Complex(function(self.real), self.imaginary and function(self.imaginary))
-
-    def times(self, other: tuple[Value, Value], by: Callable[[Value, Value], Value]) -> _Complex:
-        real, imaginary = by(self.real, other[0]), by(self.real, other[1])
-        if self.imaginary:
-            real = ops.sub(real, by(self.imaginary, other[1]))
-            imaginary = ops.add(imaginary, by(self.imaginary, other[0]))
-        return _Complex(real, imaginary)
-
-
-def _roots(
-    rows: Index, columns: Index, order: Index, sign: int, dtype: DType
-) -> tuple[Value, Value]:
-    """exp(sign * 2 pi i * row * column / order), looked up among the `order` roots of unity."""
-    powers = ops.elementwise("rem", ops.mul(ops.iota(rows, 0, 2), ops.iota(columns)), order)
-    turns = ops.div(ops.cast(ops.iota(order), DType.f64), order)
-    cosines, sines = (ops.elementwise(f, ops.mul(turns, 2 * math.pi)) for f in ("cos", "sin"))
-    parts = (ops.take(ops.cast(each, dtype), powers, 0) for each in (cosines, ops.mul(sines, sign)))
-    return next(parts), next(parts)
-
-
-def _transform(x: _Complex, sign: int) -> _Complex:
-    """Along the last axis. A fixed length with factors is split as Cooley and Tukey do."""
-    *batch, length = x.real.shape
-    rows = 1
-    if isinstance(length, int) and length > _DIRECT_LENGTH:
-        rows = next(n for n in range(math.isqrt(length), 0, -1) if length % n == 0)
-    if rows == 1:
-        return x.times(_roots(length, length, length, sign, x.real.dtype), ops.matmul)
-    columns = length // rows
-
-    def swapped(each: Value) -> Value:
-        return ops.swap_axes(each, -1, -2)
-
-    x = _transform(x.map(lambda each: swapped(ops.reshape(each, (*batch, rows, columns)))), sign)
-    x = x.times(_roots(columns, rows, length, sign, x.real.dtype), ops.mul)
-    x = _transform(x.map(swapped), sign)
-    return x.map(lambda each: ops.reshape(swapped(each), (*batch, length)))
 
 
 def _dft(x: Value, length: Index | None, axis: int, inverse: int, onesided: int) -> Value:
@@ -79,16 +27,19 @@ def _dft(x: Value, length: Index | None, axis: int, inverse: int, onesided: int)
     if length is None:
         length = 2 * x.shape[axis] - 2 if is_half_spectrum else x.shape[axis]
     ops.require(1, "le", length, "the length of the transform is ", length)
-    x = ops.with_length(ops.move_axis(x, axis, last), last, length, zero)
+    x, sign = (
+        ops.with_length(ops.move_axis(x, axis, last), last, length, zero),
+        1 if inverse else -1,
+    )
     if is_half_spectrum:
-        # Each bin with a mirror image counts twice, and only the real part of the sum is kept.
-        doubled, bins = ops.mul(ops.iota(length, 0, 2), 2), ops.iota(length, 0, 2)
-        is_own_mirror = ops.either(ops.equal(bins, 0), ops.equal(doubled, length))
-        x = ops.where(is_own_mirror, x, ops.where(ops.less(doubled, length), ops.mul(x, 2), 0))
-    signal = _Complex(ops.pick(x, -1, 0), ops.pick(x, -1, 1) if x.shape[-1] == 2 else None)
-    real, imaginary = _transform(signal, 1 if inverse else -1)
-    assert imaginary
-    y = ops.stack([real] if is_half_spectrum else [real, imaginary], -1)
+        x = ops.with_length(x, last + 1, 2, zero)
+        half = fourier.Complex(ops.pick(x, -1, 0), ops.pick(x, -1, 1))
+        y = ops.unsqueeze(fourier.real_transform(half, length, sign), [-1])
+    else:
+        real = ops.pick(x, -1, 0)
+        signal = fourier.Complex(real, ops.pick(x, -1, 1)) if x.shape[-1] == 2 else real
+        spectrum = fourier.transform(signal, sign)
+        y = ops.stack([spectrum.real, spectrum.imaginary], -1)
     if inverse:
         y = ops.div(y, length)
     elif onesided:

@@ -28,7 +28,7 @@ def _skipping_nan(name: str) -> Callable[[Value, Value], Value]:
     )
 
 
-def _hypot(a: Value, b: Value) -> Value:
+def hypot(a: Value, b: Value) -> Value:
     """No square overflows, and an infinity wins over NaN."""
     a, b = ops.absolute(a), ops.absolute(b)
     long = ops.maximum(a, b)
@@ -51,13 +51,14 @@ _PROMOTING: dict[str, Callable[..., Value]] = {
         name: getattr(arithmetic, name)
         for name in ("acos", "acosh", "asin", "asinh", "atan", "atanh", "cosh", "sinh", "tan")
     },
+    "_neg_view": ops.neg,
     "angle": lambda x: ops.where(
         ops.is_nan(x), x, ops.mul(ops.cast(ops.less(x, 0), x.dtype), math.pi)
     ),
     "exp2": lambda x: ops.elementwise("pow", 2, x),
     "fmax": _skipping_nan("max"),
     "fmin": _skipping_nan("min"),
-    "hypot": _hypot,
+    "hypot": hypot,
     "log10": lambda x: ops.mul(ops.log(x), 1 / math.log(10)),
     "log2": lambda x: ops.mul(ops.log(x), 1 / math.log(2)),
     "maximum": ops.maximum,

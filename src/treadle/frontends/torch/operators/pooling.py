@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from treadle.frontends.torch.operators.layers import for_each_axis
-from treadle.frontends.torch.registry import Result, aten
+from treadle.frontends.torch.registry import Result, aten, require_all
 from treadle.graph import ops
 from treadle.graph.formulas import windows
 from treadle.graph.formulas.placement import place
 from treadle.graph.nodes import Value
 from treadle.ir.dtypes import DType
-from treadle.ir.index import Index, ceildiv, product
+from treadle.ir.index import Index, Shape, ceildiv, maximum, product
 
 
 def _pooled(
@@ -86,8 +86,41 @@ def _adaptive_max_pool(rank: int, result: Result, x: Value, output_size: object)
     for axis, count in enumerate(result.shape[first:]):
         x, positions, _ = _regions(x, first + 2 * axis, count)
         coordinates.append(_ahead_of(positions, 2 * (rank - 1 - axis)))
-    taps = range(first + 1, len(x.shape), 2)
-    peaks, flat = ops.reduce(x, "max", taps), ops.ravel(coordinates, space)
+    return _peaks(result, x, ops.ravel(coordinates, space), space)
+
+
+def _fractional_max_pool(
+    rank: int, result: Result, x: Value, taps: Sequence[int], output_size: object, samples: Value
+) -> list[Value]:
+    """Each plane has a sample for each axis, which shifts its windows."""
+    space, planes, coordinates = x.shape[-rank:], product(x.shape[:-rank]), []
+    # A larger batch of samples is allowed. Those of an image are for its width first.
+    samples = ops.slice_axis(ops.flatten(samples, -1), 0, 0, planes)
+    require_all(
+        ops.both(ops.less_equal(0, samples), ops.less(samples, 1)), "a sample is not in [0, 1)"
+    )
+    for axis, count in enumerate(result.shape[-rank:]):
+        shift = ops.reshape(ops.pick(samples, 1, axis if rank == 3 else 1 - axis), (planes, 1, 1))
+        windows, last = ops.iota(count, 0, 2), space[axis] - taps[axis]
+        step = ops.div(ops.scalar(last, shift.dtype), maximum(count - 1, 1))
+        starts, first = (
+            ops.cast(ops.mul(each, step), DType.i64)
+            for each in (ops.add(ops.cast(windows, shift.dtype), shift), shift)
+        )
+        starts = ops.where(ops.equal(windows, count - 1), last, ops.sub(starts, first))
+        positions = ops.add(ops.clip(starts, 0, last), ops.iota(taps[axis]))
+        positions = ops.unsqueeze(positions, range(1, 1 + 2 * axis))
+        coordinates.append(_ahead_of(positions, 2 * (rank - 1 - axis)))
+    flat = ops.ravel(coordinates, space)
+    offsets = ops.mul(ops.iota(planes, 0, len(flat.shape)), product(space))
+    x = ops.take(ops.reshape(x, [product(x.shape)]), ops.add(offsets, flat), 0)
+    return _peaks(result, x, flat, space)
+
+
+def _peaks(result: Result, x: Value, flat: Value, space: Shape) -> list[Value]:
+    """x ends in [regions, taps] for each axis of `space`, and `flat` says where those taps are."""
+    taps = range(len(x.shape) - 2 * len(space) + 1, len(x.shape), 2)
+    peaks = ops.reduce(x, "max", taps)
     # The first peak counts, but the last NaN.
     found = ops.reduce(ops.where(ops.equal(x, peaks), flat, product(space)), "min", taps)
     missing = ops.reduce(ops.where(ops.is_nan(x), flat, 0), "max", taps)
@@ -99,6 +132,7 @@ for _rank in (2, 3):
     aten(f"max_pool{_rank}d_with_indices")(functools.partial(_max_pool, _rank))
     aten(f"avg_pool{_rank}d")(functools.partial(_average_pool, _rank))
     aten(f"adaptive_max_pool{_rank}d")(functools.partial(_adaptive_max_pool, _rank))
+    aten(f"fractional_max_pool{_rank}d")(functools.partial(_fractional_max_pool, _rank))
 
 
 @aten("_adaptive_avg_pool3d")
@@ -112,3 +146,17 @@ def adaptive_average_pool(result: Result, x: Value, output_size: object) -> Valu
         x = ops.div(sums, ops.reduce(ops.cast(counts, x.dtype), "add", [1]))
         x = ops.squeeze(x, [axis + 1])
     return x
+
+
+@aten("_adaptive_avg_pool2d_backward")
+def adaptive_average_pool_backward(result: Result, gradient: Value, x: Value) -> Value:
+    """The regions that cover an element are those that pooling the other way would give it."""
+    y = ops.cast(gradient, result.wide)
+    for after in range(2):
+        axis = len(y.shape) - 1 - after
+        _, _, counts = _regions(x, axis, y.shape[axis])
+        sizes = ops.squeeze(ops.reduce(ops.cast(counts, y.dtype), "add", [1]), [1])
+        y, _, counts = _regions(ops.div(y, _ahead_of(sizes, after)), axis, x.shape[axis])
+        y = ops.reduce(ops.where(_ahead_of(counts, after), y, 0), "add", [axis + 1])
+        y = ops.squeeze(y, [axis + 1])
+    return y

@@ -6,7 +6,7 @@ import math
 
 from treadle.errors import ModelError
 from treadle.frontends.torch.operators.ordering import bisect
-from treadle.frontends.torch.registry import Result, as_value, aten
+from treadle.frontends.torch.registry import Result, as_value, aten, require_all
 from treadle.graph import ops
 from treadle.graph.formulas import random
 from treadle.graph.nodes import Value
@@ -120,8 +120,7 @@ def multinomial(result: Result, weights: Value, count: Index, replacement: bool 
     weights = ops.cast(weights, DType.f64)
     is_valid = ops.both(ops.less_equal(0, weights), ops.less(weights, math.inf))
     is_valid = ops.both(is_valid, ops.less(0, ops.reduce(weights, "add", [-1])))
-    holds = ops.read_size(ops.cast(ops.reduce_all(is_valid, "min"), DType.i64), "holds", 0, 1)
-    ops.require(holds, "eq", 1, "the weights must be finite, not negative, and not all zero")
+    require_all(is_valid, "the weights must be finite, not negative, and not all zero")
     if replacement:
         ends = ops.scan(ops.flatten(weights, -1), "add", 1)
         shares = random.uniform(_seed(result), (ends.shape[0], count), DType.f64)

@@ -56,6 +56,20 @@ aten("any")(functools.partial(_truth, "max"))
 aten("all")(functools.partial(_truth, "min"))
 
 
+@aten("hash_tensor")
+def exclusive_or(
+    result: Result, x: Value, dim: Dims = None, keepdim: bool = False, mode: int = 0
+) -> Value:
+    """Of the elements as 64-bit words: each bit of the result is the parity of a sum."""
+    words = ops.reinterpret(ops.cast(x, DType.f64 if x.dtype.is_float else DType.i64), DType.u64)
+    places = ops.cast(ops.iota(64), DType.u64)
+    sums = ops.reduce(
+        ops.elementwise("shr", ops.unsqueeze(words, [-1]), places), "add", _axes(x, dim)
+    )
+    bits = ops.elementwise("shl", ops.elementwise("and", sums, 1), places)
+    return ops.reshape(ops.reduce(bits, "add", [-1]), result.shape)
+
+
 @aten("mean")
 def mean(result: Result, x: Value, dim: Dims = None, keepdim: bool = False) -> Value:
     return ops.reshape(ops.mean(ops.cast(x, result.wide), _axes(x, dim)), result.shape)

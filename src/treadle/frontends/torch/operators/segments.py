@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from treadle.frontends.torch.operators.indexing import scatter
 from treadle.frontends.torch.operators.ordering import bisect
-from treadle.frontends.torch.registry import Result, aten, with_an_axis
+from treadle.frontends.torch.registry import Result, as_value, aten, with_an_axis
 from treadle.graph import ops
 from treadle.graph.nodes import Reducer, Value
 from treadle.graph.ops import Operand
 from treadle.ir.dtypes import DType
+from treadle.ir.index import product
 from treadle.ir.operations import identity
 
 _REDUCERS: dict[str, Reducer] = {
@@ -99,3 +100,43 @@ def embedding_bag(
         return [ops.where(ops.less(0, sizes), reduced(rows, "max"), 0)]
     sums = reduced(rows, "add")
     return [ops.div(sums, ops.cast(ops.maximum(sizes, 1), sums.dtype)) if mode == _MEAN else sums]
+
+
+@aten("segment_reduce")
+def segment_reduce(
+    result: Result,
+    x: Value,
+    reduce: str,
+    lengths: Value | None = None,
+    offsets: Value | None = None,
+    axis: int = 0,
+    initial: Operand | None = None,
+    **unread: object,
+) -> Value:
+    """What lies outside all the segments goes to a spare one."""
+    axis, reducer = ops.checked_axis(axis, len(x.shape)), _REDUCERS[reduce]
+    outer, size, count = product(x.shape[:axis]), x.shape[axis], result.shape[axis]
+    rows = ops.reshape(ops.cast(x, result.wide), (outer * size, product(x.shape[axis + 1 :])))
+    if lengths:
+        ends = ops.scan(ops.checked_within(lengths, size, "the lengths"), "add", -1)
+        offsets = ops.pad(ops.flatten(ends, -1), [0, 1], [0, 0], ops.scalar(0))
+    assert offsets
+    offsets = ops.flatten(ops.checked_within(offsets, size, "the offsets"), -1)
+    owners = ops.sub(
+        bisect(offsets, ops.broadcast_to(ops.iota(size), (outer, size)), right=True), 1
+    )
+    is_spare = ops.either(ops.less(owners, 0), ops.equal(owners, count))
+    owners = ops.where(
+        is_spare, outer * count, ops.add(owners, ops.mul(ops.iota(outer, 0, 2), count))
+    )
+
+    def reduced(terms: Value, how: Reducer, first: Operand) -> Value:
+        blank = ops.broadcast_to(as_value(first, terms.dtype), (outer * count + 1, terms.shape[1]))
+        totals = ops.scatter(blank, ops.reshape(owners, [outer * size]), terms, how)
+        return ops.slice_axis(totals, 0, 0, outer * count)
+
+    y = reduced(rows, reducer, identity(reducer, rows.dtype) if initial is None else initial)
+    if reduce == "mean":
+        sizes = reduced(ops.full((outer * size, 1), 1, DType.i64), "add", 0)
+        y = ops.div(y, ops.cast(sizes if initial is None else ops.maximum(sizes, 1), y.dtype))
+    return ops.reshape(y, result.shape)

@@ -10,7 +10,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-from treadle.frontends.torch.registry import Result, as_value, aten
+from treadle.frontends.torch.registry import Result, as_value, aten, require_all
 from treadle.graph import ops
 from treadle.graph.nodes import Value
 from treadle.graph.ops import Operand
@@ -145,6 +145,36 @@ def polygamma(result: Result, n: int, x: Value) -> Value:
     return ops.mul(_zeta(ops.scalar(n + 1, x.dtype), x), (-1) ** (n + 1) * math.gamma(n + 1))
 
 
+def _incomplete_gamma(a: Value, x: Value, *, is_upper: bool) -> Value:
+    """The lower share by its series where x < a + 1, and else the upper by Legendre's fraction.
+
+    Both are summed from their far ends, and need a number of terms that grows as the root of a.
+    """
+    is_near = ops.less(x, ops.add(a, 1))
+    is_close = ops.both(ops.less(ops.mul(a, 0.5), x), ops.less(ops.mul(x, 0.5), a))
+    largest = ops.maximum(ops.reduce_all(ops.where(is_close, a, 0), "max"), 0)
+    require_all(ops.less(largest, 1e6), "the incomplete gamma function's parameter is too large")
+    trips = ops.read_count(
+        ops.cast(ops.add(ops.mul(ops.sqrt(largest), 9), 100), DType.i64), "terms"
+    )
+
+    def add_term(step: Value, state: Sequence[Value]) -> list[Value]:
+        k, (rest,) = ops.cast(ops.sub(trips, step), a.dtype), state
+        series = ops.div(ops.mul(ops.add(rest, 1), x), ops.add(a, k))
+        below = ops.add(ops.add(ops.sub(x, a), ops.add(ops.mul(k, 2), 1)), rest)
+        return [ops.where(is_near, series, ops.div(ops.mul(k, ops.sub(a, k)), below))]
+
+    (rest,) = ops.repeat(trips, [ops.full(is_near.shape, 0, a.dtype)], add_term)
+    scale = ops.exp(ops.sub(ops.sub(ops.mul(a, ops.log(x)), x), _lgamma(a)))
+    far = ops.div(1, ops.add(ops.add(ops.sub(x, a), 1), rest))
+    share = ops.mul(scale, ops.where(is_near, ops.div(ops.add(rest, 1), a), far))
+    is_edge = ops.either(ops.equal(ops.minimum(a, x), 0), ops.equal(ops.maximum(a, x), math.inf))
+    is_near = ops.where(is_edge, ops.less(x, a), is_near)
+    share = ops.where(is_edge, ops.where(ops.equal(a, x), ops.scalar(math.nan, a.dtype), 0), share)
+    share = ops.where(ops.equal(is_near, is_upper), ops.sub(1, share), share)
+    return ops.where(ops.less(ops.minimum(a, x), 0), math.nan, share)
+
+
 def _in_f64(function: Callable[..., Value], result: Result, *operands: Operand) -> Value:
     return function(*(ops.cast(as_value(x, result.wide), DType.f64) for x in operands))
 
@@ -153,6 +183,8 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "digamma": _digamma,
     "erfc": _erfc,
     "erfinv": lambda y: _inverse_erf(y, ops.sub(1, ops.absolute(y))),
+    "igamma": functools.partial(_incomplete_gamma, is_upper=False),
+    "igammac": functools.partial(_incomplete_gamma, is_upper=True),
     "lgamma": _lgamma,
     "special_erfcx": _erfcx,
     "special_ndtri": _ndtri,

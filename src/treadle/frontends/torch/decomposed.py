@@ -1,0 +1,188 @@
+"""How PyTorch is to rewrite the operators that have no function in the table."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils._pytree import tree_leaves
+
+from treadle.frontends.torch.operators.layers import for_each_axis
+from treadle.frontends.torch.registry import find_operator
+
+aten = torch.ops.aten
+
+#: PyTorch has rules for these, though not among those that lead to its core set.
+_ALSO_DECOMPOSED = (
+    "_adaptive_avg_pool2d",
+    "_addmm_activation",
+    "_batch_norm_no_update",
+    "_batch_norm_with_update",
+    "_batch_norm_with_update_functional",
+    "_fused_dropout",
+    "_fused_rms_norm",
+    "_native_batch_norm_legit",
+    "_native_batch_norm_legit_functional",
+    "_weight_norm_interface",
+    "addmv",
+    "as_strided_copy",
+    "batch_norm_backward",
+    "cauchy",
+    "cudnn_batch_norm",
+    "dist",
+    "geometric",
+    "grid_sampler_2d",
+    "ldexp",
+    "linalg_vector_norm",
+    "miopen_batch_norm",
+    "narrow_copy",
+    "native_batch_norm",
+    "permute_copy",
+    "reflection_pad1d",
+    "reflection_pad2d",
+    "replication_pad1d",
+    "replication_pad2d",
+    "rrelu_with_noise_backward",
+    "tril_indices",
+    "triu_indices",
+    "unbind_copy",
+    "upsample_bicubic2d",
+    "upsample_bilinear2d",
+    "upsample_linear1d",
+    "upsample_nearest1d",
+    "upsample_nearest2d",
+    "upsample_nearest3d",
+    "upsample_trilinear3d",
+    "view_copy",
+)
+
+
+@functools.cache
+def decompositions() -> dict[Any, Any]:
+    from torch._decomp import core_aten_decompositions, get_decompositions
+
+    more = get_decompositions([getattr(aten, name) for name in _ALSO_DECOMPOSED])
+    table = {**dict(core_aten_decompositions().items()), **more}
+    return {target: rule for target, rule in table.items() if not find_operator(target)} | _OWN
+
+
+def _fix(*sizes: Any) -> Any:
+    """PyTorch guards the sizes that are read here, and keeps the operator."""
+    for size in tree_leaves(sizes):
+        int(size)
+    return NotImplemented
+
+
+def _fix_window(x: Tensor, weights: Tensor, bias: Tensor | None, *settings: Any) -> Any:
+    """A kernel is compiled for one window."""
+    return _fix(list(weights.shape[2:]), settings)
+
+
+def _fix_lengths(x: Tensor, dims: Sequence[int], *settings: Any) -> Any:
+    """A Fourier transform takes quadratic time unless the factors of its length are known."""
+    return _fix([x.shape[axis] for axis in dims], settings)
+
+
+def _addbmm(x: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    return torch.addmm(x, a.transpose(0, 1).flatten(1), b.flatten(0, 1), beta=beta, alpha=alpha)
+
+
+def _trilinear(a: Tensor, b: Tensor, c: Tensor, *settings: Any) -> Tensor:
+    """Each operand lacks some axes, and some are summed."""
+    lacking, summed = settings[:3], settings[3]
+    axes = range(a.ndim + len(lacking[0]))
+
+    def without(these: Sequence[int]) -> list[int]:
+        return sorted({*axes} - {axis % len(axes) for axis in these})
+
+    operands = [
+        each for pair in zip((a, b, c), map(without, lacking), strict=True) for each in pair
+    ]
+    return torch.einsum(*operands, without(summed))
+
+
+def _resize(x: Tensor, size: Sequence[int], *, memory_format: Any = None) -> Any:
+    if not x.is_contiguous() or memory_format not in (None, torch.contiguous_format):
+        return NotImplemented
+    return functional.pad(x.flatten(), [0, torch.Size(size).numel() - x.numel()]).view(size)
+
+
+def _unique_consecutive(
+    x: Tensor, inverse: bool = False, counts: bool = False, dim: int | None = None
+) -> Any:
+    """PyTorch infers the result's shape only for an axis that is counted from the front."""
+    if dim is None or dim >= 0 or not x.ndim:
+        return NotImplemented
+    return aten.unique_consecutive(x, inverse, counts, dim + x.ndim)
+
+
+def _max_pool_backward(gradient: Tensor, x: Tensor, *settings: Any) -> Tensor:
+    planes, places = torch.zeros_like(x).flatten(-2), settings[-1].flatten(-2)
+    return planes.scatter_add(-1, places, gradient.flatten(-2)).view(x.shape)
+
+
+def _average_pool_backward(
+    gradient: Tensor, x: Tensor, taps: Any, stride: Any, padding: Any, ceil_mode: bool, *rest: Any
+) -> Tensor:
+    """Each window spreads its gradient, divided as its sum was, over its taps."""
+    taps, stride, padding = (for_each_axis(each, 2) for each in (taps, stride or taps, padding))
+    pool = functools.partial(aten.avg_pool2d, x.new_ones(1, *x.shape[-2:]), taps, stride, padding)
+    shares = gradient * (pool(ceil_mode, *rest) / pool(ceil_mode, True, 1))
+    planes = shares.reshape(-1, 1, *shares.shape[-2:])
+    spread = functional.conv_transpose2d(planes, x.new_ones(1, 1, *taps), stride=stride)
+    return _cropped(spread, padding, x.shape[-2:]).reshape(x.shape)
+
+
+def _cropped(x: Tensor, starts: Sequence[int], sizes: Sequence[int]) -> Tensor:
+    """Of the last axes, with zeros outside."""
+    spans = zip(starts, sizes, x.shape[-len(sizes) :], strict=True)
+    pads = [(-start, start + size - old) for start, size, old in spans]
+    return functional.pad(x, [each for pair in reversed(pads) for each in pair])
+
+
+def _convolution_backward(
+    gradient: Tensor, x: Tensor, weights: Tensor, bias_sizes: Any, *settings: Any
+) -> list[Tensor | None]:
+    (*steps, is_transposed, _, groups, wanted), rank = settings, x.ndim - 2
+    stride, padding, dilation = (for_each_axis(each, rank) for each in steps)
+    none, space = [0] * rank, list(range(3, 3 + rank))
+
+    def of_input() -> Tensor:
+        pads, starts = (padding, none) if is_transposed else (none, padding)
+        window = stride, pads, dilation, not is_transposed, none, groups
+        return _cropped(aten.convolution(gradient, weights, None, *window), starts, x.shape[2:])
+
+    def of_weights() -> Tensor:
+        coarse, fine = (x, gradient) if is_transposed else (gradient, x)
+        reach = [(n - 1) * step + 1 for n, step in zip(weights.shape[2:], dilation, strict=True)]
+        ends = [(n - 1) * s + r for n, s, r in zip(coarse.shape[2:], stride, reach, strict=True)]
+        fine = _cropped(fine, [-each for each in padding], ends)
+        for axis in range(rank):
+            fine = fine.unfold(2 + axis, reach[axis], stride[axis])[..., :: dilation[axis]]
+        coarse, fine = (each.unflatten(1, (groups, -1)) for each in (coarse, fine))
+        row, column, tap = 2, 3 + rank, ...
+        operands = coarse, [0, 1, row, *space], fine, [0, 1, column, *space, tap]
+        return torch.einsum(*operands, [1, row, column, tap]).flatten(0, 1)
+
+    makers = of_input, of_weights, lambda: gradient.sum([0, *range(2, x.ndim)])
+    return [make() if is_wanted else None for make, is_wanted in zip(makers, wanted, strict=True)]
+
+
+_OWN = {
+    aten._fft_c2c.default: _fix_lengths,
+    aten._fft_c2r.default: _fix_lengths,
+    aten._fft_r2c.default: _fix_lengths,
+    aten._trilinear.default: _trilinear,
+    aten.addbmm.default: _addbmm,
+    aten.avg_pool2d_backward.default: _average_pool_backward,
+    aten.convolution.default: _fix_window,
+    aten.convolution_backward.default: _convolution_backward,
+    aten.max_pool2d_with_indices_backward.default: _max_pool_backward,
+    aten.unique_consecutive.default: _unique_consecutive,
+    aten.resize.default: _resize,
+    aten.resize_as.default: lambda x, like, **named: _resize(x, like.shape, **named),
+}
