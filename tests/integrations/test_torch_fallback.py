@@ -28,8 +28,8 @@ def ours(caught):
 def test_the_rest_is_compiled_and_one_warning_names_the_operators(recwarn, caplog):
     def function(x, total):
         y = airy_ai(x.sin().t()[1:])
-        spectrum = torch.fft.rfft(y * x.shape[0])
-        total += spectrum.sinh().abs().log().sum()
+        spectrum = torch.fft.rfft(y * x.shape[0], 4)
+        total += (spectrum / 99).sinh().abs().sum()
         values = torch.linalg.svd(y + 1).U.square().sum(0)
         return values * 2, y[1], y, spectrum, x[1:], x.shape[1] + 1
 
@@ -37,13 +37,11 @@ def test_the_rest_is_compiled_and_one_warning_names_the_operators(recwarn, caplo
     for shape in ((6, 4), (9, 5)):
         x, first, second = torch.randn(shape), torch.ones(()), torch.ones(())
         actual, expected = compiled(x, first), function(x, second)
-        torch.testing.assert_close(
-            (actual, first), (expected, second), check_stride=True, rtol=1e-5, atol=1e-4
-        )
+        torch.testing.assert_close((actual, first), (expected, second), check_stride=True)
         assert actual[1].data_ptr() == actual[2][1].data_ptr()
     (message,) = ours(recwarn)
     assert all(name in message for name in ("airy_ai", "sinh.default of complex", "svd"))
-    assert "aten.sin" not in message
+    assert "aten.sin.default" not in message
     assert compiles(caplog) == 4
 
 

@@ -19,7 +19,13 @@ from treadle.driver.compiler import compile
 from treadle.errors import InputError, ModelError, TargetError
 from treadle.frontends.torch.importer import SEED
 from treadle.frontends.torch.source import GraphSource
-from treadle.frontends.torch.support import RefusedError, is_random, nodes_of, refuse_slow
+from treadle.frontends.torch.support import (
+    RefusedError,
+    is_random,
+    needed_nodes,
+    nodes_of,
+    refuse_slow,
+)
 from treadle.frontends.torch.tensors import borrow, memory_order
 from treadle.integrations.torch_aliases import check_apart
 from treadle.integrations.torch_fallback import Fallback, divide
@@ -54,7 +60,8 @@ class CompiledGraph:
         self._placeholders = aten.graph.find_nodes(op="placeholder")
         computed, self._finish = split(aten.graph, eager)
         self._outputs = {f"output_{n}": node for n, node in enumerate(computed)}
-        used = [n for n, node in enumerate(self._placeholders) if node.users]
+        needed = set(needed_nodes(aten.graph, computed))
+        used = [n for n, node in enumerate(self._placeholders) if node in needed]
         self._frozen = [n for n in used if n in frozen and _has_fixed_shape(self._placeholders[n])]
         #: The position of each input, and the order of its axes unless it is a number.
         self._inputs: dict[str, tuple[int, tuple[int, ...] | None]] = {}

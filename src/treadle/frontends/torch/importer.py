@@ -115,8 +115,9 @@ class _Importer:
                     elif node.op == "call_function":
                         self._call(node)
             except ModelError as error:
-                message = f"node '{label(node)}' ({node.target}): {error}"
-                reason = f"{node.target} ({str(error).splitlines()[0]})"
+                target = (node.args[0] if node.target is operator.getitem else node).target
+                message = f"node '{label(node)}' ({target}): {error}"
+                reason = f"{target} ({str(error).splitlines()[0]})"
                 raise RefusedError(message, nodes=[node], reasons=[reason]) from None
 
     def _call(self, node: fx.Node) -> None:
@@ -138,7 +139,7 @@ class _Importer:
         elif node.target is operator.getitem:
             results, position = self.values[node.args[0]], node.args[1]
             if position >= len(results) or results[position] is None:
-                raise ModelError(f"result {position} of {node.args[0].target} is not supported")
+                raise ModelError(f"its result {position} is not supported")
             self.values[node] = self._as_inferred(results[position], node)
         elif strided.is_strided(node):
             self.values[node] = strided.translate(node, self.values, self.sizes)
