@@ -1,15 +1,14 @@
 """Conversions and checks of what a model says: element types and operators' arguments."""
 
-from onnx import TensorProto, helper
-
 from treadle.errors import ModelError
+from treadle.frontends.onnx.standard import CODES, TensorProto
 from treadle.graph import match, ops
 from treadle.graph.nodes import Value
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index
 from treadle.ir.operations import INTEGERS
 
-_DTYPES = {int(helper.np_dtype_to_tensor_dtype(each.numpy)): each for each in DType}
+_DTYPES = {code: dtype for dtype, code in CODES.items()}
 
 
 def element_type(code: int) -> DType:

@@ -7,8 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 
-from onnx import GraphProto, TensorProto, TypeProto, ValueInfoProto, helper
-
 from treadle.errors import ModelError
 from treadle.frontends import parts
 from treadle.frontends.binding import Lack, UnboundInputError
@@ -25,6 +23,14 @@ from treadle.frontends.onnx.items import (
     Tensors,
     as_tensor,
     presence,
+)
+from treadle.frontends.onnx.standard import (
+    GraphProto,
+    TensorProto,
+    TypeProto,
+    ValueInfoProto,
+    numpy_dtype,
+    tensor_type,
 )
 from treadle.frontends.parts import Declared, Forms
 from treadle.graph.nodes import Value
@@ -44,7 +50,7 @@ def _declared(info: ValueInfoProto, is_input: bool) -> Declared | None:
     (kind, is_sequence), is_optional = _element(info), info.type.HasField("optional_type")
     code = kind.tensor_type.elem_type
     if code in small.TYPES:
-        return Declared(is_sequence, is_optional, helper.tensor_dtype_to_np_dtype(code))
+        return Declared(is_sequence, is_optional, numpy_dtype(code))
     has_no_rank = is_input and not kind.tensor_type.HasField("shape")
     is_odd = is_sequence or is_optional or has_no_rank
     return Declared(is_sequence, is_optional) if is_odd and kind.HasField("tensor_type") else None
@@ -112,7 +118,7 @@ class Boundary:
         declared = []
         for position, rank in enumerate(forms[info.name] or ()):
             name = parts.named(info.name, position) if is_sequence else info.name
-            declared.append(helper.make_tensor_value_info(name, code, [None] * rank))
+            declared.append(ValueInfoProto(name=name, type=tensor_type(code, [None] * rank)))
             if kind.tensor_type.HasField("shape") and not is_sequence:
                 declared[-1].type.tensor_type.shape.CopyFrom(kind.tensor_type.shape)
         return declared

@@ -9,10 +9,6 @@ from dataclasses import dataclass
 from types import NoneType
 from typing import Any, TypeAlias
 
-import onnx
-from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto, OperatorSetIdProto
-from onnx.defs import OpSchema
-
 from treadle.errors import ModelError
 from treadle.frontends.names import printable
 from treadle.frontends.onnx import operators  # noqa: F401  (fills the registry)
@@ -22,6 +18,16 @@ from treadle.frontends.onnx.registry import (
     OPERATORS,
     Operator,
     find_operator,
+)
+from treadle.frontends.onnx.standard import (
+    AttributeProto,
+    FunctionProto,
+    ModelProto,
+    NodeProto,
+    OperatorSetIdProto,
+    OpSchema,
+    newest_opset,
+    schemas,
 )
 
 #: The version of each domain. The standard one is "".
@@ -72,10 +78,10 @@ def domain_of(message: NodeProto | FunctionProto | OperatorSetIdProto) -> str:
 
 def opsets_of(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
     opsets = {domain_of(each): each.version for each in sorted(imports, key=lambda e: e.version)}
-    if opsets.get("", 0) > onnx.defs.onnx_opset_version():
+    if opsets.get("", 0) > newest_opset():
         raise ModelError(
             f"the model uses opset {opsets['']}, and the installed onnx package knows those up to "
-            f"{onnx.defs.onnx_opset_version()}",
+            f"{newest_opset()}",
             "Upgrade it with: pip install --upgrade onnx",
         )
     return opsets
@@ -169,11 +175,11 @@ def _define(domain: str, kind: str, opset: int) -> Definition | str:
     if "." in kind or (name not in OPERATORS and name not in BY_FUNCTION_BODY):
         return name
     operator = find_operator(name, opset)
-    if operator and not onnx.defs.has(kind, opset, domain):
+    if operator and not schemas.has_schema(kind, opset, domain):
         return _from_signature(operator)
-    if (name in OPERATORS and not operator) or not onnx.defs.has(kind, opset, domain):
+    if (name in OPERATORS and not operator) or not schemas.has_schema(kind, opset, domain):
         return f"{name} in opset {opset}"
-    schema = onnx.defs.get_schema(kind, opset, domain)
+    schema = schemas.get_schema(kind, opset, domain)
     if schema.since_version > NEWEST_OPSET:
         return f"{name} as redefined in opset {schema.since_version}"
     optional = OpSchema.FormalParameterOption.Optional

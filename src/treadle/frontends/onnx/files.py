@@ -58,7 +58,8 @@ class OnnxFile:
     def proto(self) -> ModelProto:
         """The model's structure. Only `read_tensor` knows where its tensors' data are."""
         from google.protobuf.message import DecodeError
-        from onnx import ModelProto
+
+        from treadle.frontends.onnx.standard import ModelProto
 
         try:
             proto: ModelProto = ModelProto.FromString(self._skeleton)
@@ -99,17 +100,17 @@ class OnnxFile:
 
     def read_tensor(self, tensor: TensorProto) -> Array:
         """The data of a tensor of `proto`. Integers of 2 or 4 bits come as their packed bytes."""
-        from onnx import helper, numpy_helper
+        from treadle.frontends.onnx.standard import numpy_dtype, to_array
 
         try:
             if any(size < 0 for size in tensor.dims):
                 raise ValueError("a size is negative")
-            dtype = np.dtype(helper.tensor_dtype_to_np_dtype(tensor.data_type))
+            dtype = numpy_dtype(tensor.data_type)
             if tensor.data_type in NARROW_TYPES:
                 return packed_bytes(tensor, self._detached_data(tensor, packed_size(tensor)))
             data = self._detached_data(tensor, math.prod(tensor.dims) * dtype.itemsize)
             if data is None:
-                return numpy_helper.to_array(tensor)
+                return to_array(tensor)
             return np.frombuffer(data, dtype).reshape(tuple(tensor.dims))
         except (IndexError, KeyError, TypeError, ValueError) as error:
             raise self._error(

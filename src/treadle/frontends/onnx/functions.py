@@ -5,12 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from onnx import FunctionProto, NodeProto, TypeProto, helper
-from onnx.defs import OpSchema
-
 from treadle.errors import ModelError
 from treadle.frontends.names import printable
 from treadle.frontends.onnx.definitions import all_nodes
+from treadle.frontends.onnx.standard import (
+    CODES,
+    FunctionProto,
+    NodeProto,
+    OpSchema,
+    TypeProto,
+    tensor_type,
+)
 from treadle.graph.nodes import Value
 
 
@@ -18,6 +23,8 @@ def standard_body(
     schema: OpSchema, opset: int, node: NodeProto, inputs: Sequence[Value | None]
 ) -> FunctionProto:
     """The function that defines this node. Some depend on its attributes and its inputs' types."""
+    import onnx.defs  # noqa: F401  (It gives a schema's attributes their `default_value`.)
+
     source: Any = schema
     if source.has_context_dependent_function:
         version = _newest(source.context_dependent_function_opset_versions, opset)
@@ -51,7 +58,7 @@ def _type_of(x: Value | None) -> TypeProto:
     if x is None:
         return TypeProto()
     shape = [size if isinstance(size, int) else None for size in x.shape]
-    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype.numpy), shape)
+    return tensor_type(CODES[x.dtype], shape)
 
 
 def instantiate(function: FunctionProto, call: NodeProto) -> Sequence[NodeProto]:

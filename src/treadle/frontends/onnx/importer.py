@@ -8,17 +8,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-import onnx
-from onnx import (
-    AttributeProto,
-    FunctionProto,
-    GraphProto,
-    ModelProto,
-    NodeProto,
-    TensorProto,
-    numpy_helper,
-)
-
 from treadle.errors import ModelError
 from treadle.frontends.binding import UNBOUND, Binding
 from treadle.frontends.names import printable
@@ -39,6 +28,16 @@ from treadle.frontends.onnx.narrow import NARROW_TYPES, packed_bytes
 from treadle.frontends.onnx.order import in_order
 from treadle.frontends.onnx.registry import MOVERS, Operator
 from treadle.frontends.onnx.signature import declare_inputs, given_inputs
+from treadle.frontends.onnx.standard import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    attribute_value,
+    to_array,
+)
 from treadle.frontends.onnx.state import Caches
 from treadle.graph import ops
 from treadle.graph.builder import building, sourced
@@ -60,7 +59,7 @@ def read_embedded_tensor(tensor: TensorProto) -> Array:
         )
     try:
         is_narrow = tensor.data_type in NARROW_TYPES
-        return packed_bytes(tensor) if is_narrow else numpy_helper.to_array(tensor)
+        return packed_bytes(tensor) if is_narrow else to_array(tensor)
     except (IndexError, TypeError, ValueError) as error:
         raise ModelError(
             f"the data of tensor '{printable(tensor.name)}' do not fit its element type and its "
@@ -256,7 +255,7 @@ class _Importer:
                 return printable(attribute.s)
             case AttributeProto.STRINGS:
                 return [printable(each) for each in attribute.strings]
-        return onnx.helper.get_attribute_value(attribute)
+        return attribute_value(attribute)
 
     def _subgraph(self, graph: GraphProto, outer: Scope, inputs: Sequence[Item]) -> list[Item]:
         if len(graph.input) != len(inputs):

@@ -5,10 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from onnx import TensorProto
-
 from treadle.errors import ModelError
 from treadle.frontends.onnx.codes import Codes
+from treadle.frontends.onnx.standard import TensorProto
 from treadle.graph import ops
 from treadle.graph.nodes import Value
 from treadle.ir.dtypes import DType

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
 
-from onnx import NodeProto
+from treadle.frontends.onnx.standard import NodeProto
 
 
 def in_order(nodes: Sequence[NodeProto], defined: Container[str]) -> Iterator[NodeProto]:

@@ -3,12 +3,11 @@
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 
-from onnx import GraphProto, ValueInfoProto
-
 from treadle.errors import InputError, ModelError
 from treadle.frontends.binding import Binding
 from treadle.frontends.names import printable
 from treadle.frontends.onnx.arguments import element_type
+from treadle.frontends.onnx.standard import GraphProto, ValueInfoProto
 from treadle.graph import ops
 from treadle.graph.nodes import Value
 from treadle.ir.index import Index, Symbol

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import ml_dtypes
 import numpy as np
-from onnx import TensorProto, helper
 
 from treadle.frontends.onnx.codes import Codes
 from treadle.frontends.onnx.items import Small
 from treadle.frontends.onnx.narrow import FLOAT4, NARROW_TYPES
+from treadle.frontends.onnx.standard import CODES, TensorProto, numpy_dtype
 from treadle.graph import ops
 from treadle.graph.nodes import Value
 from treadle.ir.dtypes import DType
@@ -26,7 +25,7 @@ _FRACTION_BITS, _BIAS = 23, 127
 
 def type_of(x: Value | Small | Codes) -> int:
     if isinstance(x, Value):
-        return int(helper.np_dtype_to_tensor_dtype(x.dtype.numpy))
+        return CODES[x.dtype]
     if isinstance(x, Small):
         return x.type
     return next(code for code, form in INTEGERS.items() if form == (x.bits, x.is_signed))
@@ -43,9 +42,7 @@ def decoded(x: Value | Small | Codes) -> Value:
     if isinstance(x, Codes):
         return ops.constant(x.integers())
     width, is_signed = NARROW_TYPES.get(x.type, (8, False))
-    every = (
-        (np.arange(256) % (1 << width)).astype("u1").view(helper.tensor_dtype_to_np_dtype(x.type))
-    )
+    every = (np.arange(256) % (1 << width)).astype("u1").view(numpy_dtype(x.type))
     table = every.astype("f4" if x.type in FLOATS else "i1" if is_signed else "u1")
     return ops.take(ops.constant(table), ops.cast(x.bits, DType.i64), 0)
 
@@ -57,7 +54,7 @@ def encoded(x: Value, code: int, saturate: bool = True, round_mode: str = "up") 
     elif code == _POWER_OF_TWO:
         bits = _exponent(ops.cast(x, DType.f32), saturate, round_mode)
     else:
-        bits = _float(ops.cast(x, DType.f32), helper.tensor_dtype_to_np_dtype(code), saturate)
+        bits = _float(ops.cast(x, DType.f32), numpy_dtype(code), saturate)
     return Small(ops.cast(bits, DType.u8), code)
 
 
@@ -72,6 +69,8 @@ def _integer(x: Value, width: int, is_signed: bool) -> Value:
 
 
 def _float(x: Value, dtype: np.dtype, saturate: bool) -> Value:
+    import ml_dtypes  # It takes long, and few models need it.
+
     facts = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
     special = np.array([facts.max, np.inf, np.nan, -0.0], "f4").astype(dtype).view(np.uint8)
     largest, overflow, nan, negative_zero = map(int, special)

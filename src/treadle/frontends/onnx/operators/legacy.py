@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from onnx import TensorProto
-
 from treadle.errors import ModelError
 from treadle.frontends.onnx.arguments import constant_int, element_type
 from treadle.frontends.onnx.operators import activations, arithmetic, linear, shapes, slicing
 from treadle.frontends.onnx.registry import Results, find_operator, operator
+from treadle.frontends.onnx.standard import TensorProto
 from treadle.graph import ops
 from treadle.graph.formulas.activations import prelu
 from treadle.graph.formulas.normalization import batch_normalization

@@ -6,12 +6,11 @@ The onnx package has no schemas for them, so these signatures are their schemas.
 from collections.abc import Sequence
 from typing import Any
 
-from onnx import TensorProto
-
 from treadle.errors import ModelError
 from treadle.frontends.onnx.arguments import as_float
 from treadle.frontends.onnx.operators import normalization
 from treadle.frontends.onnx.registry import operator
+from treadle.frontends.onnx.standard import TensorProto
 from treadle.graph import ops
 from treadle.graph.formulas import activations
 from treadle.graph.formulas.attention import join_heads, scaled, split_heads, with_past

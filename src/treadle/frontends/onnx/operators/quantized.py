@@ -7,14 +7,13 @@ ordinary one on i32 operands of the form `Cast(x) - zero_point`.
 from collections.abc import Sequence
 from typing import Any
 
-from onnx import TensorProto
-
 from treadle.errors import ModelError
 from treadle.frontends.onnx import small
 from treadle.frontends.onnx.arguments import as_float, element_type
 from treadle.frontends.onnx.codes import Codes
 from treadle.frontends.onnx.items import Small
 from treadle.frontends.onnx.registry import operator
+from treadle.frontends.onnx.standard import TensorProto
 from treadle.frontends.onnx.weights import (
     SCALE_DTYPES,
     array_of,

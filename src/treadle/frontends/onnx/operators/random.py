@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from onnx import TensorProto
-
 from treadle.frontends.onnx import draws
 from treadle.frontends.onnx.arguments import as_float, element_type
 from treadle.frontends.onnx.registry import operator
+from treadle.frontends.onnx.standard import TensorProto
 from treadle.graph import ops
 from treadle.graph.formulas import random
 from treadle.graph.nodes import Value
