@@ -18,7 +18,6 @@ and types can be compared, and the verdict is "random".
 import argparse
 import collections
 import contextlib
-import functools
 import gc
 import json
 import logging
@@ -36,9 +35,6 @@ import torch
 from torch.testing._internal import common_methods_invocations as opinfo
 from torch.utils._pytree import tree_map_only
 
-from treadle.codegen.protocol import Job
-from treadle.codegen.support import support_functions
-from treadle.codegen.workers import Compiler
 from treadle.graph.evaluator import evaluate
 
 #: Those of Inductor's own run of these samples.
@@ -50,20 +46,6 @@ VERDICTS = "matches", "random", "not counted", "refused", "wrong", "crashed"
 #: Their results are whatever the memory held.
 UNINITIALIZED = "empty", "resize_"
 RECORDS = Path(__file__).parents[1] / "build" / "opinfo"
-
-
-class InProcess(Compiler, contextlib.nullcontext):
-    """Starting workers, and compiling the thread pool again, would be most of each compile."""
-
-    _compile_once = staticmethod(functools.cache(Job.compile))
-
-    def __init__(self):
-        super().__init__(self)
-
-    def start(self, jobs):
-        for future, job in jobs.items():
-            is_shared = job.function in support_functions(job.target)
-            future.set_result(self._compile_once(job) if is_shared else job.compile())
 
 
 def evaluated(source, **options):
@@ -209,7 +191,6 @@ def main():
     with (
         tempfile.TemporaryDirectory() as cache,
         mock.patch.dict(os.environ, TREADLE_CACHE_DIR=cache),
-        mock.patch("treadle.driver.compilation.Workers", InProcess),
         # As in Inductor's own run. No back end can trace the setting of a seed.
         mock.patch.object(opinfo, "wrapper_set_seed", lambda op, *a, **k: op(*a, **k)),
         evaluator if options.evaluate else contextlib.nullcontext(),

@@ -52,7 +52,7 @@ class Unusual(nn.Module):
         (Unusual(), torch.ones(2), r"igamma.default: node 'igamma' and 1 more\n.*igammac"),
         (nn.Dropout(), torch.ones(2), r"model.eval\(\)"),
         (nn.BatchNorm1d(2), torch.ones(3, 2), r"model.eval\(\)"),
-        (nn.Identity(), torch.ones(2, dtype=torch.complex64), "complex64 is not supported"),
+        (nn.Identity(), torch.ones(2, dtype=torch.complex64), "is complex, but a module"),
         (nn.Linear(4, 3), torch.ones(2, 5), "cannot export the Linear"),
         (nn.Linear(4, 3), None, "example_inputs must be given"),
         ("zoo:resnet18", torch.ones(2), "example_inputs is for an nn.Module"),

@@ -61,6 +61,11 @@ def scatter_add(result: Result, x: Value, dim: int, indices: Value, source: Valu
     return scatter(result, x, dim, indices, source, "add")
 
 
+@aten("take")
+def take(result: Result, x: Value, indices: Value) -> Value:
+    return ops.gather(_flat(x), indices, 0)
+
+
 @aten("put")
 def put(result: Result, x: Value, indices: Value, source: Value, accumulate: bool = False) -> Value:
     flat, indices, source = map(_flat, (x, indices, source))
