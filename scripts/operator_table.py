@@ -71,8 +71,8 @@ def counts():
             "|---|---|",
             *(f"| {why} | {count} |" for why, count in refusals.most_common()),
             "",
-            f"Of {len(converted)} more tests, with sequences, optionals or very narrow tensors, "
-            f"Treadle passes {sum(converted)}.",
+            f"Of {len(converted)} more tests, with strings, sequences, optionals or very "
+            f"narrow tensors, Treadle passes {sum(converted)}.",
         ]
     )
 
@@ -86,7 +86,7 @@ def operator_table():
     refused = ", ".join(sorted(standard - supported))
     paragraphs = [
         *(f"`{domain}`: {', '.join(names)}." for domain, names in sorted(domains.items())),
-        f"Refused: {refused}, and all of `ai.onnx.ml` and of training.",
+        f"Refused: {refused}, and all of training.",
     ]
     return "\n\n".join(textwrap.fill(each, 120) for each in paragraphs)
 

@@ -23,6 +23,7 @@ from treadle.ir.device import Device
 from treadle.ir.program import FunctionInfo, TensorInfo
 from treadle.runtime import Arguments, Destinations, Signature
 from treadle.runtime.borrowing import Borrower
+from treadle.runtime.conversion import Converter, Strangers, described
 from treadle.runtime.device_array import DeviceArray
 from treadle.runtime.drivers import Driver
 from treadle.runtime.families import LAUNCHERS, Loaded, check_device
@@ -37,7 +38,16 @@ if TYPE_CHECKING:
     from treadle.runtime.executable import Executable
     from treadle.sim import VectorEngine
 
-__all__ = ["OTHER_FORMAT", "KernelProfile", "Module", "State", "Timing", "load", "resolve_threads"]
+__all__ = [
+    "OTHER_FORMAT",
+    "KernelProfile",
+    "Module",
+    "State",
+    "Timing",
+    "load",
+    "module_of",
+    "resolve_threads",
+]
 
 #: The endings of objects, libraries and code, which other tools would take at their word.
 OTHER_FORMAT = re.compile(
@@ -77,6 +87,8 @@ class Module:
         self._executable: Loaded | None = None
         self._is_model = bool(artifact.manifest.entry)
         self._has_state = bool(artifact.manifest.state)
+        interface = artifact.manifest.interface
+        self._converter = interface and Converter(interface)
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
@@ -361,17 +373,54 @@ class Module:
         return self._executable
 
 
+class _ConvertingModule(Module):
+    """Takes and gives what the compiled tensors stand for."""
+
+    _converter: Converter
+
+    @property
+    def inputs(self) -> tuple[TensorInfo, ...]:
+        return described(self._converter.interface.inputs, super().inputs)
+
+    @property
+    def outputs(self) -> tuple[TensorInfo, ...]:
+        return described(self._converter.interface.outputs, super().outputs)
+
+    def run(
+        self,
+        inputs: Mapping[str, Any],
+        out: Mapping[str, Any] | None = None,
+        state: State | None = None,
+        stream: Any = None,
+    ) -> dict[str, Any]:
+        converter, strangers = self._converter, Strangers()
+        if out is not None:
+            converter.check_destinations(out)
+        tensors = Module.run(self, converter.split(inputs, strangers), out, state, stream)
+        return converter.join(tensors, strangers)
+
+    def profile(
+        self, inputs: Mapping[str, Any], repeat: int = 10, state: State | None = None
+    ) -> list[KernelProfile]:
+        return super().profile(self._converter.split(inputs, {}), repeat, state)
+
+
+def module_of(artifact: Artifact, threads: int | None = None, device: str | None = None) -> Module:
+    """For users. `Module` itself has only the tensors of the compiled code."""
+    return (_ConvertingModule if artifact.manifest.interface else Module)(artifact, threads, device)
+
+
 def load(path: StrPath, device: str | None = None, threads: int | None = None) -> Module:
     """Opens a saved module. It holds native code: trust it as you would a shared library."""
     check_device(device)
-    module = Module(Artifact.open(_path(path)), threads, device)
+    module = module_of(Artifact.open(_path(path)), threads, device)
     module._loaded()
     return module
 
 
 def _unpickle(contents: bytes | memoryview, threads: int | None, device: str | None) -> Module:
     """Pickles hold this function's name and arguments, so those must stay as they are."""
-    return Module(Artifact.from_bytes(contents, "the pickled module"), threads, device)
+    return module_of(Artifact.from_bytes(contents, "the pickled module"), threads, device)
 
 
 def resolve_threads(threads: int | None, target: Target) -> int:

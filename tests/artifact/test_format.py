@@ -178,7 +178,7 @@ def test_a_flipped_bit_anywhere_in_the_weights_is_refused(path, size):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format_version": 3, "inputs": None}, "format version 3.*Upgrade Treadle"),
+        ({"format_version": 4, "inputs": None}, "format version 4.*Upgrade Treadle"),
         ({"abi_version": 0}, "ABI version 0.*Compile the model again"),
         ({"inputs": None}, "damaged"),
         ({}, "moved or compressed"),

@@ -9,12 +9,13 @@ from dataclasses import dataclass
 
 from treadle.artifact.formula import Formula, evaluate
 from treadle.ir.dtypes import DType
+from treadle.ir.interface import Interface
 from treadle.ir.program import ArenaMap, FunctionInfo, TensorInfo
 from treadle.targets import MathMode, Target
 
 FORMAT = "treadle"
 #: The newest that can be read. A file has the oldest version whose readers can run it.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 OLDEST_FORMAT_VERSION = 1
 
 #: The members of the zip that the manifest does not name.
@@ -77,10 +78,11 @@ class Manifest:
     #: The members that hold `Program.attachments`, under their own names.
     attachments: tuple[str, ...] = ()
     state: tuple[TensorInfo, ...] = ()
+    interface: Interface | None = None
 
     @property
     def format_version(self) -> int:
-        return 2 if self.state else OLDEST_FORMAT_VERSION
+        return 3 if self.interface else 2 if self.state else OLDEST_FORMAT_VERSION
 
     def all_sizes(self, dimensions: Mapping[str, int]) -> dict[str, int]:
         """The inputs' named dimensions, and the sizes that follow from them."""

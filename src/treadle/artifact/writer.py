@@ -65,6 +65,7 @@ class Writer:
             inputs=program.inputs,
             outputs=program.outputs,
             state=program.state,
+            interface=program.interface,
             checks=program.checks,
             sites=tuple(Site(**vars(each)) for each in _stored(program.sites)),
             weight_bytes=program.weight_bytes,

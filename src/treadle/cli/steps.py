@@ -87,7 +87,7 @@ def compile_for_inputs(source: Source, options: Options, given: Given) -> tuple[
         try:
             return compile_source(source, options), options
         except UnboundInputError as error:
-            if error.lack.parts:
+            if error.lack.forms:
                 raise
             arrays = fit(given, error.inputs)[0]
             if absent := [name for name in error.lack.values if name not in arrays]:

@@ -25,9 +25,11 @@ from treadle.frontends.binding import (
     UnboundInputError,
 )
 from treadle.ir.abi import RANDOM_INPUT
+from treadle.ir.interface import Forms
 from treadle.ir.program import TensorInfo
 from treadle.module import KernelProfile, Module, State, resolve_threads
 from treadle.runtime import Signature
+from treadle.runtime.conversion import Converter, FormError, Strangers, described
 from treadle.runtime.device_array import DeviceArray
 from treadle.runtime.families import Loaded
 from treadle.runtime.inputs import DimensionError
@@ -48,7 +50,9 @@ def specialize(
     """The module of a model. It is a plain one unless some call could need another graph."""
     plain = _attempt(build, UNBOUND)
     is_open = any(isinstance(size, str) for info in plain.inputs for size in info.shape)
-    if isinstance(plain, Module) and not initialized and (plain.state_tensors or not is_open):
+    if isinstance(plain, Module) and not (
+        initialized or plain._converter or (is_open and not plain.state_tensors)
+    ):
         return plain
     return _SpecializingModule(build, plain, initialized, target, threads)
 
@@ -58,7 +62,7 @@ def _attempt(build: Compile, binding: Binding) -> Module | UnboundInputError:
         return build(binding)
     except UnboundInputError as error:
         # Its traceback would keep the whole graph alive.
-        return UnboundInputError(str(error), error.lack, error.inputs)
+        return UnboundInputError(str(error), error.lack, error.inputs, error.interface)
 
 
 class _SpecializingModule(Module):
@@ -78,7 +82,11 @@ class _SpecializingModule(Module):
         self._variants: dict[str, Module | UnboundInputError] = {}
         #: The shapes of calls that broke an assumption, and the sizes that then served them.
         self._exceptions: dict[_Shapes, Mapping[Axis, int | None]] = {}
-        self._parts = None if isinstance(plain, Module) else plain.lack.parts
+        if isinstance(plain, Module):
+            self._converter, self._needs_forms = plain._converter, False
+        else:
+            self._converter = plain.interface and Converter(plain.interface)
+            self._needs_forms = plain.lack.forms
         self._lock = threading.Lock()
 
     def __getattr__(self, name: str) -> Any:
@@ -89,7 +97,13 @@ class _SpecializingModule(Module):
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
-        return self._plain.inputs
+        tensors = self._plain.inputs
+        return described(self._converter.interface.inputs, tensors) if self._converter else tensors
+
+    @property
+    def outputs(self) -> tuple[TensorInfo, ...]:
+        tensors = self._unbound().outputs
+        return described(self._converter.interface.outputs, tensors) if self._converter else tensors
 
     @property
     def target(self) -> Target:
@@ -102,10 +116,16 @@ class _SpecializingModule(Module):
         state: State | None = None,
         stream: Any = None,
     ) -> dict[str, Any]:
-        results = self._with_variant(
-            inputs, lambda m, x: m.run(x, out, state, stream), state is None
-        )
-        return self._parts.join(results) if self._parts else results
+        strangers = Strangers()
+
+        def run(variant: Module, tensors: Mapping[str, Any]) -> dict[str, Any]:
+            if not (converter := variant._converter):
+                return variant.run(tensors, out, state, stream)
+            if out is not None:
+                converter.check_destinations(out)
+            return converter.join(variant.run(tensors, out, state, stream), strangers)
+
+        return self._with_variant(inputs, strangers, run, state is None)
 
     def to_device(self, array: Any) -> DeviceArray:
         return self._unbound().to_device(array)
@@ -113,7 +133,9 @@ class _SpecializingModule(Module):
     def profile(
         self, inputs: Mapping[str, Any], repeat: int = 10, state: State | None = None
     ) -> list[KernelProfile]:
-        return self._with_variant(inputs, lambda m, x: m.profile(x, repeat, state), state is None)
+        return self._with_variant(
+            inputs, {}, lambda m, x: m.profile(x, repeat, state), state is None
+        )
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         return self._unbound().__reduce_ex__(protocol)
@@ -134,14 +156,15 @@ class _SpecializingModule(Module):
     def _with_variant(
         self,
         inputs: Mapping[str, Any],
+        strangers: Strangers,
         call: Callable[[Module, Mapping[str, Any]], T],
         may_retry: bool,
     ) -> T:
         overridden = self._initialized.intersection(inputs if isinstance(inputs, Mapping) else ())
         binding = Binding({}, overridden) if overridden else UNBOUND
-        if self._parts:
-            inputs, forms = self._parts.split(inputs)
-            binding = replace(binding, forms=forms)
+        if self._converter:
+            inputs, forms = self._split(self._converter, inputs, strangers)
+            binding = binding if forms is None else replace(binding, forms=forms)
         if self._exceptions and (known := self._exceptions.get(_shapes_of(inputs))):
             return call(self._variant_for(replace(binding, sizes=known), inputs), inputs)
         variant = self._variant_for(binding, inputs)
@@ -166,6 +189,17 @@ class _SpecializingModule(Module):
             self._exceptions[shapes] = sizes
             return result
         raise first
+
+    def _split(
+        self, converter: Converter, inputs: Mapping[str, Any], strangers: Strangers
+    ) -> tuple[Mapping[str, Any], Forms | None]:
+        """ONNX Runtime does not hold a sequence's tensors to their declared shape."""
+        if not self._needs_forms:
+            try:
+                return converter.split(inputs, strangers), None
+            except FormError:
+                pass
+        return converter.split(inputs, strangers, by_forms=True), converter.forms(inputs)
 
     def _variant_for(self, binding: Binding, inputs: Mapping[str, Any]) -> Module:
         variant = self._plain if binding is UNBOUND else self._variant(binding)

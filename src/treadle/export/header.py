@@ -10,6 +10,7 @@ from treadle.artifact import Manifest
 from treadle.export.records import DTYPE_CODES, OPEN, Status
 from treadle.export.sequences import Sequences
 from treadle.ir import abi
+from treadle.ir.interface import STRING
 from treadle.ir.program import TensorInfo
 
 _HEADER = Template("""\
@@ -223,7 +224,7 @@ def header(name: str, manifest: Manifest, sequences: Sequences | None = None) ->
         features="a GPU"
         if target.gpu
         else _in_comment(" ".join(sorted(target.features))) or "nothing special",
-        tensors="\n".join(tensors + listing("Output", manifest.outputs)),
+        tensors="\n".join(tensors + listing("Output", manifest.outputs) + _labels(manifest)),
         statuses=",\n".join(f"    TREADLE_{each.name} = {each.value}" for each in Status),
         dtypes=",\n".join(f"    TREADLE_{str(t).upper()} = {n}" for t, n in DTYPE_CODES.items()),
         open=OPEN,
@@ -256,6 +257,20 @@ def example(
         input_room=max(len(inputs), 1),
         output_room=max(len(manifest.outputs), 1),
     )
+
+
+def _labels(manifest: Manifest) -> list[str]:
+    """What the numbers of some tensors stand for."""
+    if not (interface := manifest.interface):
+        return []
+    lines = [f"The columns of {x.name!r} are for {[*x.keys]}." for x in interface.outputs if x.keys]
+    ports = (*interface.inputs, *interface.outputs)
+    coded = [x.name for x in ports if STRING in (x.element, not x.keys and x.key)]
+    if coded:
+        lines.append(f"The strings of {', '.join(map(repr, coded))} are given by these codes:")
+        lines += (f"  {code}: {text!r}" for code, text in enumerate(interface.strings))
+        lines.append("Give each other string a higher code.")
+    return [f" * {_in_comment(line)}" for line in lines]
 
 
 def _described(info: TensorInfo) -> str:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from treadle.errors import ModelError
-from treadle.frontends.parts import Forms, Interface
 from treadle.ir.dtypes import Array
+from treadle.ir.interface import Forms, Interface
 from treadle.ir.program import TensorInfo
 
 #: A model is compiled for the value of an input only if that has at most this many elements.
@@ -34,7 +34,7 @@ class Binding:
     sizes: Mapping[Axis, int | None] = field(default_factory=dict)
     #: The model ends at this tensor, which is its only output.
     until: str | None = None
-    #: Set if the caller converts what `Lack.parts` lists.
+    #: Without these, sequences and optionals have the tensors that serve every call.
     forms: Forms | None = None
 
     def fingerprint(self) -> str:
@@ -54,15 +54,23 @@ class Lack:
     values: tuple[str, ...] = ()
     axes: tuple[Axis, ...] = ()
     tensor: str | None = None
-    #: Or it must take these apart into tensors. No other lack comes before this one.
-    parts: Interface | None = None
+    #: Or its `Forms`. No other lack comes before this one.
+    forms: bool = False
 
 
 class UnboundInputError(ModelError):
     """The model has no graph until more is known of its inputs."""
 
-    def __init__(self, message: str, lack: Lack, inputs: tuple[TensorInfo, ...]) -> None:
+    def __init__(
+        self,
+        message: str,
+        lack: Lack,
+        inputs: tuple[TensorInfo, ...],
+        interface: Interface | None = None,
+    ) -> None:
         super().__init__(message)
         self.lack = lack
         #: All of the model's inputs.
         self.inputs = inputs
+        #: It has no outputs yet.
+        self.interface = interface

@@ -154,6 +154,8 @@ def compute(
             return cached.append(*arrays)
         case nodes.CachedAttention():
             return cached.attention(op, arrays, shape)
+        case nodes.Forest(reducer):
+            return _forest(reducer, *arrays, shape=shape)
         case nodes.MergeAttention():
             return cached.merge(arrays[0])
         case nodes.MatMul() | nodes.Conv() if arrays[1].dtype != dtype.numpy and not dtype.is_float:
@@ -245,6 +247,21 @@ def _matmul(a: Array, b: Array) -> Array:
         rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
         return np.asarray(rows @ b).reshape(*a.shape[:-1], b.shape[1])
     return np.asarray(np.ascontiguousarray(a) @ np.ascontiguousarray(b))
+
+
+def _forest(reducer: Reducer, *arrays: Array, shape: tuple[int, ...]) -> Array:
+    keys, table, groups, leaves = arrays
+    roots = np.arange(table.size).reshape(table.shape)[:, 0].reshape(-1)
+    threshold, column, child, leaf = (table.reshape(-1)[2 * field :] for field in range(4))
+    result = np.full(shape, operations.identity(reducer, DType.f64), np.float64)
+    for group, (steps, first) in enumerate(groups):
+        at = np.tile(roots[group * nodes.TREE_GROUP :][: nodes.TREE_GROUP], (len(keys), 1))
+        for _ in range(steps):
+            found = np.take_along_axis(keys, column[at].astype(np.int64), 1)
+            at = child[at].astype(np.int64) + (found > threshold[at])
+        part, combine = result[:, first : first + leaves.shape[1]], _REDUCERS[reducer]
+        combine(part, combine.reduce(leaves[leaf[at]], 1, np.float64), out=part)
+    return result
 
 
 def _softmax(x: Array) -> Array:

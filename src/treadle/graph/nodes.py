@@ -13,6 +13,7 @@ from typing import Literal, TypeAlias
 from treadle.graph.blocks import BlockMatrix
 from treadle.ir.dtypes import Array, DType
 from treadle.ir.index import Index, Shape, Symbol
+from treadle.ir.interface import Interface
 
 Reducer: TypeAlias = Literal["add", "mul", "min", "max"]
 
@@ -60,6 +61,8 @@ class Model:
     #: Pairs of an input and the output that is its next value. Compiled code keeps both in one
     #: buffer, which outlives the call.
     state: tuple[tuple[str, str], ...] = ()
+    #: What the tensors stand for, unless that is just themselves.
+    interface: Interface | None = None
 
     def state_values(self) -> dict[Value, Value]:
         """The next value of each input that is state."""
@@ -310,6 +313,26 @@ class Append(InPlace):
     Row `[pages[i], :, slots[i]]` becomes row `i` of the parts, joined along their heads. No two
     rows are the same, and none held anything that is still wanted: the cache is updated in place.
     """
+
+
+#: The trees in a group of a `Forest`, which a kernel walks side by side.
+TREE_GROUP = 8
+
+
+@dataclass(frozen=True)
+class Forest(Op):
+    """(keys [n, c], nodes [p, 4, 2], i64 groups [g, 2], leaves [l, w]) -> f64 [n, m].
+
+    `nodes[i, :, j]` is a node's threshold, column, first child and leaf, unsigned as the keys are.
+    A node is named by the flat position of its threshold, so siblings are neighbours. A step leads
+    a row to the first child, or to the second if the row's key in that column is above the
+    threshold. From a leaf it leads to that leaf again. The first nodes are the roots of the groups.
+
+    A group is a number of steps, and the first of the `w` columns of the result that take in the
+    `leaves` which its trees then reach. `w` is 1 or `m`.
+    """
+
+    reducer: Reducer
 
 
 #: A partial attention deals its keys to the parts in blocks of this many.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -216,9 +217,10 @@ class InferenceSession:
 
     @functools.cached_property
     def _tensors(self) -> frozenset[str]:
-        """The inputs for which a list stands for an array, and not for a sequence."""
+        """The inputs for which a list stands for an array of numbers."""
         declared = *self.get_inputs(), *self.get_overridable_initializers()
-        return frozenset(each.name for each in declared if "seq(" not in each.type)
+        is_other = re.compile(r"seq\(|string").search
+        return frozenset(each.name for each in declared if not is_other(each.type))
 
     def _from_lists(self, feed: Mapping[str, Any]) -> dict[str, Array]:
         dtypes, arrays = {each.name: each.dtype.numpy for each in self.module.inputs}, {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -19,8 +19,10 @@ from treadle.integrations.io_binding import type_name
 from treadle.integrations.session_options import ExecutionMode, SessionOptions
 from treadle.ir.abi import RANDOM_INPUT
 from treadle.ir.dtypes import Array
+from treadle.ir.interface import Port
 from treadle.ir.program import TensorInfo
-from treadle.module import Module
+from treadle.module import Module, module_of
+from treadle.runtime.conversion import described, numpy_dtype
 
 if TYPE_CHECKING:
     from onnx import ModelProto, TensorShapeProto, TypeProto, ValueInfoProto
@@ -132,15 +134,17 @@ class CompiledModel:
     def module(self, gpus: Mapping[str, int | None], *, falls_back: bool) -> tuple[str, Module]:
         on_gpu = self._artifact.manifest.target.family.has_own_memory
         device = providers.first_device(gpus) if on_gpu else None
-        module = Module(self._artifact, _threads(self.options), device)
+        module = module_of(self._artifact, _threads(self.options), device)
         return providers.provider_of(module), module
 
     def inputs(self, *, initialized: bool = False) -> list[NodeArg]:
-        declared = () if initialized else self._artifact.manifest.inputs
-        return [_describe(each) for each in declared if each.name != RANDOM_INPUT]
+        manifest = self._artifact.manifest
+        ports = manifest.interface.inputs if manifest.interface else ()
+        return [] if initialized else _describe(manifest.inputs, ports)
 
     def outputs(self) -> list[NodeArg]:
-        return [*map(_describe, self._artifact.manifest.outputs)]
+        manifest = self._artifact.manifest
+        return _describe(manifest.outputs, manifest.interface.outputs if manifest.interface else ())
 
     def metadata(self) -> ModelMetadata:
         return ModelMetadata()
@@ -169,11 +173,21 @@ def _threads(options: SessionOptions) -> int | None:
     return threads if threads > 0 else None
 
 
-def _describe(info: TensorInfo) -> NodeArg:
+def _describe(tensors: Sequence[TensorInfo], ports: Sequence[Port]) -> list[NodeArg]:
+    ports = ports or [Port(x.name, x.dtype.numpy.name) for x in tensors if x.name != RANDOM_INPUT]
+    return [
+        NodeArg(port.name, _type_of(port), list(info.shape if port.container == "tensor" else ()))
+        for port, info in zip(ports, described(ports, tensors), strict=False)
+    ]
+
+
+def _type_of(port: Port) -> str:
     from onnx import helper
 
-    element_type = helper.np_dtype_to_tensor_dtype(info.dtype.numpy)
-    return NodeArg(info.name, type_name(element_type), list(info.shape))
+    kind = type_name(helper.np_dtype_to_tensor_dtype(numpy_dtype(port.element)))
+    kind = f"map({port.key},{kind})" if port.key else kind
+    kind = f"seq({kind})" if port.container in ("sequence", "maps") else kind
+    return f"optional({kind})" if port.is_optional else kind
 
 
 def _spelled(kind: TypeProto) -> str:

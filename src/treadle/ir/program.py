@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 
 from treadle.ir.dtypes import Array, DType
 from treadle.ir.index import Index
+from treadle.ir.interface import Interface
 
 if TYPE_CHECKING:  # loading an artifact has no use for the loop IR
     from treadle.ir.nodes import Function
@@ -133,3 +134,4 @@ class Program:
     attachments: Mapping[str, bytes] = field(default_factory=dict)
     #: Tensors that the caller keeps from one call to the next, and that a call updates.
     state: tuple[TensorInfo, ...] = ()
+    interface: Interface | None = None

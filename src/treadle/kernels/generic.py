@@ -12,7 +12,7 @@ from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Shape
 from treadle.ir.nodes import Expr
 from treadle.ir.operations import identity
-from treadle.kernels import decoding, sorting, sums
+from treadle.kernels import decoding, forest, sorting, sums
 from treadle.kernels.frame import Frame
 from treadle.kernels.windows import read_padded, under_tap
 from treadle.loops.vectorize import accumulator, vector_for
@@ -33,6 +33,8 @@ def build(frame: Frame) -> None:
             _scatter(frame, frame.node.op)
         case g.Sort():
             sorting.sort_rows(frame)
+        case g.Forest():
+            forest.build(frame, frame.node.op)
         case g.Concat(axis):
             _run(frame, concat_parts(frame, axis))
         case g.Append():
@@ -85,6 +87,12 @@ def describe(frame: Frame) -> Compute:
                 return read_padded(frame, node.inputs[0], under_tap(window, i, r), fill)
 
             reduction = reducing(reducer, window.taps)
+        case g.Forest(reducer):
+
+            def term(i: Shape, r: Shape) -> Expr:
+                return forest.share_of_group(frame, reducer, r[0], i[0], i[1])
+
+            reduction = reducing(reducer, node.inputs[2].shape[:1])
         case _:
             return Compute(
                 result.shape, lambda i, _: frame.elements().compute(node, i), frame.write

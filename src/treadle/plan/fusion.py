@@ -238,7 +238,7 @@ class _Fusion:
 def _read_repeatedly(node: Node) -> tuple[Value, ...]:
     """The operands of which a node reads each element several times."""
     match node.op:
-        case g.Broadcast() | g.Pool():
+        case g.Broadcast() | g.Pool() | g.Forest():
             return node.inputs
         case g.MatMul():
             return node.inputs[1:]

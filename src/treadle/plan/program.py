@@ -78,6 +78,7 @@ def _program(plan: Plan) -> Program:
         checks=plan.checks,
         sites=plan.sites,
         operators=model.operators,
+        interface=model.interface,
         arena=whole_map(plan.region),
     )
     return instrument(program) if plan.machine.target.debug else program

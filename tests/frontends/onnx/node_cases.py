@@ -13,6 +13,7 @@ from unittest import mock
 
 import numpy as np
 import onnx
+import pytest
 from onnx import numpy_helper
 
 from treadle.ir.dtypes import DType
@@ -21,15 +22,14 @@ from treadle.ir.dtypes import DType
 REFUSALS = {
     "Training": ("adagrad", "adam", "momentum", "gradient_of", "training_mode", "training_dropout"),
     "Image decoding": ("image_decoder",),
-    "`ai.onnx.ml`": ("ai_onnx_ml",),
     "A GGUF format with blocks of 256": ("dequantizepacked_empty",),
 }
 #: Tests that ONNX's reference evaluator fails, because the expanded formula rounds too early.
 BROKEN = r"test_logsoftmax_small_log_probability_.*_expanded(_ver18)?"
 #: Tests whose expected values are not what the specification's formula gives.
 DISPUTED = r"test_dft_inverse(_opset19)?|test_averagepool_3d_.*_is_1_ceil_mode_is_True"
-#: Types that Treadle does not have.
-UNCONVERTED = r"string|complex|float6|ai_onnx_ml"
+#: Types that Treadle does not have, and operators that make or read strings.
+UNCONVERTED = r"complex|float6|string_concat|string_split|strnorm|regex_full|test_cast.*STRING"
 #: Its loop carries a sequence whose tensors differ in rank.
 MIXED_RANKS = "test_loop16_seq_none"
 DATA = Path(onnx.__file__).parent / "backend" / "test" / "data"
@@ -172,7 +172,7 @@ def _case(name, model, inputs, outputs, *tolerances):
 
 
 def converted_cases():
-    """The tests with sequences, optionals or very narrow tensors, which a call converts."""
+    """The tests with strings, sequences, optionals or narrow tensors, which a call converts."""
     plain = {case.name for case in node_cases()}
     return [
         Case(test.name, test.model, *map(_by_name, _sides(test.model.graph), test.data_sets[0]))
@@ -199,14 +199,19 @@ def _by_name(infos, data):
     return {info.name: x for info, x in zip(infos, arrays, strict=False)}
 
 
-def assert_same(found, expected):
-    """Of tensors, None, and lists of those."""
+def assert_same(found, expected, atol=1e-6):
+    """Of tensors, None, maps, and lists of those."""
     if isinstance(expected, list):
         assert isinstance(found, list)
         for pair in zip(found, expected, strict=True):
-            assert_same(*pair)
+            assert_same(*pair, atol)
+    elif isinstance(expected, dict):
+        assert found == pytest.approx(expected, rel=1e-4, abs=atol)
     elif expected is None:
         assert found is None
     else:
         assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
-        np.testing.assert_allclose(found.astype("d"), expected.astype("d"), rtol=1e-4, atol=1e-6)
+        if expected.dtype.kind in "Oiu":
+            np.testing.assert_array_equal(found, expected)
+        else:
+            np.testing.assert_allclose(found.astype("d"), expected.astype("d"), 1e-4, atol)

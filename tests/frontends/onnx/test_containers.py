@@ -93,15 +93,15 @@ def test_an_input_of_unknown_rank():
     agrees("(float[] x) => (float[] y) { y = Transpose(x) }", [normal(2, 3)], [normal(2, 3, 4)])
 
 
-def test_a_session_takes_and_gives_lists(tmp_path):
+def test_a_session_takes_and_gives_lists():
     proto = parse("(seq(float[?]) s, float[2] x) => (seq(float[?]) t) { t = SequenceInsert(s, x) }")
     session, x, first = treadle.InferenceSession(proto), normal(2), normal(5)
     assert [each.type for each in session.get_inputs()] == ["seq(tensor(float))", "tensor(float)"]
     assert_same(session.run(None, {"s": [first], "x": x}), [[first, x]])
     with pytest.raises(treadle.InputError, match="'s' is a sequence"):
         session.run(None, {"s": first, "x": x})
-    with pytest.raises(treadle.ModelError, match="no one artifact to save"):
-        treadle.compile(proto).save(tmp_path / "m.trd")
+    # As in ONNX Runtime, they need not have the declared rank.
+    assert_same(session.run(None, {"s": [normal(2, 3)], "x": x}), [[normal(2, 3), x]])
 
 
 @pytest.mark.parametrize("case", [c for c in converted_cases() if is_sampled(c.name)], ids=str)

@@ -88,7 +88,7 @@ def test_unsupported_operators_are_listed_at_once():
     [
         ("y = Relu<alpha=1.0>(x)", "no attribute 'alpha' in opset 18"),
         ("y = ReduceMean<axes=[0]>(x)", "no attribute 'axes' in opset 18"),
-        ('y = Constant<value_string="a">()', "attribute 'value_string' is not supported"),
+        ("y = Constant<value_int=1, value_float=1.0>()", "exactly one value, not 2"),
         ("y = Softmax<axis=1.0>(x)", "'axis' must be given once, with the type INT"),
         ("y = Concat(x, x)", "'axis' is required"),
         ("y = Add(x)", "input 1 is required"),
@@ -144,9 +144,9 @@ def test_an_invalid_node_is_named(nodes, message):
         ("(float[1] x) => (float[] y) { y = Neg(x) }", 999, "uses opset 999"),
         ("(float[1] x) => () { y = Neg(x) }", 18, "no outputs"),
         ("(float[1] x) => (float[] z) { y = Neg(x) }", 18, "the output 'z' is not an input"),
-        ("(float[] x) => (float[] y) { y = Neg(x) }", 18, "a known rank and dtype, unlike 'x'"),
-        ("(string[1] x) => (string[] x) {}", 18, "input 'x': the element type STRING"),
-        ("(map(int64, float) x) => (x) {}", 18, "input 'x': only tensors"),
+        ("(float[] x) => (float[] y) { y = Neg(x) }", 18, "input 'x' has no declared rank"),
+        ("(seq(string[1]) x) => (x) {}", 18, "input 'x': the element type STRING"),
+        ("(seq(map(int64, float)) x) => (x) {}", 18, "input 'x': only tensors"),
         ("() => (float[] w) <float[3] w = {1}> {}", 18, "'w' do not fit"),
     ],
 )
@@ -195,7 +195,7 @@ def test_every_attribute_of_every_version_is_read():
 
 
 def test_every_version_of_an_operator_has_a_meaning_with_all_its_attributes():
-    refused = {"consumed_inputs", "pool_strings", "sparse_value", "value_string", "value_strings"}
+    refused = {"consumed_inputs", "sparse_value"}
     for schema in onnx.defs.get_all_schemas_with_history():
         if not schema.domain and schema.name in OPERATORS:
             meaning = find_operator(schema.name, schema.since_version)

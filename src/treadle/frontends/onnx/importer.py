@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from treadle.errors import ModelError
 from treadle.frontends.binding import UNBOUND, Binding
 from treadle.frontends.names import printable
-from treadle.frontends.onnx import dependence, draws, functions, small
+from treadle.frontends.onnx import dependence, draws, functions, small, strings
 from treadle.frontends.onnx.arguments import element_type
 from treadle.frontends.onnx.boundary import Boundary
 from treadle.frontends.onnx.codes import Codes
@@ -23,7 +23,7 @@ from treadle.frontends.onnx.definitions import (
     label,
     opsets_of,
 )
-from treadle.frontends.onnx.items import Item, Small, as_tensor
+from treadle.frontends.onnx.items import Item, Small, Strings, as_tensor
 from treadle.frontends.onnx.narrow import NARROW_TYPES, packed_bytes
 from treadle.frontends.onnx.order import in_order
 from treadle.frontends.onnx.registry import MOVERS, Operator
@@ -90,14 +90,15 @@ def _import(
 ) -> Model:
     if not proto.graph.output:
         raise ModelError("the model has no outputs")
-    importer = _Importer(Definitions(proto), opsets_of(proto.opset_import), read_tensor)
-    boundary = Boundary(proto.graph, given_inputs(proto.graph, binding), input_shapes or {})
-    with building() as builder, draws.drawing() as randomness:
-        inputs = declare_inputs(boundary.declarations(binding.forms), input_shapes or {}, binding)
+    vocabulary, declared = strings.Vocabulary(proto), given_inputs(proto.graph, binding)
+    importer = _Importer(Definitions(proto), opsets_of(proto.opset_import), read_tensor, vocabulary)
+    boundary = Boundary(proto.graph, declared, input_shapes or {}, binding.forms, vocabulary)
+    with boundary.explaining(), building() as builder, draws.drawing() as randomness:
+        inputs = declare_inputs(boundary.declarations(), boundary.shapes, binding)
         bound = {name: ops.constant(array) for name, array in binding.values.items()}
         try:
             filled = caches.declare(inputs) if caches else {}
-            seen = boundary.items({**inputs, **bound, **filled}, binding.forms)
+            seen = boundary.items({**inputs, **bound, **filled})
             items = importer.main(proto.graph, ChainMap(seen), inputs, bound, binding.until)
             by_name = boundary.results(items)
         except ops.SizeError as error:
@@ -117,7 +118,7 @@ def _import(
             inputs[RANDOM_INPUT] = randomness.run
         graph = builder.finish(list(inputs.values()), list(by_name.values()))
     operators = Counter(printable(node.op_type) for node in proto.graph.node).most_common()
-    return Model(graph, tuple(inputs), tuple(by_name), tuple(operators))
+    return Model(graph, tuple(inputs), tuple(by_name), tuple(operators), (), boundary.interface)
 
 
 @dataclass(frozen=True)
@@ -125,6 +126,7 @@ class _Importer:
     definitions: Definitions
     opsets: Opsets
     read_tensor: Callable[[TensorProto], Array]
+    vocabulary: strings.Vocabulary
     #: Inside a body from the standard, whose nodes are not the model's own.
     is_standard_body: bool = False
 
@@ -168,7 +170,9 @@ class _Importer:
                 error.args = (f"node '{label(node)}' ({printable(node.op_type)}): {error}",)
                 raise
 
-    def _tensor(self, tensor: TensorProto) -> Value | Codes | Small:
+    def _tensor(self, tensor: TensorProto) -> Value | Codes | Small | Strings:
+        if tensor.data_type == TensorProto.STRING:
+            return self.vocabulary.of_tensor(tensor)
         name, narrow = printable(tensor.name), NARROW_TYPES.get(tensor.data_type)
         try:
             dtype = None if tensor.data_type in small.TYPES else element_type(tensor.data_type)
@@ -223,12 +227,14 @@ class _Importer:
         if unknown := attributes.keys() - meaning.keywords - {_IN_PLACE_HINT}:
             raise ModelError(f"its attribute '{min(unknown)}' is not supported")
         keywords = {
-            name: self._attribute(attribute, scope, node.op_type == "Constant")
+            name: self._attribute(attribute, scope, node.op_type == "Constant", meaning.strings)
             for name, attribute in attributes.items()
             if name != _IN_PLACE_HINT
         }
         if "outputs" in meaning.keywords:
             keywords["outputs"] = len(node.output)
+        if not meaning.strings and any(isinstance(x, Strings) for x in inputs):
+            return strings.through(node.op_type, meaning, inputs, keywords)
         moved = (
             inputs[0] if node.op_type in MOVERS and isinstance(inputs[0], Codes | Small) else None
         )
@@ -242,19 +248,24 @@ class _Importer:
             return [x and Small(as_tensor(x, "its result"), small.type_of(moved)) for x in results]
         return results
 
-    def _attribute(self, attribute: AttributeProto, scope: Scope, is_constant: bool) -> Any:
+    def _attribute(
+        self, attribute: AttributeProto, scope: Scope, is_constant: bool, has_strings: bool
+    ) -> Any:
         if attribute.ref_attr_name:
             raise ModelError(f"its attribute '{attribute.name}' refers to that of a function")
         match attribute.type:
             case AttributeProto.TENSOR:
                 tensor = self._tensor(attribute.t)
-                return tensor if is_constant else _as_tensor(tensor, "its value", attribute.name)
+                is_kept = is_constant or (has_strings and isinstance(tensor, Strings))
+                return tensor if is_kept else _as_tensor(tensor, "its value", attribute.name)
+            case _ if has_strings and strings.is_data(attribute):
+                return self.vocabulary.of_attribute(attribute)
             case AttributeProto.GRAPH:
                 return functools.partial(self._subgraph, attribute.g, scope)
             case AttributeProto.STRING:
                 return printable(attribute.s)
             case AttributeProto.STRINGS:
-                return [printable(each) for each in attribute.strings]
+                return [*map(functools.cache(printable), attribute.strings)]
         return attribute_value(attribute)
 
     def _subgraph(self, graph: GraphProto, outer: Scope, inputs: Sequence[Item]) -> list[Item]:

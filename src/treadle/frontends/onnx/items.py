@@ -55,7 +55,32 @@ class Small:
     type: int
 
 
-Item: TypeAlias = Value | Tensors | Stack | Nothing | Maybe | Codes | Small
+@dataclass(frozen=True)
+class Strings:
+    """A tensor of strings."""
+
+    #: i64, which are equal where the strings are.
+    codes: Value
+
+
+@dataclass(frozen=True)
+class Map:
+    """Two vectors. Integer keys ascend."""
+
+    keys: Value | Strings
+    values: Value | Strings
+
+
+@dataclass(frozen=True)
+class Maps:
+    """A sequence of maps that have the same constant keys."""
+
+    keys: Value | Strings
+    #: f32 [length, keys]
+    rows: Value
+
+
+Item: TypeAlias = Value | Tensors | Stack | Nothing | Maybe | Codes | Small | Strings | Map | Maps
 
 
 def presence(item: Item | None) -> Value:
@@ -84,6 +109,9 @@ def as_tensor(item: Item, what: str) -> Value:
             f"{what} has {kind} elements, which only casts, linear quantization and "
             "operators that move elements can read"
         )
+    if isinstance(item, Strings | Map | Maps):
+        kind = "strings" if isinstance(item, Strings) else "maps"
+        raise ModelError(f"{what} has {kind}, where a tensor of numbers is needed")
     element = element_of(item) if isinstance(item, Maybe) else item
     if not isinstance(element, Value):
         raise ModelError(f"{what} is a sequence or an optional, where a tensor is needed")

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 from treadle.frontends.onnx.codes import Codes
-from treadle.frontends.onnx.items import Item, Small
+from treadle.frontends.onnx.items import Item, Small, Strings
 from treadle.graph import ops
 from treadle.graph.nodes import Value
 from treadle.ir.dtypes import DType
@@ -67,6 +67,8 @@ class Operator:
     narrow: tuple[int, ...] = ()
     #: Its inputs may be any tensors of 2 or 4 bits, and floats of 8.
     small: bool = False
+    #: Its inputs and attributes may be tensors of strings.
+    strings: bool = False
 
     @functools.cached_property
     def keywords(self) -> frozenset[str]:
@@ -78,7 +80,7 @@ class Operator:
         """Whether that input may be this, without being made a plain tensor."""
         if isinstance(item, Codes | Small):
             return self.small or (isinstance(item, Codes) and position in self.narrow)
-        return self.containers
+        return self.strings if isinstance(item, Strings) else self.containers
 
     def build(self, inputs: Sequence[Item | None], keywords: dict[str, Any]) -> list[Item | None]:
         first = inputs[0] if self.in_f32 else None
@@ -106,11 +108,12 @@ def operator(
     shares: Callable[..., object] | None = None,
     narrow: tuple[int, ...] = (),
     small: bool = False,
+    strings: bool = False,
 ) -> Callable[[Function], Function]:
     """Makes a function the meaning of an operator, from opset `since` until its next meaning."""
 
     def register(function: Function) -> Function:
-        meaning = Operator(function, since, in_f32, containers, shares, narrow, small)
+        meaning = Operator(function, since, in_f32, containers, shares, narrow, small, strings)
         OPERATORS.setdefault(name, []).append(meaning)
         return function
 

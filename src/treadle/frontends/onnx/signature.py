@@ -80,8 +80,6 @@ def _fix_dimensions(info: ValueInfoProto, shape: Sequence[int], named: dict[str,
 def _declare(
     info: ValueInfoProto, given: Sequence[int] | None, named: dict[str, Index], binding: Binding
 ) -> Value:
-    if not info.type.HasField("tensor_type"):
-        raise ModelError("only tensors, and sequences and optionals of them, are supported")
     dtype = element_type(info.type.tensor_type.elem_type)
     dimensions = _dimensions(info) if given is None else [int(size) for size in given]
     assert dimensions is not None

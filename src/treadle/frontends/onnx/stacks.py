@@ -24,6 +24,17 @@ def of_tensors(tensors: Sequence[Value]) -> Stack:
     return joined([of_rows(ops.unsqueeze(x, [0])) for x in tensors])
 
 
+def of_padded(data: Value, shapes: Value, ragged: frozenset[int]) -> Stack:
+    """From a caller, whose shapes are made sure to fit the data."""
+    even = of_rows(data)
+    if not ragged:
+        return even
+    is_outside = ops.either(ops.less(shapes, 0), ops.less(even.shapes, shapes))
+    found = ops.read_size(ops.cast(ops.reduce_all(is_outside, "max"), shapes.dtype), "out", 0, 1)
+    ops.require(found, "eq", 0, "the shapes of a sequence's tensors exceed their data")
+    return Stack(data, shapes, ragged)
+
+
 def split(x: Value, axis: int, each: int) -> Stack:
     """Pieces of that length, but for the last."""
     size, count = x.shape[axis], ceildiv(x.shape[axis], each)

@@ -148,6 +148,6 @@ def attribute_value(attribute: AttributeProto) -> Any:
     return helper.get_attribute_value(attribute)
 
 
-def tensor_type(code: int, shape: Sequence[int | None]) -> TypeProto:
-    dimensions = [{} if size is None else {"dim_value": size} for size in shape]
+def tensor_type(code: int, shape: Sequence[int | str | None]) -> TypeProto:
+    dimensions = [{"dim_param" if isinstance(x, str) else "dim_value": x} for x in shape]
     return TypeProto(tensor_type={"elem_type": code, "shape": {"dim": dimensions}})

@@ -6,6 +6,7 @@ import numpy as np
 
 from treadle.errors import ModelError
 from treadle.frontends.onnx.arguments import element_type
+from treadle.frontends.onnx.items import Item
 from treadle.frontends.onnx.registry import operator
 from treadle.graph import match, ops
 from treadle.graph.nodes import Value
@@ -14,16 +15,18 @@ from treadle.ir.index import Index, ceildiv, maximum, product
 from treadle.ir.operations import NUMBERS
 
 
-@operator("Constant", since=1)
+@operator("Constant", since=1, strings=True)
 def constant(
     *,
-    value: Value | None = None,
+    value: Item | None = None,
     value_int: int | None = None,
     value_ints: Sequence[int] | None = None,
     value_float: float | None = None,
     value_floats: Sequence[float] | None = None,
-) -> Value:
-    given = [value] if value else []
+    value_string: Item | None = None,
+    value_strings: Item | None = None,
+) -> Item:
+    given = [each for each in (value, value_string, value_strings) if each]
     for numbers, dtype in (
         (value_int, DType.i64),
         (value_ints, DType.i64),

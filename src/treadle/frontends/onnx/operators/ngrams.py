@@ -1,10 +1,12 @@
-"""Counts of n-grams of integer tokens."""
+"""Counts of n-grams of tokens."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from treadle.errors import ModelError
+from treadle.frontends.onnx.items import Strings
+from treadle.frontends.onnx.ml import numbers_of
 from treadle.frontends.onnx.registry import operator
 from treadle.graph import ops
 from treadle.graph.nodes import Value
@@ -25,9 +27,9 @@ def _occurrences(rows: Value, grams: Array, most_skipped: int) -> Value:
     return ops.squeeze(ops.reduce(ops.cast(matches, DType.f32), "add", [1, 2]), [1, 2])
 
 
-@operator("TfIdfVectorizer", since=9)
+@operator("TfIdfVectorizer", since=9, strings=True)
 def count_ngrams(
-    x: Value,
+    x: Value | Strings,
     *,
     max_gram_length: int,
     max_skip_count: int,
@@ -36,8 +38,11 @@ def count_ngrams(
     ngram_counts: Sequence[int],
     ngram_indexes: Sequence[int],
     pool_int64s: Sequence[int] = (),
+    pool_strings: Strings | None = None,
     weights: Sequence[float] = (),
 ) -> Value:
+    if isinstance(x, Strings):
+        x, pool_int64s = x.codes, numbers_of(pool_strings).tolist() if pool_strings else ()
     ops.check_choice("mode", mode, ("TF", "IDF", "TFIDF"))
     ops.check_extents("max_skip_count", [max_skip_count], 0)
     ops.check_extents("ngram_indexes", ngram_indexes, 0)
@@ -46,7 +51,7 @@ def count_ngrams(
     rows, columns = ops.flatten(ops.cast(x, DType.i64), -1), []
     pools = np.split(np.array(pool_int64s, np.int64), ngram_counts)[1:]
     if not pool_int64s or not pools or any(len(p) % n for n, p in enumerate(pools, 1)):
-        raise ModelError("ngram_counts does not divide pool_int64s into whole n-grams")
+        raise ModelError("ngram_counts does not divide the pool into whole n-grams")
     for size, pool in enumerate(pools, 1):
         grams = pool.reshape(-1, size)
         if min_gram_length <= size <= max_gram_length:
