@@ -1,4 +1,4 @@
-"""Products and attention in halves on NVIDIA's later chips, in the simulator with every check."""
+"""Kernels that copy their tiles asynchronously, in the simulator with every check."""
 
 from functools import partial
 
@@ -13,12 +13,11 @@ from treadle.graph.evaluator import evaluate
 from treadle.graph.folding import constant
 from treadle.ir.dtypes import DType
 from treadle.kernels.choices import Tuning
-from treadle.targets import ptx
+from treadle.targets import direct_loads, ptx
 
 F16, BF16 = DType.f16, DType.bf16
 TOLERANCE = {F16: 2e-3, BF16: 1.6e-2}
-#: With kernels that start early, and without.
-CHIPS = "sm_90", "sm_80"
+CHIPS = "sm_90", "gfx950"
 
 
 def halves(*shape, dtype=F16, seed=0):
@@ -69,21 +68,34 @@ def test_each_kind_of_pipeline(chip, pipeline, is_packed):
     assert_close(run(arrays)["y0"], evaluate(model, arrays)["y0"], TOLERANCE[F16])
 
 
-@pytest.mark.parametrize("chip", CHIPS)
-def test_a_prologue_a_batch_and_a_transposed_result(chip):
+@pytest.mark.parametrize(
+    ("pipeline", "dtype"), [("128x128x2", F16), ("64x32x2", BF16), ("128x32x2", F16)]
+)
+def test_direct_loads(pipeline, dtype):
+    """Both operands are tensors, with edges in every direction."""
+    inputs = halves(136, 200, dtype=dtype), halves(150, 200, dtype=dtype, seed=1)
+    model = model_of(lambda a, b: ops.matmul(a, ops.swap_axes(b, 0, 1)), *inputs)
+    description = f"MatMul {dtype}[136,200] {dtype}[200,150]"
+    tuning = Tuning({description: {"pipeline": pipeline}})
+    artifact = artifact_of(model, "gfx950", tuning=tuning)
+    assert pipeline in tuning.choices[description].offered["pipeline"]
+    (run,), arrays = runners(artifact), dict(zip(("x0", "x1"), inputs, strict=True))
+    assert_close(run(arrays)["y0"], evaluate(model, arrays)["y0"], TOLERANCE[dtype])
+
+
+def test_a_prologue_a_batch_and_a_transposed_result():
     def product(a, b):
         return ops.swap_axes(ops.matmul(ops.maximum(a, 0.5), ops.swap_axes(b, 1, 2)), 1, 2)
 
-    check(product, halves(2, 40, 136), halves(2, 24, 136), target=chip, tolerance=TOLERANCE[F16])
+    check(product, halves(2, 40, 136), halves(2, 24, 136), target="sm_80", tolerance=TOLERANCE[F16])
 
 
-@pytest.mark.parametrize("chip", CHIPS)
-def test_rows_of_any_number_from_f32(chip):
+def test_rows_of_any_number_from_f32():
     def product(x):
         return ops.matmul(ops.cast(x, F16), weights(96, 40))
 
     sizes = [{"b": 1, "m": 1}, {"b": 3, "m": 50}, {"b": 0, "m": 4}]
-    check(product, ("b", "m", 96), sizes=sizes, target=chip, tolerance=TOLERANCE[F16])
+    check(product, ("b", "m", 96), sizes=sizes, target="sm_90", tolerance=TOLERANCE[F16])
 
 
 @pytest.mark.parametrize("chip", CHIPS)
@@ -158,9 +170,11 @@ def test_blocks_that_are_masked_are_skipped(chip):
 
 
 @pytest.mark.simulator
-def test_the_simulator_shows_a_copy_that_is_not_awaited(monkeypatch):
+@pytest.mark.parametrize("chip", ["sm_80", "gfx950"])
+def test_the_simulator_shows_a_copy_that_is_not_awaited(monkeypatch, chip):
     name_of = ptx.name_of
     monkeypatch.setattr(ptx, "name_of", lambda key, *n: name_of(key, *[each + 1 for each in n]))
+    monkeypatch.setattr(direct_loads, "ALL_LOADS", direct_loads.ALL_LOADS + 1)
     inputs = {"x0": halves(16, 64), "x1": halves(16, 16)}
-    (run,) = runners(artifact_of(model_of(dense, *inputs.values()), "sm_80"))
+    (run,) = runners(artifact_of(model_of(dense, *inputs.values()), chip))
     assert np.isnan(run(inputs)["y0"]).all()

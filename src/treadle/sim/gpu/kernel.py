@@ -10,7 +10,7 @@ from treadle.codegen.llvm.syntax import Value
 from treadle.codegen.objects import LlvmText
 from treadle.errors import SimulationError, whence
 from treadle.ir.device import TABLE, DeviceKernel
-from treadle.sim.gpu import copies, ptx, races, scheduler
+from treadle.sim.gpu import copies, races, scheduler, staging
 from treadle.sim.gpu.batches import Batch, gather_batches
 from treadle.sim.gpu.matrix import MatrixWriter
 from treadle.sim.gpu.records import Cause, Core, Region, Scope, Tally, Thread
@@ -103,7 +103,7 @@ class _KernelRewriter(Rewriter):
         super().__init__(module.functions[0])
         if device.takes_table:
             _unpack_table(self.function)
-        ptx.spell_out(self.function)
+        staging.spell_out(self.function)
         self._target, self._checks = target, checks
         self._kernel = kernel = HostKernel(device)
         self._iterations = number_iterations(self.function) if checks else {}
@@ -215,7 +215,7 @@ class _KernelRewriter(Rewriter):
             case name, _ if copies.is_of_copies(name):
                 copies.write_call(out, call)
             case "ptx.load_rows" | "ptx.load_columns", _:
-                ptx.load_matrices(
+                staging.load_matrices(
                     out, _THREAD, self._site("a load of matrices", source), call, result
                 )
             case "llvm.nvvm.idp4a.s.s", [left, right, total]:

@@ -22,8 +22,9 @@ from treadle.kernels.gpu.gemm.registers import join
 from treadle.kernels.gpu.gemm.staging import bounded
 from treadle.kernels.gpu.gemm.tiling import CROWDED_CHAIN
 from treadle.kernels.gpu.operands import multiplied_as, vector_width, width_of
+from treadle.kernels.gpu.pipelined.copies import copies_for
 from treadle.kernels.gpu.pipelined.product import HALVES
-from treadle.kernels.gpu.pipelined.sums import THREADS_PER_ROW, Sums, drained_elements
+from treadle.kernels.gpu.pipelined.sums import THREADS_PER_ROW, WaveSums, drained_elements
 from treadle.kernels.gpu.pipelined.tiles import ROW, Copier, Tile
 from treadle.kernels.product import strided
 from treadle.kernels.sums import LONGEST_CHAIN, Totals
@@ -57,7 +58,8 @@ def build(frame: Frame) -> None:
         strided(frame, q, lambda _, line, i: (*head, line, i), (-2, -1)),
         *key_and_value(frame, tuple(head)),
     )
-    query, key, value = (Copier(b, x, width_of(x), ROW, thread, THREADS) for x in views)
+    copies = copies_for(b, frame.target, thread)
+    query, key, value = (Copier(copies, x, width_of(x), ROW, THREADS) for x in views)
     deep, wide = -(-depth // ROW), -(-features // ROW)
     columns = -(-features // 16) * 16
     drained = drained_elements(QUERIES, columns) * q.dtype.size // dtype.size
@@ -80,26 +82,26 @@ def build(frame: Frame) -> None:
                 for line in range(0, features, ROW):
                     pointer = of_values.from_line(line).pointer
                     value.copy(pointer, 0, (line, block * KEYS), (features, keys))
-        b.call(ptx.name_of("commit_copies"))
+        copies.commit()
 
     for n in range(deep):
         query.copy(tile(n, query).pointer, 0, (top, n * ROW), (queries, depth))
     start(0)
-    mixed = Sums(b, (QUERIES, columns), thread, across=1)
+    mixed = WaveSums(b, (QUERIES, columns), thread, across=1)
     softmax = _Softmax(frame, mixed, (*head, top + mixed.row))
     with softmax.totals.loop("keys", blocks, LONGEST_CHAIN // KEYS) as block:
-        b.call(ptx.name_of("await_copies", 0))
+        copies.wait(0)
         b.barrier()
         start(block + 1)
         of_keys, of_values = tiles_of(block)
         with b.if_(softmax.any_counts(block * KEYS)):
-            scores = Sums(b, (QUERIES, KEYS), thread, across=1)
+            scores = WaveSums(b, (QUERIES, KEYS), thread, across=1)
             for k in range(0, depth, 16):
                 lefts = scores.fragments(tile(k // ROW, query), k % ROW)
                 scores.multiply(lefts, of_keys[k // ROW], k % ROW)
             for number, weights in enumerate(softmax.weigh(scores, block * KEYS)):
                 mixed.multiply([b.let(ex.convert(weights, dtype))], of_values, 16 * number)
-    b.call(ptx.name_of("await_copies", 0))
+    copies.wait(0)
     softmax.normalize()
     mixed.drain(
         ex.reinterpret(shared, pointer_to(q.dtype, "shared")),
@@ -112,7 +114,7 @@ def build(frame: Frame) -> None:
 class _Softmax:
     """The running softmax of a thread's two queries. A vector of two lanes holds one of each."""
 
-    def __init__(self, frame: Frame, mixed: Sums, query: Shape) -> None:
+    def __init__(self, frame: Frame, mixed: WaveSums, query: Shape) -> None:
         b, op = frame.b, frame.node.op
         assert isinstance(op, g.Attention)
         self._frame, self._op, self._mixed, self._query = frame, op, mixed, query
@@ -136,7 +138,7 @@ class _Softmax:
         largest = ex.reduce_lanes("max", reduce(partial(ex.apply, "max"), pairs))
         return b.let(ex.apply("ne", self._across("max", largest, 32), F32.lowest))
 
-    def weigh(self, products: Sums, first_key: Index) -> list[Expr]:
+    def weigh(self, products: WaveSums, first_key: Index) -> list[Expr]:
         """The weights of each 16 keys, as left operands. What has been mixed is rescaled."""
         b = self._frame.b
         pairs = [self._scores(row, first_key + at, pair) for row, at, pair in products.pairs()]

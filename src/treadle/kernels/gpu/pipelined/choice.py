@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from treadle.kernels.gpu.pipelined.tiles import ROW
-from treadle.targets import Target
+from treadle.targets import Target, direct_loads
 
 #: Code for one chip also runs on later ones, and this is the most that all of them have.
 PORTABLE_SHARED = 99 << 10
@@ -38,11 +38,13 @@ def pipelines(target: Target, batch: int, rows: int, columns: int, depth: int) -
     """From the one that should be fastest on. The cycles are estimates, and not measurements."""
     assert target.gpu
     steps, units = -(-depth // ROW), target.gpu.compute_units
+    # A wait for direct loads is for all of them, so only one step can be under way.
+    depths = (2,) if direct_loads.has(target) else (2, 3, 4, 6, 8)
     options = {
         Pipeline(high, wide, min(stages, steps))
         for high in (64, 128)
         for wide in (32, 64, 128)
-        for stages in (2, 3, 4, 6, 8)
+        for stages in depths
         if stages * Pipeline(high, wide, 1).stage_bytes < PORTABLE_SHARED
         and wide < max(2 * columns, 64)
     }

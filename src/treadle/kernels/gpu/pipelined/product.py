@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
+from functools import partial
 
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
@@ -12,16 +13,30 @@ from treadle.ir.dtypes import DType
 from treadle.ir.index import Index
 from treadle.ir.nodes import pointer_to
 from treadle.kernels.frame import Frame
-from treadle.kernels.gpu.gemm.choice import SKINNY, typical
+from treadle.kernels.gpu.gemm.choice import SKINNY, instruction_for, typical
 from treadle.kernels.gpu.gemm.kernel import count_tiles, find_tile
 from treadle.kernels.gpu.gemm.staging import bounded
 from treadle.kernels.gpu.gemm.tiling import CROWDED_CHAIN, widest
 from treadle.kernels.gpu.operands import in_tiles, vector_width, width_of
 from treadle.kernels.gpu.pipelined.choice import pipelines
-from treadle.kernels.gpu.pipelined.sums import THREADS_PER_ROW, Sums, drained_elements
-from treadle.kernels.gpu.pipelined.tiles import PIECE, ROW, Copier, Tile, shuffle_pieces
+from treadle.kernels.gpu.pipelined.copies import Copies, Piece, copies_for
+from treadle.kernels.gpu.pipelined.sums import (
+    THREADS_PER_ROW,
+    CoreSums,
+    Sums,
+    WaveSums,
+    drained_elements,
+)
+from treadle.kernels.gpu.pipelined.tiles import (
+    PIECE,
+    ROW,
+    Copier,
+    Tile,
+    lies_in_pieces,
+    shuffle_pieces,
+)
 from treadle.kernels.product import FusedProduct, Product, View
-from treadle.targets import ptx
+from treadle.targets import direct_loads, ptx
 
 HALVES = DType.f16, DType.bf16
 
@@ -31,8 +46,16 @@ def suits(frame: Frame, fused: FusedProduct) -> bool:
     is_plain = fused.weights is None or fused.weights.format.stored is fused.dtype
     is_wide = min(typical(fused.rows), typical(fused.columns)) > SKINNY
     is_shallow = isinstance(fused.depth, int) and fused.depth <= CROWDED_CHAIN
-    has_copies = ptx.has(frame.target, "copy")
-    return has_copies and fused.dtype in HALVES and is_plain and is_wide and is_shallow
+    if not (fused.dtype in HALVES and is_plain and is_wide and is_shallow):
+        return False
+    if not direct_loads.has(frame.target):
+        return ptx.has(frame.target, "copy")
+    # For any other tensor, the kernel that fetches into registers a step ahead hides more.
+    tensors = [(fused.left, fused.rows), (fused.right, fused.columns)][: 1 if fused.weights else 2]
+    return all(
+        width_of(view) == PIECE and lies_in_pieces(frame.b, view, fused.dtype, (lines, fused.depth))
+        for view, lines in tensors
+    )
 
 
 def build(frame: Frame, fused: FusedProduct, is_turned: bool) -> None:
@@ -51,7 +74,7 @@ def build(frame: Frame, fused: FusedProduct, is_turned: bool) -> None:
     drained = drained_elements(*pipeline.shape) * result.dtype.size
     capacity = max(pipeline.stages * pipeline.stage_bytes, drained) // dtype.size
     shared = b.allocate(dtype, [capacity], "tiles", "shared").pointer
-    feeds: list[_Feed] = []
+    copies, feeds = copies_for(b, frame.target, thread), list[_Feed]()
     views = (fused.right, fused.left) if is_turned else (fused.left, fused.right)
     for side, view in enumerate(views):
         ring = Buffer(
@@ -60,8 +83,8 @@ def build(frame: Frame, fused: FusedProduct, is_turned: bool) -> None:
             (pipeline.stage_bytes // dtype.size, 1),
         )
         kind = _Weights if view is fused.right and fused.weights else _Tensor
-        feeds.append(kind(frame, fused, view, ring, (batch, place[side]), thread, threads))
-    sums = Sums(b, pipeline.shape, thread, across=2)
+        feeds.append(kind(frame, fused, view, ring, (batch, place[side]), copies, threads))
+    sums = _new_sums(frame, dtype, pipeline.shape, thread)
     _walk_depth(frame, pipeline.stages, feeds, sums, ix.ceildiv(product.depth, ROW))
 
     top, left = place[0] * pipeline.rows, place[1] * pipeline.columns
@@ -74,10 +97,19 @@ def build(frame: Frame, fused: FusedProduct, is_turned: bool) -> None:
     )
 
 
+def _new_sums(frame: Frame, dtype: DType, shape: tuple[int, int], thread: Index) -> Sums:
+    if not direct_loads.has(frame.target):
+        return WaveSums(frame.b, shape, thread, across=2)
+    matrix = frame.target.gpu and instruction_for(frame.target.gpu, dtype)
+    assert matrix
+    return CoreSums(frame.b, shape, thread, matrix)
+
+
 def _walk_depth(frame: Frame, stages: int, feeds: list[_Feed], sums: Sums, steps: Index) -> None:
     # A stage is filled again once every wave has passed a barrier after it was multiplied.
     b, ahead = frame.b, stages if ix.at_most(steps, stages) else stages - 1
     early: list[_Feed] = [feed for feed in feeds if isinstance(feed, _Weights)]
+    late, copies = [feed for feed in feeds if feed not in early], feeds[0].copies
 
     def start(step: Index, chosen: list[_Feed]) -> None:
         if not ix.at_most(steps, step):
@@ -86,18 +118,20 @@ def _walk_depth(frame: Frame, stages: int, feeds: list[_Feed], sums: Sums, steps
                 for feed in chosen:
                     feed.start(step)
 
+    def refill(step: Index, chosen: list[_Feed]) -> None:
+        start(step, chosen)
+        copies.commit()
+
     with b.loop("early", ahead) as step:
         start(step, early)
     frame.await_inputs()
     with b.loop("first", ahead) as step:
-        start(step, [feed for feed in feeds if feed not in early])
-        b.call(ptx.name_of("commit_copies"))
+        refill(step, late)
     with b.loop("step", steps) as step:
-        b.call(ptx.name_of("await_copies", ahead - 1))
+        copies.wait(ahead - 1)
         b.barrier()
-        start(step + ahead, feeds)
-        b.call(ptx.name_of("commit_copies"))
-        sums.accumulate(*(feed.tile(step) for feed in feeds))
+        left, right = (feed.tile(step) for feed in feeds)
+        sums.accumulate(left, right, partial(refill, step + ahead, late + early))
 
 
 @dataclass(eq=False)
@@ -110,7 +144,7 @@ class _Feed(ABC):
     ring: Buffer
     #: The batch, and which tile of the operand's lines this workgroup takes.
     place: tuple[Index, Index]
-    thread: Index
+    copies: Copies
     threads: int
 
     def __post_init__(self) -> None:
@@ -132,9 +166,9 @@ class _Tensor(_Feed):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        fused, view, b = self.fused, self.view, self.frame.b
+        fused, view = self.fused, self.view
         self._limits = fused.rows if view is fused.left else fused.columns, fused.depth
-        self._copier = Copier(b, view, width_of(view), self._lines, self.thread, self.threads)
+        self._copier = Copier(self.copies, view, width_of(view), self._lines, self.threads)
         self._along_depth = self._copier.along_depth
 
     def start(self, step: Index) -> None:
@@ -152,7 +186,7 @@ class _Weights(_Feed):
         self._tiles = in_tiles(self.frame, along_depth, self._lines, ROW, shuffle_pieces)
 
     def start(self, step: Index) -> None:
-        ends = self.tile(step).pointer, self._tiles.address(*self.place, step, 0, 0)
-        for first in range(0, self._lines * ROW, self.threads * PIECE):
-            pieces = (ex.address(end, first + self.thread * PIECE) for end in ends)
-            self.frame.b.call(ptx.name_of("copy"), *pieces, ex.as_expr(2 * PIECE, DType.i32))
+        tile, packed = self.tile(step).pointer, self._tiles.address(*self.place, step, 0, 0)
+        own = ex.address(packed, self.copies.thread * PIECE)
+        firsts = range(0, self._lines * ROW, self.threads * PIECE)
+        self.copies.start([Piece(ex.address(tile, n), ex.address(own, n)) for n in firsts])

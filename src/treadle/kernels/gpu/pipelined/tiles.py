@@ -15,10 +15,11 @@ from treadle.ir import expr as ex
 from treadle.ir import nodes as ir
 from treadle.ir.builder import Builder
 from treadle.ir.dtypes import Array, DType
-from treadle.ir.index import Index
+from treadle.ir.index import Index, Symbol
 from treadle.ir.nodes import Expr, Type
 from treadle.kernels.gpu.gemm.registers import join
-from treadle.kernels.gpu.gemm.staging import bounded, is_multiple, load_vector
+from treadle.kernels.gpu.gemm.staging import is_multiple, load_vector
+from treadle.kernels.gpu.pipelined.copies import Copies, Piece
 from treadle.kernels.product import Operand
 from treadle.targets import ptx
 
@@ -50,6 +51,10 @@ class Tile:
         words = b.call_for(Type(DType.i32, 4), name, place)
         return b.let(ex.reinterpret(words, Type(self.pointer.type.dtype, 8)))
 
+    def piece(self, b: Builder, line: Index, number: Index) -> Expr:
+        """Of a tile that runs along the depth."""
+        return b.let(ex.load(self.pointer, line * ROW + _shuffled(b, number, line), PIECE))
+
 
 def _shuffled(b: Builder, piece: Index, row: Index) -> Index:
     return b.symbol(ex.apply("xor", piece, row % PIECES), "piece", 0, PIECES - 1) * PIECE
@@ -70,9 +75,10 @@ class Copier:
     """
 
     def __init__(
-        self, b: Builder, operand: Operand, width: int, lines: int, thread: Index, threads: int
+        self, copies: Copies, operand: Operand, width: int, lines: int, threads: int
     ) -> None:
-        self._b, self._operand, self._width = b, operand, width
+        b, thread = copies.b, copies.thread
+        self._b, self._copies, self._operand, self._width = b, copies, operand, width
         self.along_depth = operand.along_depth or width < PIECE or lines % ROW != 0
         self._is_turned = self.along_depth != operand.along_depth
         #: The line and the k at which each piece starts, where it goes, and whether it exists.
@@ -80,33 +86,34 @@ class Copier:
         for first in range(0, lines * PIECES, threads):
             # Neighbouring threads read neighbours in memory.
             number = first + thread
-            row, piece = number // PIECES, number % PIECES
             if self._is_turned:
-                row, piece = number % lines, number // lines
-            line, k = row, piece * PIECE
-            if not self.along_depth:
-                line, k = row // ROW * ROW + piece * PIECE, row % ROW
-            place = row * ROW + _shuffled(b, piece, row)
+                row, start = number % lines, number // lines * PIECE
+                place = row * ROW + _shuffled(b, number // lines, row)
+            else:
+                row, place = number // PIECES, number * PIECE
+                start = _shuffled(b, number % PIECES, row)
+            line, k = (row, start) if self.along_depth else (row // ROW * ROW + start, row % ROW)
             self._pieces.append((line, k, place, ex.less(number, lines * PIECES)))
 
     def copy(
         self, pointer: Expr, batch: Index, first: tuple[Index, Index], limits: Sequence[Index]
     ) -> None:
         """The tile that starts at (line, k) of a matrix with `limits` lines and depth."""
-        b, dtype, stores = self._b, pointer.type.dtype, []
+        b, dtype, stores, pieces = self._b, pointer.type.dtype, [], []
         for line, k, place, exists in self._pieces:
             with b.capture() as statements:
                 vector = self._load(batch, first[0] + line, first[1] + k, limits, exists)
-            if load := _plain_load(statements, vector, dtype):
+            if not self._is_turned and (load := _plain_load(statements, vector, dtype)):
                 b.add(*statements[:-1])
                 assert not isinstance(load.offset, Expr)
-                size = ex.select(load.mask, ex.as_expr(PIECE * dtype.size, DType.i32), 0)
-                ends = ex.address(pointer, place), ex.address(load.pointer, load.offset)
-                with b.if_(exists):
-                    b.call(ptx.name_of("copy"), *ends, size)
+                start = ex.address(pointer, place - self._copies.thread * PIECE)
+                pieces.append(
+                    Piece(start, ex.address(load.pointer, load.offset), load.mask, exists)
+                )
             else:
                 b.add(*statements)
                 stores.append((place, ex.convert(vector, dtype), exists))
+        self._copies.start(pieces)
         # After all the loads, so that they are under way together.
         for store in stores:
             b.store(pointer, *store)
@@ -132,5 +139,9 @@ def _plain_load(statements: Sequence[ir.Stmt], vector: Expr, dtype: DType) -> ir
     return None
 
 
-def lane_and_wave(b: Builder, thread: Index, threads: int) -> tuple[Index, Index]:
-    return bounded(b, thread % 32, "lane", 32), bounded(b, thread // 32, "wave", threads // 32)
+def lies_in_pieces(b: Builder, operand: Operand, dtype: DType, limits: Sequence[Index]) -> bool:
+    """Whether it runs along the depth, and no piece of it has to pass through registers."""
+    at = Symbol("batch", 0), Symbol("line", 0), Symbol("piece", 0) * PIECE
+    with b.capture() as statements:
+        vector = load_vector(b, operand, PIECE, at, limits)
+    return operand.along_depth and _plain_load(statements, vector, dtype) is not None

@@ -1,4 +1,4 @@
-"""What NVIDIA's copies and `ldmatrix` mean, restated from the PTX ISA.
+"""What the copies into shared memory and `ldmatrix` mean, restated from the vendors' manuals.
 
 Each becomes plain loads and stores where it can, so that it is checked as they are. A thread's copy
 leaves NaN behind until it is awaited.
@@ -6,6 +6,7 @@ leaves NaN behind until it is awaited.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 from treadle.codegen.llvm.syntax import Value, global_name
@@ -18,6 +19,9 @@ _ZEROS = "%zeros"
 _PIECE = "<8 x i16>"
 #: They only order, hasten or await what has here been done already.
 _WAITS = "await_inputs", "prefetch"
+_SPELLED = re.compile(r'@"?(ptx\.|llvm\.amdgcn\.(global\.load\.lds|s\.waitcnt))')
+#: The two fields of `vmcnt` in the operand of gfx9's `s_waitcnt`.
+_LOAD_COUNT = 0xC00F
 
 
 def spell_out(function: Function) -> None:
@@ -26,11 +30,11 @@ def spell_out(function: Function) -> None:
     for label, block in function.blocks.items():
         instructions, block[:] = list(block), []
         for each in instructions:
-            if each.opcode == "call" and '@"ptx.' in each.rest:
-                has_copies |= copies.is_of_copies(read_call(each.rest).callee)
+            if each.opcode == "call" and _SPELLED.search(each.rest):
                 stem = f"%ptx.{label}.{len(block)}"
                 for result, text in _spelled(each, read_call(each.rest), stem):
                     opcode, rest = text.split(" ", 1)
+                    has_copies |= opcode == "call" and copies.is_of_copies(read_call(rest).callee)
                     block.append(Instruction(result, opcode, rest, each.source))
             else:
                 block.append(each)
@@ -43,19 +47,32 @@ def spell_out(function: Function) -> None:
 
 
 def _spelled(instruction: Instruction, call: Call, stem: str) -> Iterator[tuple[str, str]]:
-    result, key = instruction.result, call.callee.split(".")[1]
+    result, key = instruction.result, call.callee.removeprefix("llvm.amdgcn").split(".")[1]
     match key, call.arguments:
+        case "global", [source, start, Value(text="16"), Value(text="0"), _]:
+            yield f"{stem}.thread", "call i32 @llvm.amdgcn.workitem.id.x()"
+            yield f"{stem}.lane", f"and i32 {stem}.thread, 63"
+            yield f"{stem}.to", f"getelementptr {_PIECE}, {start}, i32 {stem}.lane"
+            yield from _copy(stem, source, Value("ptr", f"{stem}.to"))
+        case "s", [counts]:
+            if not int(counts.text) & _LOAD_COUNT:
+                yield "", 'call void @"ptx.commit_copies"()'
+                yield "", 'call void @"ptx.await_copies.0"()'
         case "copy", [destination, source, size]:
             yield f"{stem}.reads", f"icmp ne {size}, 0"
             yield f"{stem}.from", f"select i1 {stem}.reads, {source}, ptr {_ZEROS}"
-            yield stem, f"load {_PIECE}, ptr {stem}.from, align 16"
-            yield "", f"store {_PIECE} splat (i16 -1), {destination}, align 16"
-            yield "", f'call void @"ptx.copy"({destination}, {_PIECE} {stem})'
+            yield from _copy(stem, Value("ptr", f"{stem}.from"), destination)
         case "load_rows" | "load_columns", [row]:
             yield stem, f"load {_PIECE}, {row}, align 16"
             yield result, f"call {call.returns} {global_name(call.callee)}({_PIECE} {stem})"
         case _ if key not in _WAITS:
             yield result, f"call {instruction.rest}"
+
+
+def _copy(stem: str, source: Value, destination: Value) -> Iterator[tuple[str, str]]:
+    yield stem, f"load {_PIECE}, {source}, align 16"
+    yield "", f"store {_PIECE} splat (i16 -1), {destination}, align 16"
+    yield "", f'call void @"ptx.copy"({destination}, {_PIECE} {stem})'
 
 
 def load_matrices(out: Writer, thread: str, site: int, call: Call, result: str) -> None:
