@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from treadle.codegen import halves
+from treadle.codegen.gathers import without_gather, without_scatters
 from treadle.codegen.halves import HALVES
 from treadle.codegen.math import expand, is_math_function
 from treadle.codegen.split import split_vectors
@@ -21,7 +22,9 @@ from treadle.targets.target import MathMode, Target
 
 def legalize_for_cpu(function: Function, target: Target, math: MathMode) -> Function:
     function = split_vectors(function, target.most_lanes)
-    return legalize_rounding(legalize(function, target, math, load=_without_gather), target)
+    function = legalize(function, target, math, load=lambda load: without_gather(load, target))
+    function = replace(function, body=without_scatters(function.body, target))
+    return legalize_rounding(function, target)
 
 
 def legalize_rounding(function: Function, target: Target) -> Function:
@@ -72,15 +75,6 @@ def legalize(
         return halves.narrow(value, dtype, target) if dtype in HALVES else ex.convert(value, dtype)
 
     return replace(function, body=traverse.rewrite(function.body, legal))
-
-
-def _without_gather(node: ir.Load) -> Expr:
-    match node:
-        case ir.Load(Type(lanes=lanes), pointer, ir.FromIndex(_, start, 2), None) if lanes > 1:
-            # Two loads and a shuffle beat a gather. They overlap so as not to read too far.
-            low, high = (ex.load(pointer, start + skip, lanes) for skip in (0, lanes - 1))
-            return ex.shuffle(low, high, tuple(2 * i + (2 * i >= lanes) for i in range(lanes)))
-    return node
 
 
 def _fills_two_registers(type_: Type, target: Target) -> bool:

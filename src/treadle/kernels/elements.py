@@ -154,7 +154,7 @@ def regroups(node: Node) -> bool:
 def _broadcast_index(index: Index, size: Index, full_size: Index) -> Index:
     if size == 1 or size == full_size or isinstance(size, int):
         return 0 if size == 1 else index
-    return index * ix.minimum(size - 1, 1)
+    return index * ix.minimum(size // 2, 1)
 
 
 def reshape_indices(indices: Shape, shape: Shape, new_shape: Shape) -> Shape:

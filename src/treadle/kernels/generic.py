@@ -1,34 +1,36 @@
-"""Kernels for any group in any dtype: a tensor expression under the default schedule."""
+"""Kernels for any group in any dtype: loops in memory order, vectors, and tasks of equal work."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 from treadle.graph import nodes as g
 from treadle.graph.nodes import Value
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
-from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Shape
 from treadle.ir.nodes import Expr
 from treadle.ir.operations import identity
-from treadle.kernels import decoding, forest, sorting, sums
+from treadle.kernels import decoding, folds, forest, nests, sorting
+from treadle.kernels.axes import Axes, Usage, memory_order
 from treadle.kernels.frame import Frame
+from treadle.kernels.nests import Nest
 from treadle.kernels.windows import read_padded, under_tap
-from treadle.loops.vectorize import accumulator, vector_for
-from treadle.schedule.axis import Axis
+from treadle.loops.vectorize import vector_for
 from treadle.schedule.compute import Compute, Reduction
-from treadle.schedule.lower import lower
-from treadle.schedule.stage import Stage
 
-#: Elements for a task: enough that handing it out costs little, and few enough to share out.
-TASK_ELEMENTS = 8192
+#: A family's better loops, if it has any, for what is not read in the order in which it is stored.
+Turned: TypeAlias = Callable[[Frame, Compute, Usage, Axes], Nest | None]
 
 
-def build(frame: Frame) -> None:
+def build(frame: Frame, turned: Turned = lambda *_: None) -> None:
+    def run(computes: Sequence[Compute]) -> None:
+        nests.run(frame, [_nest(frame, compute, turned) for compute in computes])
+
     match frame.node.op:
         case g.Scan():
-            _scan(frame, frame.node.op)
+            nests.run(frame, [folds.scan(frame, frame.node.op)])
         case g.Scatter():
             _scatter(frame, frame.node.op)
         case g.Sort():
@@ -36,16 +38,16 @@ def build(frame: Frame) -> None:
         case g.Forest():
             forest.build(frame, frame.node.op)
         case g.Concat(axis):
-            _run(frame, concat_parts(frame, axis))
+            run(concat_parts(frame, axis))
         case g.Append():
-            _run(frame, decoding.appended_parts(frame))
+            run(decoding.appended_parts(frame))
         case g.MergeAttention():
-            _run(frame, [decoding.merged(frame)])
+            run([decoding.merged(frame)])
         case g.CachedAttention():
             rows = frame.result.shape[:-1]
             decoding.attend_alone(frame, ix.unravel(frame.split_into(ix.product(rows)), rows))
         case _:
-            _run(frame, [describe(frame)])
+            run([describe(frame)])
 
 
 def describe(frame: Frame) -> Compute:
@@ -100,55 +102,6 @@ def describe(frame: Frame) -> Compute:
     return Compute(result.shape, term, frame.write, reduction)
 
 
-def _is_long_sum(compute: Compute) -> bool:
-    total = compute.reduction
-    if not isinstance(total, Reduction) or total.operation != "add" or not total.dtype.is_float:
-        return False
-    return not ix.at_most(ix.product(total.shape), sums.LONGEST_CHAIN)
-
-
-def _in_f64(compute: Compute) -> Compute:
-    """Each addition waits for the last in either dtype, so with no product to make, f64 is free."""
-    assert compute.reduction
-    return Compute(
-        compute.shape,
-        lambda i, r: ex.convert(compute.terms(i, r)[0], DType.f64),
-        lambda i, element: compute.store(i, ex.convert(element, DType.f32)),
-        Reduction("add", DType.f64, compute.reduction.shape),
-    )
-
-
-def _in_blocks(frame: Frame, compute: Compute) -> Compute:
-    """A sum as a computation with no reduction, whose every element has loops of its own."""
-    b, total, last = frame.b, compute.reduction, _contiguous_terms(frame)
-    assert isinstance(total, Reduction)
-    dtype = total.dtype
-
-    def term(i: Shape, r: Shape) -> Expr:
-        return compute.terms(i, r)[0]
-
-    def along_lanes(i: Shape, _: Shape) -> Expr:
-        assert last is not None
-        shape = *total.shape[:last], *total.shape[last + 1 :], total.shape[last]
-        lanes = frame.machine.lanes(dtype)
-        return sums.reduce_in_lanes(
-            b, "add", dtype, shape, lanes, lambda r: term(i, (*r[:last], r[-1], *r[last:-1]))
-        )
-
-    def in_turn(i: Shape, _: Shape) -> Expr:
-        return b.let(sums.reduce_in_turn(b, "add", dtype, total.shape, lambda r: term(i, r)))
-
-    return Compute(compute.shape, in_turn if last is None else along_lanes, compute.store)
-
-
-def _contiguous_terms(frame: Frame) -> int | None:
-    """The axis of a reduction along which its terms lie side by side, if there is one."""
-    op = frame.node.op
-    if isinstance(op, g.Reduce) and (minor := frame.group.minor[frame.node.inputs[0]]) in op.axes:
-        return op.axes.index(minor)
-    return None
-
-
 def concat_parts(frame: Frame, axis: int) -> list[Compute]:
     def part(x: Value, start: Index) -> Compute:
         def store(i: Shape, element: Expr) -> None:
@@ -160,83 +113,24 @@ def concat_parts(frame: Frame, axis: int) -> list[Compute]:
     return [part(x, ix.total(sizes[:n])) for n, x in enumerate(frame.node.inputs)]
 
 
-def _schedule(frame: Frame, compute: Compute) -> tuple[Compute, Stage]:
-    """Loops in memory order, vectors along the contiguous axis, and tasks of equal work."""
-    work = ix.product(compute.reduction.shape if compute.reduction else ())
-    if _is_long_sum(compute):
-        is_plain = isinstance(frame.node.op, g.Reduce) and frame.result.dtype is DType.f32
-        compute = _in_f64(compute) if is_plain else _in_blocks(frame, compute)
-    stage, minor = Stage.of(compute), frame.group.minor
-    lanes = frame.machine.lanes(frame.result.dtype)
-    spatial = list(stage.axes)
-    if spatial:
-        spatial.append(spatial.pop(minor[frame.result]))
-    spatial.sort(key=lambda axis: axis.extent != 1)
-    stage.reorder(*spatial)
+def _nest(frame: Frame, compute: Compute, turned: Turned) -> Nest:
+    if compute.reduction:
+        return folds.reduction(frame, compute)
 
-    if (last := _contiguous_terms(frame)) is not None:
-        if stage.reduce_axes:
-            contiguous = stage.reduce_axes[last]
-            stage.reorder(*sorted(stage.reduce_axes, key=lambda axis: axis is contiguous))
-            stage.vectorize(contiguous, lanes)
-    elif spatial and spatial[-1].extent != 1:
-        inner = _fuse_short_rows(frame, stage, spatial, lanes)
-        spatial = [axis for axis in stage.loops if not axis.is_reduction and axis is not inner]
-        chunk = max(TASK_ELEMENTS // max(work, 1) // lanes, 4) if isinstance(work, int) else 4
-        if not ix.at_most(inner.extent, 2 * chunk * lanes):
-            work *= ix.minimum(inner.extent, chunk * lanes)
-            chunks, inner = stage.split(inner, chunk * lanes)
-            spatial.append(chunks)
-        else:
-            work *= inner.extent
-        stage.vectorize(inner, lanes)
+    def element(i: Shape) -> None:
+        compute.store(i, *compute.terms(i, ()))
 
-    if spatial:
-        rows = ix.maximum(TASK_ELEMENTS // ix.maximum(work, 1), 1)
-        outer = stage.fuse(*spatial)
-        if not ix.at_most(outer.extent, rows):
-            stage.parallel(stage.split(outer, rows)[0])
-    return compute, stage
-
-
-def _fuse_short_rows(frame: Frame, stage: Stage, spatial: Sequence[Axis], lanes: int) -> Axis:
-    """The loop to vectorize: rows are joined while they are short and every tensor is dense."""
-    group, result = frame.group, frame.result
-    extent = spatial[-1].extent
-    is_short = not isinstance(extent, int) or extent % lanes != 0
-    is_flat = all(isinstance(n.op, g.Elementwise | g.Cast) for n in (group.root, *group.epilogue))
-    is_flat &= all(ix.product(x.shape) == 1 for node in group.inlined for x in node.inputs)
-    is_flat &= all(
-        (x.shape, group.minor[x]) == (result.shape, group.minor[result]) for x in group.tensors
+    b, usage = frame.b, Usage(frame.b, compute.shape, element)
+    axes = usage.loops(memory_order(len(compute.shape), frame.group.minor[frame.result]))
+    return turned(frame, compute, usage, axes) or nests.in_vectors(
+        b,
+        axes.extents,
+        frame.machine.lanes(frame.result.dtype),
+        1,
+        lambda at: element(axes.element(at)),
+        # The rows that a gather picks are quicker to copy one by one.
+        packs_rows=not usage.gathers,
     )
-    return stage.fuse(*spatial) if is_short and is_flat else spatial[-1]
-
-
-def _run(frame: Frame, computes: Sequence[Compute]) -> None:
-    scheduled = [_schedule(frame, compute) for compute in computes]
-    task = frame.split_into(ix.total(stage.tasks for _, stage in scheduled))
-    first: Index = 0
-    for compute, stage in scheduled:
-        with frame.b.if_(ex.within(task - first, stage.tasks)):
-            lower(compute, stage, frame.b, frame.b.symbol(task - first, "task", 0, stage.tasks - 1))
-        first += stage.tasks
-
-
-def _scan(frame: Frame, op: g.Scan) -> None:
-    (x,) = frame.node.inputs
-    others = x.shape[: op.axis] + x.shape[op.axis + 1 :]
-    line = ix.unravel(frame.split_into(ix.product(others)), others)
-    scan_line(frame, op, lambda position: (*line[: op.axis], position, *line[op.axis :]))
-
-
-def scan_line(frame: Frame, op: g.Scan, indices: Callable[[Index], Shape]) -> None:
-    """One line of a running sum or product, an element at a time."""
-    b, (x,) = frame.b, frame.node.inputs
-    part, length = accumulator(b, op.reducer, x.dtype), x.shape[op.axis]
-    totals = sums.Totals(b, [part], length, op.reducer)
-    with totals.loop("position", length) as position:
-        b.assign(part, ex.apply(op.reducer, part, frame.read(x, indices(position))))
-        frame.write(indices(position), totals.so_far(part))
 
 
 def _scatter(frame: Frame, op: g.Scatter) -> None:
@@ -250,8 +144,14 @@ def _scatter(frame: Frame, op: g.Scatter) -> None:
         else:
             vector_for(b, x.shape[1], lanes, body)
 
-    with b.loop("row", x.shape[0]) as row:
-        along_row(lambda column: b.write(output, (row, column), frame.read(x, (row, column))))
+    def copy(*at: Index) -> None:
+        b.write(output, at, frame.read(x, at))
+
+    if x.shape[1] == 1:
+        vector_for(b, x.shape[0], lanes, lambda row: copy(row, 0))
+    else:
+        with b.loop("row", x.shape[0]) as row:
+            along_row(lambda column: copy(row, column))
     with b.loop("update", rows.shape[0]) as update:
         target = b.symbol(frame.read(rows, (update,)), "row")
         along_row(lambda column: update_element(frame, op, update, target, column))

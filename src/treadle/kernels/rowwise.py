@@ -14,7 +14,7 @@ from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Shape
 from treadle.ir.nodes import Expr
 from treadle.kernels.frame import Frame
-from treadle.kernels.generic import TASK_ELEMENTS
+from treadle.kernels.nests import TASK_ELEMENTS
 from treadle.kernels.sums import reduce_in_lanes
 from treadle.loops.vectorize import vector_for
 

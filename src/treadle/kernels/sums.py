@@ -87,14 +87,22 @@ def block_span(b: Builder, block: Index, size: int, length: Index) -> tuple[Inde
 
 @contextmanager
 def reducing(
-    b: Builder, operation: str, parts: Sequence[Var], shape: Shape, terms_each: Index = 1
+    b: Builder,
+    operation: str,
+    parts: Sequence[Var],
+    shape: Shape,
+    terms_each: Index = 1,
+    carries: bool = True,
 ) -> Iterator[Shape]:
-    """Loops over `shape`, whose body combines `terms_each` terms into each of `parts`."""
+    """Loops over `shape`, whose body combines `terms_each` terms into each of `parts`.
+
+    Without `carries` they are plain loops, however long.
+    """
     with ExitStack() as loops:
         position = []
         for axis, size in enumerate(shape):
             inner = ix.product(shape[axis + 1 :]) * terms_each
-            totals = Totals(b, parts, size * inner if size != 1 else 1, operation)
+            totals = Totals(b, parts, size * inner if size != 1 and carries else 1, operation)
             per_block = max(BLOCK // max(inner, 1), 1) if isinstance(inner, int) else 1
             position.append(loops.enter_context(totals.loop("term", size, per_block)))
         yield tuple(position)

@@ -25,6 +25,7 @@ from treadle.kernels.cpu import (
     matmul,
     relayout,
     rowwise,
+    turning,
     window,
     winograd,
 )
@@ -210,7 +211,7 @@ def _divide(machine: Machine, graph: Graph) -> Graph:
 
 _CPU = Planning(
     _choose_for_cpu,
-    generic.build,
+    partial(generic.build, turned=turning.turned),
     matmul.build,
     block_layout=lambda *matrix: half_panels(*matrix) or block_matmul.choose_layout(*matrix),
     passes={

@@ -96,10 +96,10 @@ def copy_panel(
 
 
 @cache
-def transpose_function(count: int) -> Function:
+def transpose_function(count: int, dtype: DType = DType.f32) -> Function:
     """Writes the transpose of a dense square block. Each round swaps one bit of row and lane."""
-    source = Var(ir.pointer_to(DType.f32, "private"), "source")
-    destination, stride = Var(ir.pointer_to(DType.f32), "destination"), Symbol("stride")
+    source = Var(ir.pointer_to(dtype, "private"), "source")
+    destination, stride = Var(ir.pointer_to(dtype), "destination"), Symbol("stride")
     b = Builder("transpose")
     rows = [b.let(ex.load(source, row * count, count)) for row in range(count)]
     for bit in (1 << shift for shift in range(count.bit_length() - 1)):
@@ -111,4 +111,5 @@ def transpose_function(count: int) -> Function:
         ]
     for row, vector in enumerate(rows):
         b.store(destination, row * stride, vector)
-    return Function(f"transpose_{count}", (source, destination, stride), b.finish())
+    suffix = "" if dtype is DType.f32 else f"_{dtype}"
+    return Function(f"transpose_{count}{suffix}", (source, destination, stride), b.finish())

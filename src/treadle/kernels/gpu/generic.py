@@ -10,8 +10,9 @@ from treadle.ir import index as ix
 from treadle.ir.index import Index, Shape
 from treadle.ir.nodes import Expr
 from treadle.kernels import decoding
+from treadle.kernels.folds import scan_line
 from treadle.kernels.frame import Frame
-from treadle.kernels.generic import concat_parts, describe, scan_line
+from treadle.kernels.generic import concat_parts, describe
 from treadle.kernels.gpu import grid, reduction, scatter, sorting
 from treadle.kernels.gpu.access import along, contiguity
 from treadle.kernels.gpu.grid import THREADS, Job
