@@ -76,10 +76,11 @@ class Roof:
         return self._meter.measure()
 
 
-def take_turns(contestants, rounds):
+def take_turns(contestants, rounds, pause=True):
     """Each contestant's result in each round. Who goes first rotates.
 
     The same run drifts a great deal on a shared machine, so compare only within a round.
+    Engines with one thread leave none spinning, and need no `pause`.
     """
     names = list(contestants)
     for contestant in contestants.values():
@@ -88,7 +89,7 @@ def take_turns(contestants, rounds):
     for index in range(rounds):
         first = index % len(names)
         for name in names[first:] + names[:first]:
-            time.sleep(PAUSE_SECONDS)
+            time.sleep(PAUSE_SECONDS if pause else 0)
             results[name].append(contestants[name].call("turn"))
     return results
 
