@@ -31,9 +31,9 @@ _SLOW_IMPORTS = [__name__, "onnx", "treadle.driver.compiler", "treadle.frontends
 def agreement(options):
     table = Table(
         "Agreement with ONNX Runtime",
-        "The largest error, as a share of the largest output. After × is the distance from the f32 "
-        "result, over ONNX Runtime's. A form is unusable, and not counted, if ONNX Runtime's tool "
-        "cannot make it or ONNX Runtime cannot run it.",
+        "The largest error, as a share of the largest output. In brackets is the distance "
+        "from the f32 result, over that engine's. A form is unusable, and not counted, if its tool "
+        "cannot make the form or it cannot run that.",
         ("Architecture", "Kind", *files.FORMS),
     )
     record = files.FOLDER / f"{options.record}.json"
@@ -90,7 +90,7 @@ def judge(name, form):
         errors.append(relative_error(our, their))
         if errors[-1] > tolerance:
             losses.append(_loss(our, their, right) if is_lossy else math.inf)
-    detail = f"{max(errors):.0e}" + (f" ×{max(losses):.2f}" if losses and is_lossy else "")
+    detail = f"{max(errors):.0e}" + (f" ({max(losses):.2f})" if losses and is_lossy else "")
     return MATCHES if max(losses, default=0) <= _ONE_BIT else DIFFERS, detail
 
 

@@ -103,3 +103,45 @@ def test_a_saved_model_says_how_to_get_the_variant_that_it_lacks(tmp_path):
     treadle.compile(proto).save(tmp_path / "m.trd")
     with pytest.raises(treadle.InputError, match="Compile it with these input_shapes"):
         treadle.load(tmp_path / "m.trd").run({"x": normal(1, 3)})
+
+
+LOOP_OF_LONE_ELEMENTS = """(float[n] x, int64 most) => (float[] y, float[] z)
+    <bool no = {0}, bool[1] yes = {1}, float two = {2}, float[1] limit = {20}> {
+    done, y = Loop(most, yes, no, x) <body = b (int64 i, bool[] c, bool[] was, float[] a)
+                                               => (bool[] more, bool[] now, float[] doubled) {
+        doubled = Mul(a, two)  top = ReduceMax<keepdims=0>(doubled)  over = Greater(top, limit)
+        now = If(over) <then_branch = t () => (bool[] p) { p = Identity(yes) },
+                        else_branch = e () => (bool[] q) { q = Identity(was) }>
+        more = Not(now) }>
+    number = Cast<to=1>(done)  z = %s }"""
+
+
+def test_a_loop_that_mixes_scalars_with_tensors_of_one_element(imports):
+    runs = ([np.float32([1, 3]), np.array(most)] for most in (0, 2, 9))
+    agrees(LOOP_OF_LONE_ELEMENTS % "Add(number, y)", *runs)
+    assert len(imports) == 1
+
+
+def test_a_rank_that_a_loop_leaves_open_is_not_guessed():
+    proto = parse(LOOP_OF_LONE_ELEMENTS % "Neg(number)")
+    with pytest.raises(treadle.ModelError, match="'z' has another rank in each of two branches"):
+        engines.compiled(proto)({"x": normal(2), "most": np.array(1)})
+
+
+def test_squeeze_of_a_size_that_an_earlier_node_has_found_to_be_one(imports):
+    graph = """(float[b, t] x, float[1, 2] h) => (float[] y) {
+        both = Concat<axis=1>(x, h)  e = Exp(x)  y = Squeeze(e)}"""
+    agrees(graph, [normal(1, 3), normal(1, 2)])
+    assert len(imports) == 1
+
+
+def test_a_result_of_a_loop_that_starts_as_a_placeholder_of_another_rank():
+    graph = """(float[n] x, int64 most) => (float[] y) <bool yes = {1}, float any = {0}> {
+        last, y = Loop(most, yes, x, any) <body = b (int64 i, bool c, float[] a, float[] old)
+                                                   => (bool more, float[] next, float[] new) {
+            more = Identity(c)  next = Sin(a)  new = %s }> }"""
+    run = agrees(graph % "Exp(a)", [normal(3), np.array(2)], [normal(5), np.array(1)])
+    with pytest.raises(treadle.InputError, match="a loop took no step"):
+        run({"x": normal(3), "most": np.array(0)})
+    with pytest.raises(treadle.ModelError, match="state 1 has another rank after a step"):
+        engines.compiled(parse(graph % "Add(a, old)"))

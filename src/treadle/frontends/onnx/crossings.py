@@ -7,12 +7,21 @@ that spelling, and the branch or loop is built again whenever a later one needs 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import TypeVar
+from dataclasses import dataclass, field, replace
+from typing import NoReturn, TypeVar
 
 from treadle.errors import ModelError
 from treadle.frontends.onnx import stacks
-from treadle.frontends.onnx.items import Item, Maybe, Nothing, Stack, Tensors, as_tensor, presence
+from treadle.frontends.onnx.items import (
+    Item,
+    Lone,
+    Maybe,
+    Nothing,
+    Stack,
+    Tensors,
+    as_tensor,
+    presence,
+)
 from treadle.graph import ops
 from treadle.graph.nodes import Value
 from treadle.ir.dtypes import DType
@@ -32,10 +41,13 @@ class _Form:
     dtype: DType | None = None
     #: None for a size that varies.
     shape: tuple[Index | None, ...] = ()
+    #: One of them, if each is one element and their ranks differ.
+    lone: Lone | None = field(default=None, compare=False)
+    most_rank: int = 0
 
     @property
     def is_plain(self) -> bool:
-        return not (self.is_optional or self.is_sequence)
+        return not (self.is_optional or self.is_sequence or self.lone)
 
     def including(self, dtype: DType, shape: Sequence[Index | None]) -> _Form:
         if self.dtype is None or self.is_plain:
@@ -51,7 +63,9 @@ class _Widened(Exception):
 
 
 class Crossing:
-    def __init__(self) -> None:
+    def __init__(self, condition: Value | None = None) -> None:
+        """`condition` is a branch's."""
+        self._condition = condition
         #: A symbol that is newer than this has no value outside the branch or loop.
         self._newest = Symbol("newest")
         self._forms: dict[int, _Form] = {}
@@ -63,6 +77,11 @@ class Crossing:
                 return build()
             except _Widened:
                 continue
+
+    def start_again(self) -> NoReturn:
+        """Ends this call of `build`, and forgets the items seen so far."""
+        self._forms.clear()
+        raise _Widened
 
     def flatten(self, items: Sequence[Item]) -> list[Value]:
         before = dict(self._forms)
@@ -78,7 +97,13 @@ class Crossing:
         return [*(_read(rest, form) for form in self._forms.values()), *rest]
 
     def _widened(self, form: _Form, item: Item) -> _Form:
+        if isinstance(item, Value) and (form.lone or _differ_only_in_rank(form, item)):
+            condition = form.lone.condition if form.lone else self._condition
+            item = Lone(item, len(item.shape), condition).like(item)
         match item:
+            case Lone() if form.lone or (form.is_plain and set(form.shape) <= {1}):
+                rank = max(form.most_rank, len(form.shape), item.rank)
+                return _Form(dtype=item.scalar.dtype, lone=form.lone or item, most_rank=rank)
             case Nothing():
                 return replace(form, is_optional=True)
             case Maybe(element=element):
@@ -100,7 +125,15 @@ class Crossing:
         return [size if all(s.key < newest for s in roots_of(size)) else None for size in shape]
 
 
+def _differ_only_in_rank(form: _Form, x: Value) -> bool:
+    is_same = form.is_plain and form.dtype is x.dtype and {*form.shape, *x.shape} == {1}
+    return is_same and len(form.shape) != len(x.shape)
+
+
 def _spelled(item: Item, form: _Form) -> list[Value]:
+    if form.lone:
+        x = item if isinstance(item, Lone) else form.lone.like(as_tensor(item, "a value"))
+        return [x.scalar]
     flag = [presence(item)] if form.is_optional else []
     element = item.element if isinstance(item, Maybe) else item
     if not isinstance(element, Nothing) and isinstance(element, Value) == form.is_sequence:
@@ -118,6 +151,8 @@ def _spelled(item: Item, form: _Form) -> list[Value]:
 
 
 def _read(tensors: Iterator[Value], form: _Form) -> Item:
+    if form.lone:
+        return Lone(next(tensors), form.most_rank, form.lone.condition)
     flag = next(tensors) if form.is_optional else None
     element: Value | Tensors | Stack
     if form.dtype is None:

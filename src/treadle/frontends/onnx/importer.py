@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from treadle.errors import ModelError
 from treadle.frontends.binding import UNBOUND, Binding
 from treadle.frontends.names import printable
-from treadle.frontends.onnx import dependence, draws, functions, small, strings
+from treadle.frontends.onnx import dependence, draws, functions, lone, small, strings
 from treadle.frontends.onnx.arguments import element_type
 from treadle.frontends.onnx.boundary import Boundary
 from treadle.frontends.onnx.codes import Codes
@@ -23,7 +23,7 @@ from treadle.frontends.onnx.definitions import (
     label,
     opsets_of,
 )
-from treadle.frontends.onnx.items import Item, Small, Strings, as_tensor
+from treadle.frontends.onnx.items import Item, Lone, Small, Strings, as_tensor
 from treadle.frontends.onnx.narrow import NARROW_TYPES, packed_bytes
 from treadle.frontends.onnx.order import in_order
 from treadle.frontends.onnx.registry import MOVERS, Operator
@@ -143,6 +143,10 @@ class _Importer:
         for node in in_order(graph.node, scope):
             try:
                 self._nodes([node], scope)
+                for name in node.output if node.op_type == "If" else ():
+                    # Here a call can tell the condition, and so the rank.
+                    if isinstance(item := scope.get(name), Lone):
+                        raise item.refusal(f"the output '{printable(name)}' of an If")
             except ops.NotConstantError as error:
                 operands = {n: x for n in node.input if isinstance(x := scope.get(n), Value)}
                 raise dependence.explain(error, inputs, bound, operands) from None
@@ -193,7 +197,8 @@ class _Importer:
             case str(description):
                 raise ModelError(f"it needs the operator {description}, which is not supported")
             case Definition() as definition:
-                results = self._operator(node, definition, inputs, scope)
+                built = self._operator(node, definition, lone.operands(node.op_type, inputs), scope)
+                results = [lone.result(node.op_type, inputs, each) for each in built]
             case function:
                 results = self._call(node, function, inputs)
         for position, name in enumerate(node.output):

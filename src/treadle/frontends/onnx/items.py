@@ -43,6 +43,8 @@ class Maybe:
 
     is_present: Value
     element: Value | Tensors | Stack
+    #: What a run is told that needs the element and finds none.
+    absence: str = "the optional is empty"
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,31 @@ class Maps:
     rows: Value
 
 
-Item: TypeAlias = Value | Tensors | Stack | Nothing | Maybe | Codes | Small | Strings | Map | Maps
+@dataclass(frozen=True)
+class Lone:
+    """A tensor of one element, whose rank differs from run to run."""
+
+    scalar: Value
+    #: The most that it can be.
+    rank: int
+    #: Of the branch that decides it. None if it changes as a loop goes on.
+    condition: Value | None
+
+    def like(self, x: Value) -> Lone:
+        if any(size != 1 for size in x.shape):
+            raise self.refusal("the result")
+        return Lone(ops.reshape(x, ()), self.rank, self.condition)
+
+    def refusal(self, what: str) -> ModelError:
+        if self.condition is None:
+            return ModelError(f"{what} has a rank that changes from step to step of a loop")
+        cause = f"{what} has another rank in each of two branches"
+        return ops.NotConstantError(f"{cause}, so the condition must be constant", self.condition)
+
+
+Item: TypeAlias = (
+    Value | Tensors | Stack | Nothing | Maybe | Lone | Codes | Small | Strings | Map | Maps
+)
 
 
 def presence(item: Item | None) -> Value:
@@ -96,11 +122,13 @@ def element_of(item: Item) -> Item:
     if not isinstance(item, Maybe):
         return item
     count = ops.read_size(ops.cast(item.is_present, DType.i64), "present", 0, 1)
-    ops.require(count, "eq", 1, "the optional is empty")
+    ops.require(count, "eq", 1, item.absence)
     return item.element
 
 
 def as_tensor(item: Item, what: str) -> Value:
+    if isinstance(item, Lone):
+        raise item.refusal(what)
     if isinstance(item, Codes | Small):
         kind = (
             f"{item.bits}-bit" if isinstance(item, Codes) else TensorProto.DataType.Name(item.type)

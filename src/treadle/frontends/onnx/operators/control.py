@@ -1,11 +1,12 @@
 """Branches and loops."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from treadle.errors import ModelError
 from treadle.frontends.onnx import draws
 from treadle.frontends.onnx.crossings import Crossing
-from treadle.frontends.onnx.items import Item, as_tensor
+from treadle.frontends.onnx.items import Item, Lone, Maybe, Nothing, as_tensor
 from treadle.frontends.onnx.registry import Subgraph, operator
 from treadle.graph import match, ops
 from treadle.graph.builder import building, current
@@ -17,8 +18,8 @@ from treadle.ir.index import Symbol, maximum
 @operator("If", since=1)
 def branch(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> Sequence[Item]:
     """A branch that is invalid for these sizes is an error only in a run that takes it."""
-    bodies, crossing, unfinished = (else_branch, then_branch), Crossing(), list[int]()
-    condition = ops.condition_of(condition)
+    bodies, condition = (else_branch, then_branch), ops.condition_of(condition)
+    crossing, unfinished = Crossing(condition), list[int]()
     if (certain := match.uniform(condition)) is not None:
         return bodies[bool(certain)](())
 
@@ -44,20 +45,51 @@ def branch(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) ->
 def loop(trips: Item | None, condition: Item | None, *carried: Item, body: Subgraph) -> list[Item]:
     if trips is None and condition is None:
         raise ModelError("it has neither a trip count nor a condition, so it would never end")
-    most, first = (as_tensor(x, "an input") if x else None for x in (trips, condition))
-    true, crossing = ops.full(first.shape if first else (), True, DType.bool_), Crossing()
+    most, first = (_element(x) if x else None for x in (trips, condition))
+    true, count = ops.full(first.shape if first else (), True, DType.bool_), len(carried)
+    # The places of state whose first value has another rank than its next. Paddle's exporter
+    # starts a result so, with any number, and no step reads it.
+    unread: set[int] = set()
+    crossing = Crossing()
+
+    def hiding(items: Sequence[Item]) -> list[Item]:
+        return [Nothing() if n in unread else x for n, x in enumerate(items)]
 
     def run_body(step: Value, values: Sequence[Value]) -> list[Value]:
+        state = hiding(crossing.restore(values))
         with draws.at_step(step):
-            results = body([step, true, *crossing.restore(values)])
-        if len(results) <= (count := len(carried)):
+            results = body([step, true, *state])
+        if len(results) <= count:
             raise ModelError(f"its body must have at least {count + 1} outputs")
-        verdict, *rows = _tensors([results[0], *results[count + 1 :]])
-        return [verdict, *crossing.flatten(results[1 : count + 1]), *rows]
+        verdict, following = _element(results[0]), results[1 : count + 1]
+        if changed := {n for n in range(count) if _changes_rank(state[n], following[n])}:
+            unread.update(changed)
+            crossing.start_again()
+        return [verdict, *crossing.flatten(following), *_tensors(results[count + 1 :])]
 
-    return crossing.restore(
-        crossing.settled(lambda: _loop(most, first, crossing.flatten(carried), run_body))
-    )
+    try:
+        last = crossing.settled(
+            lambda: _loop(most, first, crossing.flatten(hiding(carried)), run_body)
+        )
+    except ModelError as error:
+        if unread and not isinstance(error, ops.NotConstantError):
+            raise ModelError(
+                f"its state {min(unread)} has another rank after a step, so no step may read it",
+                str(error),
+            ) from None
+        raise
+    absence = "a loop took no step, so its result would have another rank"
+    return [
+        replace(x, absence=absence) if n in unread and isinstance(x, Maybe) else x
+        for n, x in enumerate(crossing.restore(last))
+    ]
+
+
+def _changes_rank(before: Item, after: Item) -> bool:
+    """And in more than the ways of writing one element."""
+    if not (isinstance(before, Value) and isinstance(after, Value)):
+        return False
+    return len(before.shape) != len(after.shape) and {*before.shape, *after.shape} != {1}
 
 
 def _loop(
@@ -96,6 +128,10 @@ def _loop(
 
     first = ops.scalar(0)
     return ops.loop([goes_on(first, condition or true), first, *carried], advance)[2:]
+
+
+def _element(item: Item) -> Value:
+    return item.scalar if isinstance(item, Lone) else as_tensor(item, "a count or a condition")
 
 
 def _tensors(results: Sequence[Item]) -> list[Value]:

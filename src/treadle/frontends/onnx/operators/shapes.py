@@ -80,12 +80,13 @@ def flatten(x: Value, *, axis: int = 1) -> Value:
 def squeeze_by_attribute(x: Value, *, axes: Sequence[int] = ()) -> Value:
     if axes:
         return ops.squeeze(x, axes)
-    for size in x.shape:
+    kept = [n for n in x.shape if not (current().proves(n, 1) and current().proves(1, n))]
+    for size in kept:
         if not isinstance(size, int):
             message = f"it has no axes, so its rank would change when {size} is 1."
             remedy = "" if ops.is_from_data(size) else f" {FOR_THESE_SHAPES}"
             ops.require(is_nonzero(size - 1), "eq", 1, message + remedy)
-    return ops.reshape(x, [size for size in x.shape if size != 1])
+    return ops.reshape(x, kept)
 
 
 @operator("Squeeze", since=13)
