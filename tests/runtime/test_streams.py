@@ -5,6 +5,7 @@ import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -244,6 +245,22 @@ def test_a_named_function_works_in_place_on_the_device(driver):
     ]:
         with pytest.raises(treadle.InputError, match=message):
             function(*arguments)
+
+
+def test_a_named_function_replays_as_a_graph(driver):
+    stages = [te.placeholder((3, 40), name="x")]
+    for _ in range(4):
+        stages.append(te.compute((3, 40), lambda i, j: stages[-1][i, j] * 2))
+    schedule = te.create_schedule(stages[-1].op)
+    for each in stages[1:]:
+        schedule[each].bind(each.op.axis[0], te.thread_axis("blockIdx.x"))
+    function = treadle.build(schedule, [stages[0], stages[-1]], target=driver.chip)
+    driver.serve(function._artifact.kernels)
+    for x in (X, X + 1, X + 2):
+        given, found = (Foreign(driver, each, driver.stream()) for each in (x, np.zeros_like(x)))
+        calls = calls_of(driver, partial(function, given, found))
+        np.testing.assert_array_equal(found.numpy(), 16 * x)
+    assert calls["replay"] == 1 and not calls.keys() & {"launch", "launch_with"}
 
 
 def test_a_state_stays_on_the_device_and_its_step_replays(driver):

@@ -8,6 +8,8 @@ from dataclasses import replace
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir import nodes as ir
+from treadle.ir import traverse
+from treadle.ir.abi import Context
 from treadle.ir.builder import Builder
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Symbol
@@ -15,6 +17,7 @@ from treadle.ir.nodes import Expr, Function, Var
 from treadle.ir.program import FunctionInfo, Parameter
 
 _WORDS = ir.pointer_to(DType.i64)
+_ON_DEVICE = Context.RESERVE, Context.ALLOCATE, Context.FREE, Context.COPY, Context.READ
 
 
 def export(
@@ -77,10 +80,22 @@ def export(
     checks += [
         (public([room])[0], why) for room, why in requirements if not ix.is_nonnegative(room)
     ]
-    info = FunctionInfo(
-        function.name, entry.name, described, tuple(results), tuple(dict.fromkeys(checks))
-    )
+    unique, only_launches = tuple(dict.fromkeys(checks)), _only_launches(function)
+    info = FunctionInfo(function.name, entry.name, described, tuple(results), unique, only_launches)
     return entry, info
+
+
+def _only_launches(function: Function) -> bool:
+    context = function.parameters[0]
+    for _, node in traverse.nodes(function.body):
+        match node:
+            case ir.Load(pointer=pointer) | ir.Store(pointer=pointer) if pointer is not context:
+                return False
+            case ir.Call(callee=ir.Load(offset=service)) if service in _ON_DEVICE:
+                pass
+            case ir.Call() | ir.Allocate() | ir.Atomic():
+                return False
+    return True
 
 
 def _unique(name: str, taken: set[str]) -> str:

@@ -57,6 +57,8 @@ class FunctionInfo(Generic[Size]):
     results: tuple[DType, ...]
     #: What the caller must find not to be negative, and what is wrong if it is.
     requirements: tuple[tuple[Size, str], ...]
+    #: Its host code leaves every buffer to its kernels, so a GPU's native runtime can serve it.
+    only_launches: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """An artifact for a GPU, whose entry calls back into Python for each launch.
 
-That suits the simulator, a trace, and named functions, whose host code may use the buffers too.
+That suits the simulator, a trace, and named functions whose host code uses the buffers too. On a
+real GPU, a function that only launches kernels goes to a native queue.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -27,9 +28,11 @@ from treadle.runtime.arguments import Arguments
 from treadle.runtime.callbacks import Services, function_of, serving
 from treadle.runtime.device_memory import DeviceMemory
 from treadle.runtime.dlpack import Outline
+from treadle.runtime.drivers import Driver
 from treadle.runtime.executable import failure
 from treadle.runtime.library import Library
 from treadle.runtime.mirrors import Mirrors
+from treadle.runtime.queues import Loaded, Queue
 from treadle.targets import host
 
 _WORD = ctypes.c_int64
@@ -41,8 +44,9 @@ class DeviceExecutable:
     def __init__(self, artifact: Artifact, device: Device) -> None:
         manifest = artifact.manifest
         self.device, self._manifest, self._memory = device, manifest, DeviceMemory(device)
+        self._closing = ExitStack()
         # Not at exit, when the driver may have gone already.
-        weakref.finalize(self, _close, self._memory, device).atexit = False
+        weakref.finalize(self, _close, self._closing, self._memory, device).atexit = False
         self._library = host_code(artifact)
         self._kernels = {kernel.name: kernel for kernel in artifact.kernels}
         self._lock = threading.Lock()
@@ -50,6 +54,11 @@ class DeviceExecutable:
         device.load(artifact.kernels)
         self._weights = self._memory.allocate_lasting(artifact.weights.size)
         self._upload(self._weights, artifact.weights)
+        self._queue: Queue | None = None
+        if isinstance(device, Driver) and any(each.only_launches for each in manifest.functions):
+            loaded = Loaded(device, manifest, artifact.kernels, self._weights)
+            self._queue = loaded.new_queue(device.api.default_stream)
+            self._closing.callback(self._queue.close)
 
     def run(
         self, inputs: Sequence[Array], profile: Array | None = None, state: Sequence[int] = ()
@@ -79,6 +88,10 @@ class DeviceExecutable:
         function, words = arguments.function, list(arguments.words)
 
         def call() -> list[np.generic]:
+            if self._queue and function.only_launches:
+                self._queue.run(self._library.address(function.entry), words, (), None)
+                self._queue.deliver(())
+                return []
             outputs = self._call(function.entry, words, len(function.results))
             return arguments.results(np.array(outputs, np.int64).tobytes())
 
@@ -222,7 +235,8 @@ def _span_of(array: Array, function: str, name: str) -> Array:
     return as_strided(array, (count,), (array.itemsize,))
 
 
-def _close(memory: DeviceMemory, device: Device) -> None:
+def _close(queues: ExitStack, memory: DeviceMemory, device: Device) -> None:
+    queues.close()
     # After a fault a driver refuses every call, and that fault has been reported.
     with suppress(Error):
         memory.close()

@@ -57,11 +57,10 @@ class Loaded:
         driver: Driver,
         manifest: Manifest,
         kernels: Sequence[DeviceKernel],
-        entry: int,
         weights: int,
     ) -> None:
         self.driver, self.manifest, self.native = driver, manifest, _native()
-        self.entry, self.weights = entry, weights
+        self.weights = weights
         by_name = {each.name: each for each in kernels}
         self.kernels = [by_name[site.kernel] for site in manifest.sites]
         words = layout.gpu_words(driver.api, self.kernels)
@@ -92,7 +91,9 @@ class Queue:
             self.close()
             raise error
 
-    def run(self, inputs: Sequence[int], moves: Sequence[int], profile: int | None) -> list[int]:
+    def run(
+        self, entry: int, inputs: Sequence[int], moves: Sequence[int], profile: int | None
+    ) -> list[int]:
         """Takes and gives the ABI's words. `moves` has those of each `layout.Move`."""
         model, returned = self._model, self._lender.returned
         while returned:
@@ -103,7 +104,7 @@ class Queue:
                 model.driver.free(address)
         given = (_WORD * len(inputs))(*inputs)
         if status := self._native.run(
-            self._address, model.entry, model.weights, given, self._outputs, _list(moves), profile
+            self._address, entry, model.weights, given, self._outputs, _list(moves), profile
         ):
             raise self._failure(status)
         return self._outputs[:]

@@ -44,8 +44,8 @@ class StreamExecutable:
         driver.load(artifact.kernels)
         self._weights = DeviceArray.upload(driver, artifact.weights)
         manifest = artifact.manifest
-        entry = self._library.address(manifest.entry)
-        self._model = Loaded(driver, manifest, artifact.kernels, entry, self._weights.address)
+        self._entry = self._library.address(manifest.entry)
+        self._model = Loaded(driver, manifest, artifact.kernels, self._weights.address)
         self._outputs = [
             (each.name, each.dtype.numpy, len(each.shape)) for each in manifest.outputs
         ]
@@ -79,7 +79,8 @@ class StreamExecutable:
         words += state
         queue = self._take(stream)
         try:
-            results = queue.run(words, moves, None if profile is None else address_of(profile))
+            times = None if profile is None else address_of(profile)
+            results = queue.run(self._entry, words, moves, times)
             outputs: dict[str, Any] = {}
             at, moves = 0, []
             for name, dtype, rank in self._outputs:
