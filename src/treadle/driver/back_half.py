@@ -11,6 +11,7 @@ from treadle.codegen.families import host_of, rules_of
 from treadle.codegen.objects import CompiledObject
 from treadle.codegen.polls import kernel_with_polls, with_polls
 from treadle.codegen.reproducer import verify_program
+from treadle.codegen.subnormals import with_flushing
 from treadle.codegen.support import support_functions
 from treadle.codegen.workers import Compiler, Workers
 from treadle.driver import foreign
@@ -81,7 +82,7 @@ def host_and_device_functions(
     """As they are compiled, which is with polls."""
     polls = program.is_whole and rules_of(target).polls
     functions = with_polls(program) if polls else program.functions
-    on_host = [each for each in functions if each.workgroup is None]
+    on_host = [with_flushing(each, target) for each in functions if each.workgroup is None]
     return on_host, [each for each in functions if each.workgroup is not None]
 
 

@@ -324,3 +324,5 @@ class Function:
     workgroup: int | None = None
     #: A hint: its registers should leave room for this many workgroups on a compute unit.
     resident: int = 1
+    #: A hint: where it is faster, this and what it calls may take subnormal numbers as zero.
+    may_flush: bool = False

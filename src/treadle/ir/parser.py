@@ -84,8 +84,11 @@ class _Parser:
         if not isinstance(node, ast.FunctionDef):
             raise self._fail(node, "expected a function")
         name, is_kernel, workgroup, resident = node.name, False, None, 1
+        may_flush = False
         for decorator in node.decorator_list:
             match decorator:
+                case ast.Name("may_flush"):
+                    may_flush = True
                 case ast.Name("kernel"):
                     is_kernel = True
                 case ast.Call(ast.Name("kernel"), [], [ast.keyword("workgroup", threads)]):
@@ -112,7 +115,8 @@ class _Parser:
             parameters.append(self._declare(parameter.arg, parameter.annotation))
         returns = self._type(node.returns) if node.returns else None
         body = self._block(node.body)
-        return Function(name, tuple(parameters), body, returns, is_kernel, workgroup, resident)
+        hints = resident, may_flush
+        return Function(name, tuple(parameters), body, returns, is_kernel, workgroup, *hints)
 
     def _literal(self, node: ast.expr, kind: type[T]) -> T:
         try:

@@ -24,6 +24,7 @@ from treadle.kernels.choices import Choices, Option
 from treadle.kernels.elements import Elements, view_indices
 from treadle.kernels.group import Chain, Group, Kernel, Operand
 from treadle.kernels.layouts import BlockLayout, Planes, Stored
+from treadle.kernels.subnormals import may_flush
 from treadle.targets import ptx
 from treadle.targets.target import MathMode, Target
 
@@ -250,6 +251,7 @@ class Frame:
                 is_kernel=True,
                 workgroup=self._workgroup,
                 resident=self.resident,
+                may_flush=self._may_flush(),
             ),
             tuple(self._callees.values()),
             tuple(self._operands.values()),
@@ -257,6 +259,11 @@ class Frame:
             self._tasks,
             self._scratch_bytes,
         )
+
+    def _may_flush(self) -> bool:
+        """A BLAS would pass the mode on to any threads that it starts."""
+        is_free = self.machine.math != "strict" and not self.target.blas
+        return is_free and self._workgroup is None and may_flush(self.group)
 
     def _input(self, value: Value) -> Buffer | Stored | None:
         if value not in self.group.inputs:
