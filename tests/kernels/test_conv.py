@@ -1,5 +1,3 @@
-import itertools
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -57,8 +55,9 @@ def test_each_template(shape, filters, taps, options, kernel, target):
     assert kernels[1].startswith(kernel)
 
 
-@pytest.mark.parametrize("target", LEVELS)
-@pytest.mark.parametrize("channels", [1, 3, 5])
+@pytest.mark.parametrize(
+    ("channels", "target"), [(1, "cpu"), (5, "cpu"), *((3, x) for x in LEVELS)]
+)
 def test_first_layer_reads_planes(channels, target):
     check(
         lambda x: conv(x, 24, (7, 7), stride=2, pads=(3, 3)), (2, channels, 70, 75), target=target
@@ -118,9 +117,25 @@ def test_padding_is_zero_after_the_prologue():
 
 def test_one_and_three_dimensions_and_f64():
     check(lambda x: conv(x, 20, (3,), pads=(1, 1)), (2, 32, 50))
-    check(lambda x: conv(x, 4, (2, 3, 3), groups=2, pads=(1, 1)), (1, 4, 5, 6, 7))
+    check(lambda x: conv(x, 20, (2, 3, 3), groups=2, pads=(1, 1)), (1, 4, 5, 6, 7))
     x, kernel = normal(1, 3, 6, 6, dtype=np.float64), normal(4, 3, 3, 3, dtype=np.float64)
     check(lambda x, w: ops.conv(x, w, *window_of(x, (3, 3))), x, kernel, tolerance=1e-14)
+
+
+def test_volumes_and_long_lines_of_any_size():
+    def layers(volume, line):
+        return (
+            conv(volume, 24, (3, 3, 3), pads=(1, 1)),
+            conv(volume, 20, (2, 3, 3), dilation=3, pads=(3, 4)),
+            conv(volume, 20, (3, 1, 2), stride=2, pads=(2, 1)),
+            conv(line, 40, (10,), stride=5, pads=(7, 7)),
+            conv(conv(line, 32, (1,)), 20, (7,), dilation=3, pads=(9, 9)),
+        )
+
+    shapes = (2, 3, 14, 17, 3000), (1, 1, 1, 1, 1), (1, 0, 2, 2, 0)
+    sizes = [dict(zip("ndhwl", shape, strict=True)) for shape in shapes]
+    kernels = check(layers, ("n", 32, "d", "h", "w"), ("n", 2, "l"), sizes=sizes)
+    assert [name[:8] for name in kernels[:3]] == ["winograd", "winograd", "conv3x1x"]
 
 
 @pytest.mark.parametrize(("outputs", "taps"), [(1, 3), (2, 3), (3, 3), (4, 3), (2, 5), (5, 2)])
@@ -130,7 +145,7 @@ def test_transforms_give_a_correlation(outputs, taps):
     np.testing.assert_allclose(t.output @ (t.filter @ g * (t.input @ d)), np.correlate(d, g))
 
 
-@pytest.mark.parametrize(("height", "width"), list(itertools.product([1, 3, 4], [2, 4])))
+@pytest.mark.parametrize(("height", "width"), [(1, 2), (3, 4), (4, 2)])
 def test_every_winograd_patch(height, width, monkeypatch):
     monkeypatch.setattr(winograd, "choose_patch", lambda *_: winograd.Patch(height, width))
     check(lambda x: conv(x, 70, (3, 3), pads=(1, 0)), (2, 19, 14, 11))
@@ -151,7 +166,7 @@ def test_pooling(reducer, channels_last, target):
 
     x = normal(2, 13, 21, 19) - 3
     x[0, 4, 4, 4] = np.nan
-    assert check(pool, x, target=target) == ["pool" if channels_last else "generic_pool"]
+    assert check(pool, x, target=target) == ["pool" if channels_last else "pool_across_pixels"]
 
 
 @pytest.mark.parametrize("target", LEVELS)

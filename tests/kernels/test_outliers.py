@@ -141,6 +141,20 @@ def test_every_shape_of_patch_and_an_open_image(patch, taps, pads, monkeypatch):
         assert_direct(run(x), x, weights, pads)
 
 
+def test_a_dilated_volume():
+    weights, x = normal(20, 16, 2, 3, 3), normal(1, 16, 5, 19, 23)
+    x[0, 3, 2, 9, 9], x[0, 5, 0, 18, 0], x[0, 1, 4, 2, 20] = np.nan, np.inf, 1e7
+
+    def dilated(x):
+        return ops.conv(x, ops.constant(weights), *window_of(x, (2, 3, 3), dilation=2))
+
+    y = compiled(dilated, x.shape)(x)
+    for plane, row, column in np.ndindex(3, 2, 2):
+        own = np.concatenate([x[:, :, plane + 2 * tap, row::2, column::2] for tap in (0, 1)], 1)
+        flat = np.concatenate([weights[:, :, tap] for tap in (0, 1)], 1)
+        assert_direct(y[:, :, plane, row::2, column::2], own, flat, (0, 0))
+
+
 def test_more_channels_than_one_chain_takes(monkeypatch):
     monkeypatch.setattr(winograd, "choose_patch", lambda *_: winograd.Patch(4, 4))
     weights, x = normal(8, 8200, 3, 3), spotted(1e7, (1, 8200, 8, 12), 8100)

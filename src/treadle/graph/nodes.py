@@ -256,6 +256,10 @@ class Window:
     dilations: tuple[int, ...]
     before: tuple[Index, ...]
 
+    def reach(self, axis: int, outputs: Index) -> Index:
+        """How much of the padded input this many neighbouring outputs read."""
+        return (outputs - 1) * self.strides[axis] + (self.taps[axis] - 1) * self.dilations[axis] + 1
+
 
 @dataclass(frozen=True)
 class Conv(Op):

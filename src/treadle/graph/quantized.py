@@ -54,6 +54,8 @@ class Operands:
     has_paired_bytes: bool = False
     #: Picks the depthwise convolutions that are multiplied as integers too.
     takes_depthwise: Callable[[Node], bool] | None = None
+    #: Whether its convolutions may have more than two spatial axes.
+    takes_volumes: bool = False
 
     def left_for(self, x: _Quantized, weights: Array) -> DType:
         """A zero point at the bottom of the range marks rectified numbers, which are mostly small.
@@ -143,7 +145,7 @@ def _stay_in_float(node: Node) -> Value | None:
 
 def _narrow(node: Node, operands: Operands, is_exact: bool) -> Value | None:
     (output,) = node.outputs
-    if not _is_product(node) or output.dtype not in (DType.i32, DType.f32):
+    if not _is_product(node, operands) or output.dtype not in (DType.i32, DType.f32):
         return None
     x = _quantized(node.inputs[0])
     weights = _weights_of(node.inputs[1]) if x else None
@@ -184,11 +186,11 @@ def _weights_of(value: Value) -> Array | None:
     return compute(node.op, [inner], value.dtype, shape, {})
 
 
-def _is_product(node: Node) -> bool:
+def _is_product(node: Node, operands: Operands) -> bool:
     if any(0 in x.shape for x in (*node.inputs, *node.outputs)):
         return False
     if isinstance(node.op, Conv):
-        return len(node.op.window.taps) == 2
+        return operands.takes_volumes or len(node.op.window.taps) == 2
     return isinstance(node.op, MatMul) and len(node.inputs[1].shape) == 2
 
 
@@ -206,6 +208,8 @@ def _quantized(value: Value) -> _Quantized | None:
         if inner[0].dtype in _BYTES:
             return _Quantized(inner[0], ops.scalar(0, DType.i32))
         return _quantized(inner[0]) if inner[0].dtype is DType.i32 else None
+    if (inner := match.made_by(value, Reshape)) and (x := _quantized(inner[0])):
+        return replace(x, integers=ops.reshape(x.integers, value.shape))
     if (pair := match.operands(value, "sub")) and (zero := _zero_point(pair[1])):
         x = _quantized(pair[0])
         return replace(x, zero=zero) if x and not x.scale and match.uniform(x.zero) == 0 else None
@@ -306,14 +310,14 @@ def _byte_product(node: Node, x: _Quantized, rows: Array, operands: Operands) ->
 def _padded(op: Conv, x: _Quantized, shape: ix.Shape) -> tuple[Conv, Value]:
     """What stands for 0 outside the image is the zero point."""
     window = op.window
-    axes = zip(shape[2:], window.strides, window.taps, window.dilations, strict=True)
-    reach = [(size - 1) * stride + (taps - 1) * gap + 1 for size, stride, taps, gap in axes]
+    reach = [window.reach(axis, size) for axis, size in enumerate(shape[2:])]
     sizes = zip(reach, window.before, x.integers.shape[2:], strict=True)
     after = [ix.maximum(end - before - size, 0) for end, before, size in sizes]
     fill = ops.cast(x.zero, x.integers.dtype)
     padded = ops.pad(x.integers, (0, 0, *window.before), (0, 0, *after), fill)
-    return replace(op, window=replace(window, before=(0, 0))), padded
+    return replace(op, window=replace(window, before=(0,) * len(after))), padded
 
 
 def _per_column(node: Node, numbers: Array) -> Value:
-    return ops.constant(numbers.reshape(-1, 1, 1) if isinstance(node.op, Conv) else numbers)
+    space = node.op.window.taps if isinstance(node.op, Conv) else ()
+    return ops.constant(numbers.reshape(-1, *(1 for _ in space)))

@@ -132,14 +132,15 @@ def of_convolution(
 ) -> FusedProduct:
     """Rows are the output's pixels, and the batch is the groups, or `by_image` those of each image.
 
+    A volume is then several images, each of its last two axes.
     k runs through the channels of each tap if `channels_last`, and else the taps of each channel.
     """
     op, (x, filters) = frame.node.op, frame.node.inputs
     assert isinstance(op, g.Conv)
     groups, window, (images, outputs, *space) = op.groups, op.window, frame.result.shape
     columns, channels = outputs // groups, filters.shape[1]
-    batch_shape = (images if by_image else 1, groups)
-    row_shape = (1 if by_image else images, *space)
+    outer = len(space) - 1 if by_image else 0
+    batch_shape, row_shape = (*(images, *space)[:outer], groups), (images, *space)[outer:]
 
     def split_depth(k: Index) -> Shape:
         if not channels_last:
@@ -148,9 +149,9 @@ def of_convolution(
         return channel, *taps
 
     def place(batch: Index, row: Index, column: Index, per_group: Index = columns) -> Shape:
-        outer, group = ix.unravel(batch, batch_shape)
-        inner, *pixel = ix.unravel(row, row_shape)
-        return outer + inner, group * per_group + column, *pixel
+        *plane, group = ix.unravel(batch, batch_shape)
+        image, *pixel = *plane, *ix.unravel(row, row_shape)
+        return image, group * per_group + column, *pixel
 
     def in_image(batch: Index, row: Index, k: Index) -> Shape:
         channel, *taps = split_depth(k)

@@ -25,7 +25,8 @@ class Lanes:
 
     def __init__(self, b: Builder, count: int, first: Index = 0, active: Index | None = None):
         self.b, self.count, self.first = b, count, first
-        self._last = (count if active is None else active) - 1
+        self.active = count if active is None else active
+        self._last = self.active - 1
         self.mask = None if active is None else ir.ActiveLanes(Type(DType.bool_, count), active)
 
     def run(self, body: Callable[..., object], *vectors: Expr) -> None:

@@ -32,6 +32,7 @@ from treadle.kernels.cpu import (
 from treadle.kernels.cpu.blocks import matmul as block_matmul
 from treadle.kernels.cpu.dots import integer_dot, paired_byte_dot
 from treadle.kernels.cpu.halves import half_panels
+from treadle.kernels.cpu.sliding import channels, pixels
 from treadle.kernels.decoding import has_whole_blocks
 from treadle.kernels.frame import ChooseLayout, Frame, Machine
 from treadle.kernels.gpu import blocks as gpu_blocks
@@ -51,6 +52,7 @@ from treadle.kernels.ve import linear as ve_linear
 from treadle.kernels.ve import rowwise as ve_rowwise
 from treadle.plan.decoders import find_cached_attentions
 from treadle.plan.late_checks import check_late
+from treadle.plan.layout import KeepsLayout
 from treadle.plan.reductions import divide_long_reductions
 from treadle.plan.relayouts import add_relayouts
 from treadle.plan.scans import divide_long_scans
@@ -81,6 +83,8 @@ class Planning:
     block_layout: ChooseLayout | None = None
     #: Whether a softmax, a normalization or a scan stores its result in its operand's layout.
     rows_keep_layout: bool = False
+    #: Picks the convolutions that do so too, given their input's contiguous axis.
+    conv_keeps_layout: KeepsLayout | None = None
     joins_chains: bool = False
     removes_concats: bool = False
     #: Between slots, so that equal tensors do not fall on the same cache sets.
@@ -147,15 +151,17 @@ def _choose_for_cpu(group: Group, machine: Machine) -> Choice | None:
     if is_byte_product(node):
         if isinstance(node.op, g.MatMul):
             return "matmul_i8", matmul.build
-        if window.is_depthwise(node):
-            return "depthwise_i8", window.build
-        return _winograd(group, machine, "_i8") or ("conv_i8", conv.build)
+        name, template = _window_for_cpu(group, machine) or ("conv", conv.build)
+        return f"{name}_i8", template
+    if isinstance(node.op, g.Concat) and len(node.inputs) == 1:
+        is_turned = group.minor[node.inputs[0]] != group.minor[result]
+        if is_turned and _has_template(node, relayout.DTYPES):
+            return "relayout", relayout.build
     if _has_template(node) and block_matmul.suits(group, machine):
         return "matmul_blocks", block_matmul.build
     if machine.target.blas and blas.can_build(node):
         return "cblas", blas.build
     if _has_template(node):
-        is_image = len(result.shape) == 4
         match node.op:
             case g.MatMul():
                 return "matmul", matmul.build
@@ -163,27 +169,31 @@ def _choose_for_cpu(group: Group, machine: Machine) -> Choice | None:
                 return "attention", attention.build
             case g.CachedAttention() if has_whole_blocks(node):
                 return "cached_attention", decoding.build
-            case g.Concat() if len(node.inputs) == 1:
-                if group.minor[node.inputs[0]] != group.minor[result]:
-                    return "relayout", relayout.build
             case g.Softmax():
                 return "softmax", rowwise.softmax
             case g.Normalize():
                 return "normalize", rowwise.normalize
-            case g.Pool() if window.is_pool(group):
-                return "pool", window.build
-            case g.Conv(shape) if is_image and not ix.symbols_of(*node.inputs[1].shape):
-                if window.is_depthwise(node):
-                    return "depthwise", window.build
-                direct = f"conv{shape.taps[0]}x{shape.taps[1]}", conv.build
-                return _winograd(group, machine) or direct
+            case g.Pool():
+                return _window_for_cpu(group, machine)
+            case g.Conv(shape) if not ix.symbols_of(*node.inputs[1].shape):
+                direct = f"conv{'x'.join(map(str, shape.taps))}", conv.build
+                return _window_for_cpu(group, machine) or direct
     return None
 
 
-def _winograd(group: Group, machine: Machine, suffix: str = "") -> Choice | None:
-    if "winograd" in machine.disabled or not (patch := winograd.choose_patch(group, machine)):
-        return None
-    return f"winograd{patch}{suffix}", partial(winograd.build, patch=patch)
+def _window_for_cpu(group: Group, machine: Machine) -> Choice | None:
+    """For a pool, or for a convolution that is better not computed as one plain product."""
+    node, is_pool = group.root, isinstance(group.root.op, g.Pool)
+    kind = "pool" if is_pool else "conv"
+    if pixels.suits(node, group.minor[node.inputs[0]]):
+        return f"{kind}_across_pixels", pixels.build
+    may_transform = not is_pool and "winograd" not in machine.disabled
+    if may_transform and (patch := winograd.choose_patch(group, machine)):
+        return f"winograd{patch}", partial(winograd.build, patch=patch)
+    can_slide = channels.suits(group, machine)
+    if chain.is_window(group) and (window.is_small(node) or not can_slide):
+        return "pool" if is_pool else "depthwise", window.build
+    return (f"{kind}_across_channels", channels.build) if can_slide else None
 
 
 def _quantize(machine: Machine, graph: Graph) -> Graph:
@@ -191,7 +201,9 @@ def _quantize(machine: Machine, graph: Graph) -> Graph:
     dot = integer_dot(target)
     # Where the instruction takes fewer than four taps, a depthwise convolution is faster in f32.
     is_depthwise = window.is_depthwise if dot.group == 4 else None
-    operands = Operands(dot.left, paired_byte_dot(target) is not None, is_depthwise)
+    operands = Operands(
+        dot.left, paired_byte_dot(target) is not None, is_depthwise, takes_volumes=True
+    )
     return narrow_products(graph, operands, is_exact=machine.math == "strict")
 
 
@@ -222,6 +234,7 @@ _CPU = Planning(
         "divide": lambda _, graph: divide_context(graph, decoding.parts_of),
         "relayout": lambda _, graph: add_relayouts(graph),
     },
+    conv_keeps_layout=pixels.suits,
     joins_chains=True,
     removes_concats=True,
 )

@@ -1,15 +1,20 @@
 """Chooses, over the whole graph, which axis of each tensor is contiguous in memory.
 
-Convolutions make channels-last tensors. Every other node keeps the layout that it is given, so
+Most convolutions make channels-last tensors. Every other node keeps the layout that it is given, so
 a transpose costs nothing. Only the copies of `relayouts` exist just to change a layout.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import TypeAlias
+
 from treadle.graph import nodes as g
 from treadle.graph.nodes import Graph, Node, Value
 from treadle.ir import index as ix
 from treadle.ir.index import Shape
+
+KeepsLayout: TypeAlias = Callable[[Node, int], bool]
 
 
 def row_major(shape: Shape) -> int:
@@ -17,11 +22,13 @@ def row_major(shape: Shape) -> int:
     return max((axis for axis, size in enumerate(shape) if size != 1), default=len(shape) - 1)
 
 
-def choose_layouts(graph: Graph, *, rows_keep_layout: bool = False) -> dict[Value, int]:
+def choose_layouts(
+    graph: Graph, conv_keeps_layout: KeepsLayout | None = None, *, rows_keep_layout: bool = False
+) -> dict[Value, int]:
     """What callers and subgraphs see is row-major."""
     minor = {value: row_major(value.shape) for value in graph.inputs}
     age = dict.fromkeys(graph.inputs, 0)
-    shared = set(graph.outputs)
+    shared, keeping = set(graph.outputs), (conv_keeps_layout, rows_keep_layout)
     for node in graph.nodes:
         if isinstance(node.op, g.If | g.Loop):
             shared.update(node.inputs)
@@ -29,7 +36,7 @@ def choose_layouts(graph: Graph, *, rows_keep_layout: bool = False) -> dict[Valu
             shared.add(node.inputs[0])
     for position, node in enumerate(graph.nodes, 1):
         for value in node.outputs:
-            axis = None if value in shared else _inherited(node, minor, age, rows_keep_layout)
+            axis = None if value in shared else _inherited(node, minor, age, *keeping)
             is_useful = axis is not None and value.shape and value.shape[axis] != 1
             minor[value] = axis if axis is not None and is_useful else row_major(value.shape)
             is_fixed = isinstance(node.op, g.Broadcast | g.Constant | g.Packed)
@@ -38,11 +45,16 @@ def choose_layouts(graph: Graph, *, rows_keep_layout: bool = False) -> dict[Valu
 
 
 def _inherited(
-    node: Node, minor: dict[Value, int], age: dict[Value, int], rows_keep_layout: bool
+    node: Node,
+    minor: dict[Value, int],
+    age: dict[Value, int],
+    conv_keeps_layout: KeepsLayout | None,
+    rows_keep_layout: bool,
 ) -> int | None:
     match node.op:
         case g.Conv():
-            return 1
+            own = minor[node.inputs[0]]
+            return own if conv_keeps_layout and conv_keeps_layout(node, own) else 1
         case g.Packed():
             return 0
         case g.Concat(axis) if len(node.inputs) == 1:

@@ -190,7 +190,9 @@ class _Run:
 
     def _parts(self) -> Sequence[Group | Node]:
         graph, machine, planning = self.graph, self.machine, self.shared.planning
-        minor = choose_layouts(graph, rows_keep_layout=planning.rows_keep_layout)
+        minor = choose_layouts(
+            graph, planning.conv_keeps_layout, rows_keep_layout=planning.rows_keep_layout
+        )
         parts = fuse(graph, minor, machine.lanes(), epilogues="epilogues" not in machine.disabled)
         if planning.joins_chains and "chains" not in machine.disabled:
             parts = join_chains(parts, graph.outputs, machine.target)

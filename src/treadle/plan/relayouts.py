@@ -16,7 +16,8 @@ from treadle.graph.liveness import all_nodes, subgraphs
 from treadle.graph.nodes import Graph, Node, Value
 from treadle.graph.rewrite import rewrite
 from treadle.ir import index as ix
-from treadle.ir.dtypes import DType
+from treadle.kernels.cpu.relayout import DTYPES
+from treadle.kernels.cpu.sliding import pixels
 from treadle.plan.layout import choose_layouts, row_major
 
 #: Along a shorter axis, most of a block's lanes would be idle.
@@ -38,13 +39,14 @@ def add_relayouts(graph: Graph) -> Graph:
 
 
 def _suited(graph: Graph) -> set[Node]:
-    minor = choose_layouts(graph)
+    minor = choose_layouts(graph, pixels.suits)
     convs = [node for node in graph.nodes if isinstance(node.op, g.Conv)]
+    convs = [node for node in convs if not pixels.suits(node, minor[node.inputs[0]])]
     return {n for n in convs if _is_worth(n.inputs[0], minor[n.inputs[0]], 1)}
 
 
 def _with_row_major_outputs(graph: Graph) -> Graph:
-    natural = choose_layouts(replace(graph, outputs=()))
+    natural = choose_layouts(replace(graph, outputs=()), pixels.suits)
     copies = {
         x: _copy(x, row_major(x.shape))
         for x in graph.outputs
@@ -68,7 +70,7 @@ def _with_copies_inside(node: Node) -> Node:
 
 
 def _is_worth(x: Value, old: int, new: int) -> bool:
-    if old == new or x.dtype is not DType.f32 or ix.at_most(ix.product(x.shape), _FEWEST_ELEMENTS):
+    if old == new or x.dtype not in DTYPES or ix.at_most(ix.product(x.shape), _FEWEST_ELEMENTS):
         return False
     return not any(ix.at_most(x.shape[axis] + 1, _SHORTEST) for axis in (old, new))
 

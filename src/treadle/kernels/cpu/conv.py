@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 from functools import partial, reduce
@@ -12,22 +13,26 @@ from treadle.ir import index as ix
 from treadle.ir import nodes as ir
 from treadle.ir.buffer import Buffer
 from treadle.ir.dtypes import DType
-from treadle.ir.index import Index
+from treadle.ir.index import Index, Shape
 from treadle.ir.nodes import Expr
 from treadle.kernels.cpu import gemm
 from treadle.kernels.cpu.dots import Dot
 from treadle.kernels.cpu.matmul import MatrixRows, dot_for, stage
 from treadle.kernels.cpu.reading import Reading, RowBlock, Rows
+from treadle.kernels.cpu.shuffles import picked
+from treadle.kernels.cpu.sliding.blocks import loops
 from treadle.kernels.cpu.tiling import named
 from treadle.kernels.frame import Frame
 from treadle.kernels.product import FusedProduct, of_convolution
-from treadle.kernels.windows import read_padded
+from treadle.kernels.windows import read_padded, under_tap
 from treadle.loops.vectorize import Lanes
 
 #: Up to this many channel planes are interleaved with shuffles.
 MOST_PLANES = 4
 #: A panel with one vector of channels for each of so many taps still fits the cache.
 _MOST_TAPS = 49
+#: With fewer pixels in a block, fetching the weights would take longer than using them.
+_FEWEST_ROWS = 96
 
 
 def keeps_pixels(node: g.Node) -> bool:
@@ -52,7 +57,7 @@ def _product(frame: Frame) -> tuple[FusedProduct, Reading]:
     op, (x, weights) = frame.node.op, frame.node.inputs
     assert isinstance(op, g.Conv)
     window, space, channels = op.window, frame.result.shape[2:], weights.shape[1]
-    is_pointwise = window.taps == (1, 1) and window.before == (0, 0)
+    is_pointwise = set(window.taps) == {1} and set(window.before) == {0}
     is_pointwise &= all(
         ix.at_most((size - 1) * stride + 1, whole)
         for size, stride, whole in zip(space, window.strides, x.shape[2:], strict=True)
@@ -83,6 +88,8 @@ class _Band:
 
     Then a row of the filter is one contiguous segment for every pixel, and a tile needs no
     test at the edges. The copy is also where the prologue runs, once for each element.
+    An image of one line has only the block's part of it copied, and a volume has each plane
+    under the filter.
     """
 
     is_staged = True
@@ -90,63 +97,75 @@ class _Band:
     def __init__(self, frame: Frame, dot: Dot, op: g.Conv, may_join: bool) -> None:
         self._frame, self._dot, self._window, self._groups = frame, dot, op.window, op.groups
         self._x, weights = frame.node.inputs
-        self._channels, self._line = weights.shape[1], frame.result.shape[3]
-        joined = op.window.taps[1] if may_join and op.window.dilations[1] == 1 else 1
-        self._segment_columns = op.window.taps[1] // joined
-        self.segments = op.window.taps[0] * self._segment_columns
+        self._channels, taps = weights.shape[1], op.window.taps
+        *self._planes, self._height, self._line = frame.result.shape[2:]
+        joined = taps[-1] if may_join and op.window.dilations[-1] == 1 else 1
+        self._segment_taps = *taps[:-1], taps[-1] // joined
+        self.segments = math.prod(self._segment_taps)
         self._pixel_words = ix.ceildiv(self._channels, dot.group)
         self.depth = joined * self._pixel_words
 
     def most_rows(self, budget: int, step_depth: int) -> Index:
-        """Enough lines that those shared with the next block are a small part of the copy."""
-        per_pixel = self._pixel_words * ix.product(self._window.strides)
-        return ix.maximum(ix.minimum(budget // per_pixel, 1024), 2 * self._line)
+        """Enough that the inputs shared with the next block are a small part of the copy."""
+        window = self._window
+        per_pixel = self._pixel_words * math.prod((*window.strides[-2:], *window.taps[:-2]))
+        least = self._line * 2
+        if self._height == 1:
+            least = ix.maximum(window.reach(-1, 1) // window.strides[-1], _FEWEST_ROWS)
+        return ix.maximum(ix.minimum(budget // per_pixel, 1024), least)
 
     def block(self, batch: Index, first: Index, count: Index, capacity: Index) -> RowBlock:
         frame, b, window, line = self._frame, self._frame.b, self._window, self._line
-        top = named(b, first // line, "top")
-        lines = named(b, (first + count - 1) // line - top + 1, "lines")
-        most_lines = ix.minimum(ix.ceildiv(capacity, line) + 1, frame.result.shape[2])
-        width = ix.round_up(self._reach(1, line), frame.lanes if self._is_planar else 1)
-        shape = self._reach(0, most_lines), width, self._pixel_words
+        top: Index = 0
+        lines: Index = 1
+        left, columns, most_columns = first, count, capacity
+        if self._height != 1:
+            top = named(b, first // line, "top")
+            lines = named(b, (first + count - 1) // line - top + 1, "lines")
+            left, columns, most_columns = 0, line, line
+        most_lines = ix.minimum(ix.ceildiv(capacity, line) + 1, self._height)
+        width = ix.round_up(window.reach(-1, most_columns), frame.lanes if self._is_planar else 1)
+        shape = *window.taps[:-2], window.reach(-2, most_lines), width, self._pixel_words
         # A pixel's last vector spills into the pixels after it, which are stored later.
         memory = frame.scratch("band", [ix.product(shape) + frame.lanes], self._dot.total)
         band = Buffer.dense(memory.pointer, shape)
-        with b.loop("y", self._reach(0, lines)) as y:
-            self._copy_line(band[y], batch, top * window.strides[0] + y - window.before[0])
+        image, *plane, group = ix.unravel(batch, (self._x.shape[0], *self._planes, self._groups))
+        corner = image, group * self._channels, *plane, top, left
+        with loops(b, [*window.taps[:-2], window.reach(-2, lines)]) as (*taps, y):
+            *outer, first_y, x = under_tap(window, corner, (*taps, 0, 0))
+            own = reduce(Buffer.__getitem__, (*taps, y), band)
+            self._copy_line(own, (*outer, first_y + y, x), window.reach(-1, columns))
 
         def offset(row: Index) -> Index:
-            y, x = row // line - top, row % line
-            return band.position((y * window.strides[0], x * window.strides[1], 0))
+            y, x = (0, row - left) if self._height == 1 else (row // line - top, row % line)
+            return (
+                y * window.strides[-2] * band.strides[-3]
+                + x * window.strides[-1] * band.strides[-2]
+            )
 
         segment_offsets = tuple(
-            band.position((y * window.dilations[0], x * window.dilations[1], 0))
-            for y in range(window.taps[0])
-            for x in range(self._segment_columns)
+            band.position((*taps, y * window.dilations[-2], x * window.dilations[-1], 0))
+            for *taps, y, x in itertools.product(*map(range, self._segment_taps))
         )
         return RowBlock(band.pointer, offset, segment_offsets)
 
     @property
     def _is_planar(self) -> bool:
-        return ix.at_most(self._channels, MOST_PLANES) and self._frame.group.minor[self._x] == 3
+        is_row_major = self._frame.group.minor[self._x] == len(self._x.shape) - 1
+        return is_row_major and ix.at_most(self._channels, MOST_PLANES)
 
-    def _reach(self, axis: int, outputs: Index) -> Index:
-        """How much of the padded input this many outputs read."""
-        window = self._window
-        last_tap = (window.taps[axis] - 1) * window.dilations[axis]
-        return (outputs - 1) * window.strides[axis] + last_tap + 1
+    def _copy_line(self, line: Buffer, start: Shape, pixels: Index) -> None:
+        """From the input at `start` on, which may lie in the padding."""
+        frame, b, (image, first_channel, *outer, left) = self._frame, self._frame.b, start
 
-    def _copy_line(self, line: Buffer, batch: Index, y: Index) -> None:
-        frame, b, (_, _, height, width) = self._frame, self._frame.b, self._x.shape
-        image, first_channel = batch // self._groups, batch % self._groups * self._channels
-        before = self._window.before[1]
+        def at(column: Index, channel: Index) -> Shape:
+            return image, first_channel + channel, *outer, left + column
 
         def element(column: Index, channel: Index) -> Expr:
-            at = image, first_channel + channel, y, column - before
-            return read_padded(frame, self._x, at, 0)
+            return read_padded(frame, self._x, at(column, channel), 0)
 
         if not self._is_planar:
-            with b.loop("x", line.shape[0]) as x:
+            with b.loop("x", pixels) as x:
                 stage(frame, self._dot, line.address(x, 0), self._channels, partial(element, x))
             return
 
@@ -154,16 +173,17 @@ class _Band:
             lanes, channels = Lanes(b, frame.lanes, first), range(ix.evaluate(self._channels, {}))
             planes = [lanes.map(lambda column, c=c: read(column, c)) for c in channels]
             words = _in_words(self._dot, planes)
-            for part in range(len(words)):
-                b.write(line, [first, part * frame.lanes], _interleaved(words, part))
+            order = [n * frame.lanes + x for x in range(frame.lanes) for n in range(len(words))]
+            for part in range(0, len(order), frame.lanes):
+                b.write(line, [first, part], picked(words, order[part : part + frame.lanes]))
 
         def unguarded(column: Index, channel: Index) -> Expr:
-            return frame.read(self._x, (image, first_channel + channel, y, column - before))
+            return frame.read(self._x, at(column, channel))
 
-        with b.loop("vector", line.shape[0] // frame.lanes) as vector:
-            first = vector * frame.lanes
-            starts_inside = ex.both(ex.within(y, height), ex.less(before - 1, first))
-            is_inside = ex.both(starts_inside, ex.less(first - before + frame.lanes - 1, width))
+        with b.loop("vector", ix.ceildiv(pixels, frame.lanes)) as vector:
+            first, (*sizes, width) = vector * frame.lanes, self._x.shape[2:]
+            starts_inside = ex.both(*map(ex.within, outer, sizes), ex.less(-1, left + first))
+            is_inside = ex.both(starts_inside, ex.less(left + first + frame.lanes - 1, width))
             with b.if_(is_inside):
                 interleave(first, unguarded)
             if is_inside:
@@ -186,14 +206,3 @@ def _in_words(dot: Dot, planes: list[Expr]) -> list[Expr]:
         reduce(partial(ex.apply, "or"), map(placed, each, range(dot.group))) for each in groups
     )
     return [ex.reinterpret(each, ir.Type(dot.total, lanes)) for each in words]
-
-
-def _interleaved(planes: list[Expr], part: int) -> Expr:
-    """One vector of the sequence that takes an element from each plane in turn."""
-    count = planes[0].type.lanes
-    wanted = [divmod(part * count + lane, len(planes)) for lane in range(count)]
-    result = ex.shuffle(planes[0], planes[0], tuple(pixel for pixel, _ in wanted))
-    for number, plane in enumerate(planes[1:], 1):
-        taken = (count + pixel if n == number else lane for lane, (pixel, n) in enumerate(wanted))
-        result = ex.shuffle(result, plane, tuple(taken))
-    return result

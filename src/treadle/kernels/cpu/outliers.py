@@ -17,7 +17,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache, partial, reduce
+from functools import cache, reduce
 
 import numpy as np
 
@@ -79,6 +79,18 @@ class Footprint:
         return self.offsets_field + math.prod(self.outputs) + MOST_ROWS
 
 
+@dataclass(frozen=True)
+class Tensors:
+    """A convolution, seen as one of two dimensions without dilation."""
+
+    channels: int
+    #: Gives the weights as [filters, channels, taps down, taps across].
+    arrange: Callable[[Array], Array]
+    #: Both take a patch's corner, a row and a column of the patch, and a channel or a filter.
+    read: Callable[[Shape, Index, Index, Index], Expr]
+    write: Callable[[Shape, Index, Index, Index, Expr], None]
+
+
 class Outliers:
     """For the patches of one block. A patch's `corner` is its image and its first output pixel."""
 
@@ -88,16 +100,15 @@ class Outliers:
         footprint: Footprint,
         capacity: Index,
         multiplier: Multiplier,
-        read: Callable[[Shape, Index, Index, Index], Expr],
+        tensors: Tensors,
     ) -> None:
-        """`read` takes a corner, a row and a column of its patch's pixels, and a channel."""
         self._frame, self._b, self._footprint = frame, frame.b, footprint
-        self._multiplier, self._read = multiplier, read
-        weights, width = frame.node.inputs[1], multiplier.width
-        self._channels = channels = ix.evaluate(weights.shape[1], {})
-        self._scales = frame.packed(weights, [channels], _squared_scales)
+        self._multiplier, self._read, self._write = multiplier, tensors.read, tensors.write
+        weights, width, arrange = frame.node.inputs[1], multiplier.width, tensors.arrange
+        self._channels = channels = tensors.channels
+        self._scales = frame.packed(weights, [channels], lambda w: _squared_scales(arrange(w)))
         panels = ix.evaluate(multiplier.panels, {}), math.prod(footprint.taps), channels, width
-        self._weights = frame.packed(weights, panels, partial(_in_panels, width))
+        self._weights = frame.packed(weights, panels, lambda w: _in_panels(width, arrange(w)))
         self._records = frame.scratch("records", [capacity, footprint.record_size], DType.i64)
         self._pixels = frame.scratch("pixels", [capacity, *footprint.pixels, channels])
         #: The energy in each column of a patch's pixels, in the rows of each core, and the rest.
@@ -107,8 +118,8 @@ class Outliers:
         self._elsewhere = self._b.variable(self._tiny, "energy")
 
     @contextmanager
-    def watching(self, patch: Index, corner: Shape) -> Iterator[None]:
-        """Around the transform of a patch, which is `adding` all of its inputs."""
+    def watching(self, patch: Index, corner: Shape, outputs: Sequence[Index]) -> Iterator[None]:
+        """Around the transform of a patch with so many `outputs`, which is `adding` its inputs."""
         b, footprint = self._b, self._footprint
         b.assign(self._elsewhere, self._tiny)
         for cell in np.ndindex(footprint.pixels[1], len(footprint.cores(0))):
@@ -116,8 +127,6 @@ class Outliers:
         yield
         record, pixels = self._records[patch], self._pixels[patch]
         b.write(record, [_BITS], 0)
-        sizes = zip(footprint.outputs, self._frame.result.shape[2:], corner[1:], strict=True)
-        outputs = [n if size % n == 0 else ix.minimum(n, size - at) for n, size, at in sizes]
         with b.if_(ex.apply("not", self._is_sound(outputs))):
             with b.loop("y", footprint.pixels[0]) as y, b.loop("x", footprint.pixels[1]) as x:
 
@@ -192,8 +201,8 @@ class Outliers:
             y, x = ix.unravel(number, footprint.outputs)
 
             def write(column: Index) -> None:
-                at = corner[0], panel * multiplier.width + column, corner[1] + y, corner[2] + x
-                frame.write(at, sums.buffer.load(nth, column, mask=ex.less(nth, direct)))
+                total = sums.buffer.load(nth, column, mask=ex.less(nth, direct))
+                self._write(corner, y, x, panel * multiplier.width + column, total)
 
             vector_for(b, columns, frame.lanes, write)
 

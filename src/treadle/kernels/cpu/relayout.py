@@ -2,44 +2,74 @@
 
 from __future__ import annotations
 
+from treadle.graph import nodes as g
+from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Shape
+from treadle.ir.nodes import Expr, Type
 from treadle.kernels.cpu.panels import transpose_function
 from treadle.kernels.frame import Frame
 from treadle.loops.vectorize import Lanes, vector_loop
 
+DTYPES = DType.f32, DType.i32, DType.i16, DType.u8, DType.i8
+#: A task takes this much of each plane, so that its pages and lines are used up together.
+_PIXELS = 256
+
 
 def build(frame: Frame) -> None:
-    """A task takes one vector of the axis that has the most, and all of the other."""
+    """The earlier of the two contiguous axes is taken as channels, and the later as pixels."""
     b, (x,), count = frame.b, frame.node.inputs, frame.lanes
     old, new = frame.group.minor[x], frame.group.minor[frame.result]
     block, turned = b.allocate(DType.f32, [count, count]), frame.scratch("turned", [count, count])
-    # Between channels-last and row-major, this keeps the pixels of a task together in both.
-    outer, inner = max(old, new), min(old, new)
-    grid = [1 if axis == inner else size for axis, size in enumerate(x.shape)]
-    grid[outer] = ix.ceildiv(x.shape[outer], count)
+    channel_axis, pixel_axis = sorted((old, new))
+    joined = range(channel_axis + 1 if _has_whole_planes(frame) else pixel_axis, pixel_axis + 1)
+    plane = [x.shape[axis] for axis in joined]
+    grid = [1 if axis in (channel_axis, *joined) else size for axis, size in enumerate(x.shape)]
+    grid[pixel_axis] = ix.ceildiv(ix.product(plane), _PIXELS)
     place = [b.symbol(i, "at") for i in ix.unravel(frame.split_into(ix.product(grid)), grid)]
+    first, ahead = place[pixel_axis] * _PIXELS, {channel_axis: count, pixel_axis: 2 * count}
 
     def at(along_old: Index, along_new: Index) -> Shape:
-        moved = {old: along_old, new: along_new}
+        channel, pixel = (along_old, along_new) if old < new else (along_new, along_old)
+        moved = dict(zip(joined, ix.unravel(first + pixel, plane), strict=True))
+        moved[channel_axis] = channel
         return tuple(moved.get(axis, index) for axis, index in enumerate(place))
 
-    def copy(spans: dict[int, Lanes]) -> None:
-        def active(axis: int) -> Index:
-            left = x.shape[axis] - spans[axis].first
-            return count if spans[axis].mask is None else ix.minimum(left, count)
-
-        with b.loop("read", active(new)) as row:
-            vector = spans[old].map(lambda i: frame.read(x, at(i, spans[new].first + row)))
-            b.write(block, [row, 0], vector)
+    def copy(channels: Lanes, pixels: Lanes) -> None:
+        read, written = (channels, pixels) if old < new else (pixels, channels)
+        with b.loop("read", written.active) as row:
+            vector = read.map(lambda i: frame.read(x, at(i, written.first + row)))
+            b.write(block, [row, 0], _as_words(vector))
+            frame.prefetch(x, at(read.first + ahead[old], written.first + row))
         b.call(frame.callee(transpose_function(count)), block.pointer, turned.pointer, count)
-        with b.loop("write", active(old)) as row:
-            spans[new].run(
-                lambda i, element: frame.write(at(spans[old].first + row, i), element),
-                turned.load(row, 0, lanes=count),
-            )
+        with b.loop("write", read.active) as row:
+            vector = _from_words(turned.load(row, 0, lanes=count), x.dtype)
+            written.run(lambda i, element: frame.write(at(read.first + row, i), element), vector)
+            following = at(read.first + row, written.first + ahead[new])
+            b.prefetch(frame.buffer(frame.result).address(*following), 0, level=2)
 
-    first, size = place[outer] * count, x.shape[outer]
-    own = Lanes(b, count, first, None if size % count == 0 else size - first)
-    vector_loop(b, x.shape[inner], count, lambda lanes: copy({outer: own, inner: lanes}))
+    length = ix.minimum(ix.product(plane) - first, _PIXELS)
+    length = length if isinstance(length, int) else b.symbol(length, "pixels", 0, _PIXELS)
+    vector_loop(
+        b,
+        x.shape[channel_axis],
+        count,
+        lambda channels: vector_loop(b, length, count, lambda pixels: copy(channels, pixels)),
+    )
+
+
+def _has_whole_planes(frame: Frame) -> bool:
+    """Whether the prologue leaves each line where the one before it ends."""
+    moving = g.Slice, g.Pad, g.Transpose, g.Gather
+    return not any(isinstance(node.op, moving) for node in frame.group.inlined)
+
+
+def _as_words(vector: Expr) -> Expr:
+    whole = vector if vector.type.dtype.size == 4 else ex.convert(vector, DType.i32)
+    return ex.reinterpret(whole, Type(DType.f32, vector.type.lanes))
+
+
+def _from_words(words: Expr, dtype: DType) -> Expr:
+    whole = dtype if dtype.size == 4 else DType.i32
+    return ex.convert(ex.reinterpret(words, Type(whole, words.type.lanes)), dtype)

@@ -38,7 +38,7 @@ def is_depthwise(node: g.Node) -> bool:
     """Whether a 2-D convolution has one filter for each channel, and suits this template."""
     op, x, result = node.op, node.inputs[0], node.outputs[0]
     is_conv = isinstance(op, g.Conv) and 1 < op.groups == x.shape[1] == result.shape[1]
-    return is_conv and ix.at_most(node.inputs[1].shape[-1], MOST_TAPS)
+    return is_conv and len(x.shape) == 4 and ix.at_most(node.inputs[1].shape[-1], MOST_TAPS)
 
 
 def is_pool(group: Group) -> bool:
@@ -46,6 +46,13 @@ def is_pool(group: Group) -> bool:
     op, x = group.root.op, group.root.inputs[0]
     is_image = len(x.shape) == 4 and group.minor[x] == 1
     return isinstance(op, g.Pool) and is_image and op.window.taps[1] <= MOST_TAPS
+
+
+def is_small(node: g.Node) -> bool:
+    """Whether a window does too little with each input to repay the copy that `sliding` makes."""
+    assert isinstance(node.op, g.Conv | g.Pool)
+    is_line = node.outputs[0].shape[2] == 1
+    return not is_line and math.prod(node.op.window.taps) <= _MOST_UNROLLED_TAPS
 
 
 def build(frame: Frame) -> None:

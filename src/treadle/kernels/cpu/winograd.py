@@ -4,6 +4,9 @@ The output is cut into small patches. A task transforms the input under a block 
 multiplies each point of the transform as a matrix of its own, and transforms the products back,
 all within the second-level cache. In floats, `outliers` keeps one input from spoiling a patch.
 
+With dilation, a patch's pixels lie that far apart. A volume is transformed along its last two axes,
+and the planes under a filter count as further channels.
+
 Bytes are transformed into 16-bit integers, and their results are exact. The transforms then have
 no fractions, and give a multiple of each result. That may wrap around, and is divided at the end.
 """
@@ -11,9 +14,10 @@ no fractions, and give a multiple of each result. That may wrap around, and is d
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -29,12 +33,12 @@ from treadle.ir.nodes import Expr, Type
 from treadle.kernels.cpu import tiling, toom_cook
 from treadle.kernels.cpu.combine import combine
 from treadle.kernels.cpu.dots import F32, Dot, choose_dot, integer_dot
-from treadle.kernels.cpu.outliers import Footprint, Outliers
+from treadle.kernels.cpu.outliers import Footprint, Outliers, Tensors
 from treadle.kernels.cpu.panels import pack_panels
 from treadle.kernels.cpu.tiling import Multiplier, Runs, Stream, named
 from treadle.kernels.frame import Frame, Machine
 from treadle.kernels.group import Group
-from treadle.kernels.windows import read_padded
+from treadle.kernels.windows import read_padded, under_tap
 from treadle.loops.vectorize import Lanes, vector_loop
 
 #: What one core can stream from memory while it computes.
@@ -45,6 +49,8 @@ TRANSFORM_CYCLES = 5
 STREAMING_TILES = 9
 #: An image size to plan for when the real one is known only at run time.
 USUAL_SIZE = 56
+#: The same for an image of one line.
+USUAL_LENGTH = 512
 
 
 @dataclass(frozen=True)
@@ -67,13 +73,16 @@ def choose_patch(group: Group, machine: Machine) -> Patch | None:
     op, weights = group.root.op, group.constant_weights
     assert isinstance(op, g.Conv)
     window, lanes = op.window, machine.lanes()
-    is_plain = op.groups == 1 and window.strides == window.dilations == (1, 1)
-    if weights is None or not is_plain or window.taps == (1, 1):
+    taps, is_plain = window.taps[-2:], op.groups == 1 and window.strides[-2:] == (1, 1)
+    if weights is None or not is_plain or taps == (1, 1) or max(taps) >= toom_cook.MOST_POINTS:
         return None
-    images, _, *space = group.root.outputs[0].shape
-    height, width = (size if isinstance(size, int) else USUAL_SIZE for size in space)
-    channels, vectors = int(weights.shape[1]), -(-len(weights) // lanes)
-    if channels < lanes or max(window.taps) >= toom_cook.MOST_POINTS:
+    images, _, *planes, height, width = group.root.outputs[0].shape
+    usual = USUAL_LENGTH if height == 1 else USUAL_SIZE
+    space = [size if isinstance(size, int) else usual for size in (height, width)]
+    count = math.prod(size if isinstance(size, int) else 1 for size in (images, *planes))
+    depth, vectors = math.prod(window.taps[:-2]), -(-len(weights) // lanes)
+    channels = int(weights.shape[1]) * depth
+    if weights.shape[1] < lanes or 4 * len(weights) <= lanes:
         return None
     if not ix.at_most(tiling.count_calls(channels), tiling.CALLS_PER_CARRY):
         return None
@@ -83,7 +92,7 @@ def choose_patch(group: Group, machine: Machine) -> Patch | None:
     transformed, of_bytes = _dot_for(group, machine), weight_range(group.root)
     # Where bytes have an instruction of their own, 16-bit operands would lose what Winograd gains.
     is_suitable = transformed.left is DType.i16 if of_bytes else machine.math != "strict"
-    if not is_suitable:
+    if not is_suitable or (depth > 1 and weights.shape[1] % (lanes * transformed.group)):
         return None
 
     def is_possible(patch: Patch) -> bool:
@@ -94,10 +103,9 @@ def choose_patch(group: Group, machine: Machine) -> Patch | None:
 
     def cycles(patch: Patch | None) -> float:
         rows, columns = (patch.height, patch.width) if patch else (1, 1)
-        points = (rows + window.taps[0] - 1) * (columns + window.taps[1] - 1)
-        patches = (
-            (images if isinstance(images, int) else 1) * -(-height // rows) * -(-width // columns)
-        )
+        points = (rows + taps[0] - 1) * (columns + taps[1] - 1)
+        grid = map(_count_patches, space, (rows, columns), window.dilations[-2:])
+        patches = count * ix.evaluate(ix.product(grid), {})
         dot = transformed if patch else direct
         words = channels / dot.group
         arithmetic = points * patches * words * vectors * dot.cycles
@@ -106,7 +114,7 @@ def choose_patch(group: Group, machine: Machine) -> Patch | None:
         overlapped = max(arithmetic, memory) + min(arithmetic, memory) / 4
         return overlapped + (transforms if patch else 0)
 
-    sizes = [range(1, toom_cook.MOST_POINTS - taps + 2 if taps > 1 else 2) for taps in window.taps]
+    sizes = [range(1, toom_cook.MOST_POINTS - each + 2 if each > 1 else 2) for each in taps]
     patches = filter(is_possible, itertools.starmap(Patch, itertools.product(*sizes)))
     ranked = sorted([None, *patches], key=cycles)
     return machine.choices.pick("winograd", ranked[0], [*ranked[:5], None])
@@ -125,8 +133,21 @@ def _transforms(
 ) -> tuple[toom_cook.Transforms, toom_cook.Transforms] | None:
     """Down and across."""
     make = toom_cook.whole_transforms if is_whole else toom_cook.transforms
-    down, across = make(patch.height, window.taps[0]), make(patch.width, window.taps[1])
+    down, across = make(patch.height, window.taps[-2]), make(patch.width, window.taps[-1])
     return (down, across) if down and across else None
+
+
+def _count_patches(size: Index, outputs: int, dilation: int) -> Index:
+    """Along one axis. Those that interleave are numbered in a row."""
+    run = outputs * dilation
+    if dilation == 1:
+        return ix.ceildiv(size, run)
+    return size // run * dilation + ix.minimum(size % run, dilation)
+
+
+def _as_2d(weights: Array) -> Array:
+    """The planes of a filter, one after another, as its channels."""
+    return np.moveaxis(weights, 1, -3).reshape(len(weights), -1, *weights.shape[-2:])
 
 
 def _twos(number: int) -> int:
@@ -140,6 +161,8 @@ class _Winograd:
         self.frame, self.b, self.patch, self.window = frame, frame.b, patch, op.window
         self.x, self.weights = frame.node.inputs
         self.filters, self.channels = (ix.evaluate(size, {}) for size in self.weights.shape[:2])
+        self.channels *= math.prod(op.window.taps[:-2])
+        self.outputs, self.gaps = (patch.height, patch.width), op.window.dilations[-2:]
         self.dot = _dot_for(frame.group, frame.machine)
         #: The channels, counted in the dot's words.
         self.depth = -(-self.channels // self.dot.group)
@@ -147,8 +170,9 @@ class _Winograd:
         assert both
         self.down, self.across = both
         self.points = len(self.down.input), len(self.across.input)
-        images, _, height, width = frame.result.shape
-        self.grid = images, ix.ceildiv(height, patch.height), ix.ceildiv(width, patch.width)
+        self.space = frame.result.shape[-2:]
+        patches = map(_count_patches, self.space, self.outputs, self.gaps)
+        self.grid = frame.result.shape[0], *frame.result.shape[2:-2], *patches
         #: None for integers, whose results are exact.
         self.outliers: Outliers | None = None
 
@@ -181,8 +205,9 @@ class _Winograd:
         products = self._planes("products", capacity, width)
         row_offsets = tiling.strided_table(frame, shape.rows, inputs.strides[1])
         if self.dot is F32:
-            footprint = Footprint(astuple(self.patch), (self.window.taps[0], self.window.taps[1]))
-            self.outliers = Outliers(frame, footprint, capacity, multiplier, self._read)
+            footprint = Footprint(self.outputs, (self.window.taps[-2], self.window.taps[-1]))
+            tensors = Tensors(self.channels, _as_2d, self._read, self._write)
+            self.outliers = Outliers(frame, footprint, capacity, multiplier, tensors)
         packed = frame.packed(
             self.weights, [panels, points, self.depth, width], self._pack(width), self.dot.total
         )
@@ -199,7 +224,8 @@ class _Winograd:
 
         with b.loop("patch", patch_count) as patch:
             corner = self._corner(first_patch + patch)
-            with self.outliers.watching(patch, corner) if self.outliers else nullcontext():
+            sizes = [self._existing(corner, axis) for axis in range(2)]
+            with self.outliers.watching(patch, corner, sizes) if self.outliers else nullcontext():
                 vector_loop(
                     b,
                     self.channels,
@@ -229,13 +255,14 @@ class _Winograd:
             columns = multiplier.columns_of(panel)
             with b.loop("patch", patch_count) as patch:
                 corner = self._corner(first_patch + patch)
-                origin = corner[0], panel * width, *corner[1:]
                 spoiled = self.outliers.spoiled(patch) if self.outliers else None
                 vector_loop(
                     b,
                     columns,
                     frame.lanes,
-                    lambda v: self._transform_out(v, origin, products, patch, spoiled),
+                    lambda v: self._transform_out(
+                        v, corner, panel * width, products, patch, spoiled
+                    ),
                 )
                 if self.outliers and spoiled:
                     with b.if_(ex.apply("ne", spoiled, 0)):
@@ -263,7 +290,7 @@ class _Winograd:
         dot = self.dot
 
         def pack(weights: Array) -> Array:
-            panels = pack_panels(weights.transpose(2, 3, 1, 0), width)
+            panels = pack_panels(_as_2d(weights).transpose(2, 3, 1, 0), width)
             # Whole numbers of this size are exact in f32. What is not finite, no output will use.
             with np.errstate(all="ignore"):
                 points = both @ panels.reshape(len(panels), both.shape[1], -1)
@@ -273,13 +300,27 @@ class _Winograd:
 
     def _corner(self, patch: Index) -> Shape:
         """The image, and the first output pixel, of a patch."""
-        image, y, x = (named(self.b, each, "patch") for each in ix.unravel(patch, self.grid))
-        return image, y * self.patch.height, x * self.patch.width
+        *outer, y, x = (named(self.b, each, "patch") for each in ix.unravel(patch, self.grid))
+        axes = zip((y, x), self.outputs, self.gaps, strict=True)
+        return *outer, *(n // gap * gap * outputs + n % gap for n, outputs, gap in axes)
+
+    def _existing(self, corner: Shape, axis: int) -> Index:
+        """How many of a patch's outputs lie in the image, down or across."""
+        size, outputs, gap = self.space[axis], self.outputs[axis], self.gaps[axis]
+        if size % (outputs * gap) == 0:
+            return outputs
+        return ix.minimum(ix.ceildiv(size - corner[axis - 2], gap), outputs)
 
     def _read(self, corner: Shape, row: Index, column: Index, channel: Index) -> Expr:
         """One of the inputs of a patch."""
-        y, x = corner[1] + row - self.window.before[0], corner[2] + column - self.window.before[1]
-        return read_padded(self.frame, self.x, (corner[0], channel, y, x), 0)
+        *taps, channel = ix.unravel(channel, (*self.window.taps[:-2], self.weights.shape[1]))
+        at = under_tap(self.window, (corner[0], channel, *corner[1:]), (*taps, row, column))
+        return read_padded(self.frame, self.x, at, 0)
+
+    def _write(self, corner: Shape, row: Index, column: Index, filter_: Index, total: Expr) -> None:
+        image, *planes, top, left = corner
+        pixel = top + row * self.gaps[0], left + column * self.gaps[1]
+        self.frame.write((image, filter_, *planes, *pixel), total)
 
     def _transform_in(self, lanes: Lanes, corner: Shape, inputs: Buffer, patch: Index) -> None:
         b, frame, (rows, columns) = self.b, self.frame, self.points
@@ -305,18 +346,22 @@ class _Winograd:
                 b.write(inputs, [row * columns + column, patch, lanes.first // dot.group], words)
 
     def _transform_out(
-        self, lanes: Lanes, origin: Shape, products: Buffer, patch: Index, spoiled: Expr | None
+        self,
+        lanes: Lanes,
+        corner: Shape,
+        first_filter: Index,
+        products: Buffer,
+        patch: Index,
+        spoiled: Expr | None,
     ) -> None:
         """Leaves the `spoiled` outputs unwritten, because an epilogue may overwrite its operand."""
-        b, frame, (rows, columns) = self.b, self.frame, self.points
-        image, first_filter, top, left = origin
-        height, width = frame.result.shape[2:]
+        b, (rows, columns), width, gap = self.b, self.points, self.space[1], self.gaps[1]
         shape = self.patch.height, columns, lanes.count
         half_done = b.allocate(self.dot.total, shape, "half_done")
 
         def write(y: Index, x: Index, vector: Expr) -> None:
             vector = _divided(vector, self.down.scale * self.across.scale)
-            lanes.run(lambda n, sum_: frame.write((image, first_filter + n, y, x), sum_), vector)
+            lanes.run(lambda n, sum_: self._write(corner, y, x, first_filter + n, sum_), vector)
 
         with b.loop("column", columns) as column:
             line = [
@@ -325,16 +370,15 @@ class _Winograd:
             ]
             for n, vector in enumerate(combine(b, self.down.output, line)):
                 b.write(half_done, [n, column, 0], vector)
-        is_even = height % self.patch.height == 0
-        lines = self.patch.height if is_even else ix.minimum(self.patch.height, height - top)
-        with b.loop("row", lines) as row:
+        with b.loop("row", self._existing(corner, 0)) as row:
             line = [b.let(half_done.load(row, n, 0, lanes=lanes.count)) for n in range(columns)]
             of_row = spoiled and b.let(ex.apply("shr", spoiled, row * self.patch.width))
             for column, vector in enumerate(combine(b, self.across.output, line)):
-                is_inside = ix.at_most(column, (width - 1) % self.patch.width)
+                is_inside = ix.at_most(column, (width - 1) % self.patch.width if gap == 1 else 0)
+                exists = None if is_inside else ex.less(corner[-1] + column * gap, width)
                 is_sound = of_row and ex.apply("eq", ex.apply("and", of_row, 1 << column), 0)
-                with b.if_(None if is_inside else ex.less(left + column, width)), b.if_(is_sound):
-                    write(top + row, left + column, vector)
+                with b.if_(exists), b.if_(is_sound):
+                    write(row, column, vector)
 
 
 def _divided(multiple: Expr, divisor: int) -> Expr:
