@@ -235,7 +235,9 @@ def test_dequantized_operands_are_multiplied_as_integers(most, layer):
         assert not any(name.endswith("_i8") for name in kernels)
 
 
-@pytest.mark.parametrize(("taps", "kernel"), [((3, 3), "depthwise"), ((39, 15), "generic_conv")])
+@pytest.mark.parametrize(
+    ("taps", "kernel"), [((3, 3), "conv_across_pixels"), ((39, 15), "generic_conv")]
+)
 def test_depthwise_sums_are_in_f32_where_that_is_exact(taps, kernel):
     weights = np.full((20, 1, *taps), 255, np.int32) - integers((20, 1, *taps), np.uint8) // 64
 
@@ -256,14 +258,14 @@ def test_depthwise_convolutions_multiply_bytes(target):
     def function(x):
         return tuple(
             product(
-                centred(x, zero),
+                centred(ops.move_axis(x, 3, 1), zero),
                 ops.constant(integers((21, 1, *taps), np.int8, seed=1).astype(np.int32)),
                 {"groups": 21, **options},
             )
             for taps, zero, options in layers
         )
 
-    kernels = check(function, integers((2, 21, 9, 19), np.uint8), target=target, tolerance=0)
+    kernels = check(function, integers((2, 9, 19, 21), np.uint8), target=target, tolerance=0)
     assert kernels.count("depthwise_i8") == len(layers)
 
 

@@ -49,10 +49,13 @@ def is_pool(group: Group) -> bool:
 
 
 def is_small(node: g.Node) -> bool:
-    """Whether a window does too little with each input to repay the copy that `sliding` makes."""
+    """Whether a window does too little with each input to repay the copy that `sliding` makes.
+
+    Bytes always do, since here several are multiplied at once.
+    """
     assert isinstance(node.op, g.Conv | g.Pool)
-    is_line = node.outputs[0].shape[2] == 1
-    return not is_line and math.prod(node.op.window.taps) <= _MOST_UNROLLED_TAPS
+    (result,), taps = node.outputs, math.prod(node.op.window.taps)
+    return result.shape[2] != 1 and (taps <= _MOST_UNROLLED_TAPS or result.dtype.is_integer)
 
 
 def build(frame: Frame) -> None:
