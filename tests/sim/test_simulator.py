@@ -143,9 +143,9 @@ def test_bad_launches_are_refused():
 
 def test_an_intrinsic_without_a_model_is_named():
     def edit(text):
-        return text.replace("workgroup.id.x", "workgroup.id.y")
+        return text.replace("workgroup.id.x", "workitem.id.y")
 
-    with pytest.raises(SimulationError, match=r"kernel count.*llvm\.amdgcn\.workgroup\.id\.y"):
+    with pytest.raises(SimulationError, match=r"kernel count.*llvm\.amdgcn\.workitem\.id\.y"):
         simulate(COUNT, 1, np.zeros(1, np.int32), edit=edit)
 
 

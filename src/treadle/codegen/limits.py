@@ -87,6 +87,10 @@ def refusals_on_ve(function: Function, target: Target) -> Iterator[Refusal]:
 
 def _fault(node: Stmt | Expr, threads: int, target: Target, gpu: Gpu) -> str | None:
     match node:
+        case ir.Reinterpret(ir.Type(scope="global"), ir.Load(pointer=table)) if (
+            table.type.scope == "global"
+        ):
+            return None  # An entry of a table of pointers.
         case ir.Reinterpret(to, value) if to.scope and to.scope != value.type.scope:
             what = f"pointer to {value.type.scope} memory" if value.type.scope else "number"
             return (

@@ -52,6 +52,8 @@ class Span:
     name: str
     address: int
     size: int
+    #: If it is a table of pointers, what they stand for.
+    pointees: tuple[Span, ...] = ()
 
 
 class Device(Protocol):

@@ -37,6 +37,9 @@ class Operand:
     along_depth: bool
     #: Whether zeros follow it up to whole tiles, so that it needs no guard.
     is_padded: bool = False
+    #: On a GPU, what makes a vector that was read at a tile's (line, k) into the product's dtype.
+    #: It comes when the vector is needed, and so does not make a prefetch wait.
+    decode: Callable[[Expr, Index, Index], Expr] | None = None
 
 
 @dataclass(frozen=True)

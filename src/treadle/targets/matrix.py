@@ -145,6 +145,7 @@ _RDNA4 = "gfx1201", "gfx1200"
 _CDNA3 = "gfx942", "gfx950"
 _CDNA2 = "gfx90a", *_CDNA3
 _CDNA = "gfx908", *_CDNA2
+_BEFORE_CDNA3 = "gfx908", "gfx90a"
 _BLACKWELL = "sm_100", "sm_103", "sm_110", "sm_120", "sm_121"
 _AMPERE = "sm_80", "sm_86", "sm_87", "sm_89", "sm_90", *_BLACKWELL
 _TURING = "sm_75", *_AMPERE
@@ -160,9 +161,14 @@ _ROWS = (
     _mfma("f32.16x16x16f16", _F16, _CDNA, f"{_M16} k2 k3 | k0 k1", _C16),
     _mfma("f32.32x32x8f16", _F16, _CDNA, f"{_M16} m4 k2 | k0 k1", _C32),
     _mfma("f32.16x16x16bf16.1k", _BF16, _CDNA2, f"{_M16} k2 k3 | k0 k1", _C16),
+    _mfma("f32.32x32x8bf16.1k", _BF16, _CDNA2, f"{_M16} m4 k2 | k0 k1", _C32),
+    _mfma("f32.16x16x8bf16", _BF16, _BEFORE_CDNA3, f"{_M16} k1 k2 | k0", _C16),
+    _mfma("f32.32x32x4bf16", _BF16, _BEFORE_CDNA3, f"{_M16} m4 k1 | k0", _C32),
     _mfma("f64.16x16x4f64", _F64, _CDNA2, f"{_M16} k0 k1 |", f"{_N16} m0 m1 | m2 m3"),
-    _mfma("i32.16x16x16i8", _I8, ("gfx908", "gfx90a"), f"{_M16} k2 k3 | k0 k1", _C16),
+    _mfma("i32.16x16x16i8", _I8, _BEFORE_CDNA3, f"{_M16} k2 k3 | k0 k1", _C16),
+    _mfma("i32.32x32x8i8", _I8, _BEFORE_CDNA3, f"{_M16} m4 k2 | k0 k1", _C32),
     _mfma("i32.16x16x32.i8", _I8, _CDNA3, f"{_M16} k3 k4 | k0 k1 k2", _C16),
+    _mfma("i32.32x32x16.i8", _I8, _CDNA3, f"{_M16} m4 k3 | k0 k1 k2", _C32),
     *(
         _wmma(generation, dtype, f"{_M16} {a}", f"{_N16} {c}")
         for generation, dtypes, a, c in (
@@ -194,12 +200,12 @@ def _widened(row: MatrixInstruction) -> MatrixInstruction:
     return replace(row, name=name, mnemonic=mnemonic, intrinsic=intrinsic, is_widened=True)
 
 
-def _flushes_subnormals(row: MatrixInstruction, chip: str) -> bool:
+def flushes_subnormals(row: MatrixInstruction, chip: str) -> bool:
     """By "MI200 MFMA behavior specifics", in the manual of AMD's MIOpen."""
     return chip == "gfx90a" and chip in row.chips and row.dtype.size == 2 and not row.is_widened
 
 
-_WIDENED = tuple(_widened(row) for row in _ROWS if _flushes_subnormals(row, "gfx90a"))
+_WIDENED = tuple(_widened(row) for row in _ROWS if flushes_subnormals(row, "gfx90a"))
 INSTRUCTIONS = {row.name: row for row in (*_ROWS, *_WIDENED)}
 
 
@@ -209,5 +215,5 @@ def instructions_of(chip: str, wave_size: int) -> tuple[str, ...]:
     The first for a dtype is the fastest that keeps subnormal numbers.
     """
     rows = [row for row in INSTRUCTIONS.values() if chip in row.chips]
-    rows.sort(key=lambda row: _flushes_subnormals(row, chip))
+    rows.sort(key=lambda row: flushes_subnormals(row, chip))
     return tuple(row.name for row in rows if row.wave_size == wave_size)

@@ -67,6 +67,8 @@ class DeviceExpressions(Expressions):
                 return self._load(type_, pointer, _plain(offset), self.mask(mask))
             case ir.Const(Type(scope=scope), 0) if scope:
                 return Value(self._vendor.pointers[scope], "null")
+            case ir.Reinterpret(Type(scope=scope), word) if scope and not word.type.scope:
+                return self.code.cast("inttoptr", self.emit(word), self._vendor.pointers[scope])
         return super()._emit(node)
 
     def _load(self, type_: Type, pointer: Expr, offset: Index | Expr, mask: Value | None) -> Value:

@@ -62,10 +62,10 @@ def _place(run: Run, offset: int) -> str:
     number = int(run.fault[Fault.REGION])
     if number < 0:
         return f"at {offset:#x}, through a pointer that comes from no buffer"
-    buffer, size = run.kernel.buffers[number], run.regions[number, Region.SIZE]
-    argument = run.arguments[number] if buffer.scope is Scope.GLOBAL else None
+    buffer, size = run.buffers[number], run.regions[number, Region.SIZE]
+    argument = run.arguments[number] if number < len(run.arguments) else None
     name = argument.name if isinstance(argument, Span) else buffer.name
-    kind = "buffer" if argument else f"{buffer.scope.name.lower()} array"
+    kind = "buffer" if buffer.scope is Scope.GLOBAL else f"{buffer.scope.name.lower()} array"
     return f"at byte {offset} of the {kind} {name!r}, which has {size} bytes"
 
 
@@ -86,7 +86,7 @@ def _bad_access(run: Run, step: Step) -> tuple[str, str, str, str]:
 
 def _race(run: Run, access: Access) -> tuple[str, str, str]:
     fault = run.fault.tolist()
-    scope = run.kernel.buffers[fault[Fault.REGION]].scope.name.lower()
+    scope = run.buffers[fault[Fault.REGION]].scope.name.lower()
     deed = _deed(run, access, fault[Fault.OFFSET])
     rival, did = f"Thread {fault[Fault.OTHER_THREAD]}", _PAST[Kind(fault[Fault.OTHER_ACTION])]
     if fault[Fault.OTHER_EPOCH] == run.core[Core.EPOCH]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from treadle.codegen.llvm.syntax import Value
 from treadle.codegen.objects import LlvmText
+from treadle.codegen.support.words import WORD
 from treadle.errors import SimulationError, whence
 from treadle.ir.device import TABLE, DeviceKernel
 from treadle.sim.gpu import copies, races, scheduler, staging
@@ -131,6 +132,9 @@ class _KernelRewriter(Rewriter):
                         NAME, lambda name: renamed.get(name[0], name[0]), instruction.rest
                     )
                     block[at] = instruction._replace(rest=rest)
+                if instruction.opcode == "inttoptr":
+                    parts = (f"{instruction.result}.{part}" for part in Origin._fields)
+                    self._origins[instruction.result] = Origin(*parts)
                 if instruction.opcode == "alloca":
                     size = allocated_bytes(instruction)
                     buffer = Buffer(instruction.result, Scope.PRIVATE, size=size)
@@ -162,6 +166,18 @@ class _KernelRewriter(Rewriter):
         shared = out.get(_CORE, Core.SHARED, "ptr")
         for name, offset in self._shared.items():
             out.value(f"getelementptr i8, ptr {shared}, i64 {offset}", name)
+
+    def copy(self, instruction: Instruction) -> None:
+        super().copy(instruction)
+        if instruction.opcode == "inttoptr":
+            out, origin = self.out, self._origins[instruction.result]
+            address = out.value(f"ptrtoint ptr {instruction.result} to i64")
+            number = out.call_words(scheduler.find_pointee.name, _CORE, address)
+            out.value(f"bitcast i64 {number} to i64", origin.number)
+            offset = out.value(f"mul i64 {number}, {WORD * Region.WORDS}")
+            region = out.value(f"add i64 {out.get(_CORE, Core.REGIONS)}, {offset}")
+            out.get(region, Region.BASE, "ptr", origin.base)
+            out.get(region, Region.SIZE, name=origin.size)
 
     def leave(self, block: list[Instruction]) -> None:
         self._count_flops(sum(map(_flops, block)) if self._checks else 0)
@@ -203,7 +219,9 @@ class _KernelRewriter(Rewriter):
             case "llvm.amdgcn.workitem.id.x" | "llvm.nvvm.read.ptx.sreg.tid.x", _:
                 out.get(_THREAD, Thread.NUMBER, "i32", result)
             case "llvm.amdgcn.workgroup.id.x" | "llvm.nvvm.read.ptx.sreg.ctaid.x", _:
-                out.get(_CORE, Core.WORKGROUP, "i32", result)
+                self._grid_place("x", result)
+            case "llvm.amdgcn.workgroup.id.y" | "llvm.amdgcn.workgroup.id.z", _:
+                self._grid_place(call.callee[-1], result)
             case "llvm.amdgcn.s.barrier" | "llvm.nvvm.barrier.cta.sync.aligned.all", _:
                 out.call_words(scheduler.barrier.name, _THREAD, self._site("a barrier", source))
             case "llvm.amdgcn.ds.bpermute", [byte, value]:
@@ -230,6 +248,15 @@ class _KernelRewriter(Rewriter):
                     raise self._unknown(instruction, call)
                 return False
         return True
+
+    def _grid_place(self, axis: str, result: str) -> None:
+        out, fields = self.out, (Core.WORKGROUP, Core.GRID_X, Core.GRID_Y)
+        number, wide, high = (out.get(_CORE, field, "i32") for field in fields)
+        if axis == "x":
+            out.value(f"urem i32 {number}, {wide}", result)
+        else:
+            row = out.value(f"udiv i32 {number}, {wide}")
+            out.value(f"{'urem' if axis == 'y' else 'udiv'} i32 {row}, {high}", result)
 
     def _multiply(self, instruction: Instruction, returns: str) -> None:
         batch = self._batches[instruction.result]

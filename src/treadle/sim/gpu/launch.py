@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from treadle.codegen.support.words import WORD
 from treadle.ir.device import Span
 from treadle.sim.gpu import races, scheduler, traffic
-from treadle.sim.gpu.kernel import COARSEST, HostKernel
+from treadle.sim.gpu.kernel import COARSEST, Buffer, HostKernel
 from treadle.sim.gpu.records import MAILBOX_BYTES, Core, Fault, Region, Scope, Site, Tally, Thread
 from treadle.sim.llvm.loader import Library
 from treadle.system.calls import map_pages
@@ -38,6 +39,17 @@ class Workspace:
         return self._areas[field].ctypes.data
 
 
+def _pointees(kernel: HostKernel, arguments: Sequence[Span | int]) -> list[tuple[Buffer, int]]:
+    """Each with its address. Of those that start at one place, the longest comes first."""
+    found = [
+        (replace(table, name=pointee.name, size=pointee.size), pointee.address)
+        for table, argument in zip(kernel.buffers, arguments, strict=False)
+        if isinstance(argument, Span)
+        for pointee in argument.pointees
+    ]
+    return sorted(found, key=lambda pair: -pair[0].size)
+
+
 class Run:
     def __init__(
         self,
@@ -45,7 +57,7 @@ class Run:
         library: Library,
         target: Target,
         workspace: Workspace,
-        workgroups: int,
+        grid: tuple[int, int, int],
         arguments: Sequence[Span | int],
         tickets: NDArray[np.int64],
     ) -> None:
@@ -58,7 +70,8 @@ class Run:
         threads = kernel.device.workgroup
         stack_bytes = (1 << (kernel.frame_bytes + _STACK_MARGIN).bit_length()) + _STAGGER
         core[Core.KERNEL] = library.address(kernel.module.name)
-        core[Core.WORKGROUPS], core[Core.TICKETS] = workgroups, tickets.ctypes.data
+        core[Core.WORKGROUPS], core[Core.TICKETS] = math.prod(grid), tickets.ctypes.data
+        core[Core.GRID_X], core[Core.GRID_Y] = grid[:2]
         core[Core.THREADS], core[Core.WAVE_SIZE] = threads, target.wave_size
         core[Core.STACK_BYTES], core[Core.SHARED_BYTES] = stack_bytes, kernel.shared_bytes
         self._reserve(Core.FIRST_THREAD, threads * Thread.WORDS * WORD)
@@ -66,8 +79,13 @@ class Run:
         self._reserve(Core.MAILBOXES, 2 * MAILBOX_BYTES)
         self._reserve(Core.SHARED, kernel.shared_bytes)
 
-        self.regions = self._attach(Core.REGIONS, len(kernel.buffers), Region.WORDS)
-        for region, buffer in zip(self.regions, kernel.buffers, strict=True):
+        pointees = _pointees(kernel, arguments)
+        self.buffers = [*kernel.buffers, *[buffer for buffer, _ in pointees]]
+        self.regions = self._attach(Core.REGIONS, 1 + len(self.buffers), Region.WORDS)[1:]
+        core[Core.REGIONS] += WORD * Region.WORDS.value
+        core[Core.FIRST_POINTEE], core[Core.REGION_COUNT] = len(kernel.buffers), len(self.buffers)
+        self.regions[len(kernel.buffers) :, Region.BASE] = [address for _, address in pointees]
+        for region, buffer in zip(self.regions, self.buffers, strict=True):
             region[Region.SCOPE], region[Region.SIZE] = buffer.scope, buffer.size
             if buffer.scope is Scope.SHARED:
                 region[Region.BASE] = core[Core.SHARED] + buffer.offset
@@ -123,7 +141,7 @@ class Run:
         return clusters
 
     def _add_shadow(self, cluster: list[int]) -> None:
-        buffers = [self.kernel.buffers[number] for number in cluster]
+        buffers = [self.buffers[number] for number in cluster]
         if not any(buffer.is_written or buffer.scope is Scope.SHARED for buffer in buffers):
             return
         bases, sizes = self.regions[cluster, Region.BASE], self.regions[cluster, Region.SIZE]

@@ -31,6 +31,9 @@ class Core(enum.IntEnum):
     STACK_POINTER = 0
     KERNEL = auto()
     WORKGROUPS = auto()
+    #: The workgroups along x and along y. They are numbered with x fastest.
+    GRID_X = auto()
+    GRID_Y = auto()
     #: The address of the word from which all cores take the numbers of workgroups.
     TICKETS = auto()
     THREADS = auto()
@@ -41,7 +44,11 @@ class Core(enum.IntEnum):
     MAILBOXES = auto()
     SHARED = auto()
     SHARED_BYTES = auto()
+    #: Before the first is an empty one, for a pointer that comes from no buffer.
     REGIONS = auto()
+    #: The numbers of the regions that tables of pointers lead to.
+    FIRST_POINTEE = auto()
+    REGION_COUNT = auto()
     WORKGROUP = auto()
     #: Where the first lane of the running wave stopped, and where the first thread did.
     WAVE_SITE = auto()
@@ -80,7 +87,7 @@ class Scope(enum.IntEnum):
 
 
 class Region(enum.IntEnum):
-    """An argument of the kernel, or one of its arrays."""
+    """An argument of the kernel, one of its arrays, or what a table of pointers leads to."""
 
     #: An argument's value.
     BASE = 0

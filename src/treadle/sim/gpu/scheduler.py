@@ -11,7 +11,7 @@ from treadle.codegen.support.words import WORD, WordBuilder, eq, lt, ne, routine
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir.index import Index
-from treadle.sim.gpu.records import EXIT, MAILBOX_BYTES, Cause, Core, Fault, Thread
+from treadle.sim.gpu.records import EXIT, MAILBOX_BYTES, Cause, Core, Fault, Region, Thread
 from treadle.sim.llvm import stacks
 from treadle.sim.llvm.rewriter import POISON
 
@@ -150,4 +150,13 @@ def fail_at(b: WordBuilder, thread: Index, site: Index, region: Index, offset: I
     fail(b, thread, Cause.BAD_ACCESS.value, site, 0, 0)
 
 
-ROUTINES = (run, _live, barrier, meet, exchange, fail, fail_at)
+@routine("treadle_sim_find_pointee")
+def find_pointee(b: WordBuilder, core: Index, address: Index) -> None:
+    """The number of the region that starts at an address, or -1."""
+    with b.loop("number", b.get(core, Core.REGION_COUNT), b.get(core, Core.FIRST_POINTEE)) as n:
+        region = b.get(core, Core.REGIONS) + n * WORD * Region.WORDS.value
+        b.return_if(eq(b.get(region, Region.BASE), address), n)
+    b.return_(-1)
+
+
+ROUTINES = (run, _live, barrier, meet, exchange, fail, fail_at, find_pointee)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import math
 import threading
 from collections.abc import Sequence
 
@@ -79,11 +80,17 @@ class Simulator:
             ctypes.memmove(address, source, size)
 
     def launch(self, kernel: str, workgroups: int, arguments: Sequence[Span | int]) -> None:
+        self.launch_grid(kernel, (workgroups, 1, 1), arguments)
+
+    def launch_grid(
+        self, kernel: str, grid: tuple[int, int, int], arguments: Sequence[Span | int]
+    ) -> None:
+        workgroups = math.prod(grid)
         with self._lock:
             rewritten, library = self._find(kernel, workgroups, arguments)
             tickets = np.zeros(1, np.int64)
             runs = [
-                Run(rewritten, library, self.target, workspace, workgroups, arguments, tickets)
+                Run(rewritten, library, self.target, workspace, grid, arguments, tickets)
                 for workspace in self._workspaces[: max(workgroups, 1)]
             ]
             if self.checks:
@@ -138,8 +145,9 @@ class Simulator:
             )
         for argument in arguments:
             if isinstance(argument, Span):
-                what = f"the buffer {argument.name!r} of kernel {name}"
-                self._memory.require(what, argument.address, argument.size)
+                for span in (argument, *argument.pointees):
+                    what = f"the buffer {span.name!r} of kernel {name}"
+                    self._memory.require(what, span.address, span.size)
         return self._kernels[name]
 
 

@@ -75,9 +75,9 @@ class Rewriter(ABC):
                     self.leave(block)
                     if not earlier.isdisjoint(successors(block)):
                         self.poll()
-                self._copy(instruction)
+                self.copy(instruction)
 
-    def _copy(self, instruction: Instruction) -> None:
+    def copy(self, instruction: Instruction) -> None:
         out, (result, opcode, rest, _) = self.out, instruction
         if opcode == "call":
             call = read_call(rest)

@@ -110,9 +110,8 @@ def _choose_tiling(frame: Frame, dtype: DType, block: int) -> Tiling:
             spread((ROWS, COLUMNS), THREADS, matrix, dtype), depth=STEP_BYTES // dtype.size
         )
     offered = (INSTRUCTIONS[name] for name in gpu.matrix_instructions)
-    matrix = next(
-        (each for each in offered if each.dtype is dtype and each.shape[2] <= block), None
-    )
+    small = (each for each in offered if each.shape[0] <= 16 and each.shape[2] <= block)
+    matrix = next((each for each in small if each.dtype is dtype), None)
     tiling = spread((ROWS, COLUMNS), THREADS, matrix, dtype)
     # A line's lanes read a block between them, so a block of padding moves the next to other banks.
     padding = (block, block) if matrix else tiling.padding

@@ -159,9 +159,9 @@ def _walk_depth(
     def tiles_of(step: Index) -> list[SharedTile]:
         start = bounded(b, step % 2, "buffer", 2) * sum(sizes) if tiling.double_buffer else 0
         return [
-            SharedTile(shared, start + offset, lines, depth, operand.along_depth, padding)
-            for offset, lines, operand, padding in zip(
-                (0, sizes[0]), tiling.tile, operands, tiling.padding, strict=True
+            SharedTile(shared, start + offset, lines, depth, operand.along_depth, *padding)
+            for offset, lines, operand, *padding in zip(
+                (0, sizes[0]), tiling.tile, operands, tiling.padding, tiling.pad_every, strict=True
             )
         ]
 

@@ -25,11 +25,12 @@ class SharedTile:
     depth: int
     along_depth: bool
     padding: int
+    #: The contiguous runs from one padding to the next.
+    pad_every: int = 1
 
     def position(self, line: Index, k: Index) -> Index:
-        if self.along_depth:
-            return self.offset + line * (self.depth + self.padding) + k
-        return self.offset + k * (self.lines + self.padding) + line
+        run, length, along = (line, self.depth, k) if self.along_depth else (k, self.lines, line)
+        return self.offset + run * length + run // self.pad_every * self.padding + along
 
 
 def bounded(b: Builder, index: Index, name: str, count: Index) -> Index:
@@ -103,6 +104,8 @@ class Stager:
 
     def store(self, tile: SharedTile, vectors: Sequence[Expr]) -> None:
         for (line, k, exists), vector in zip(self._vectors, vectors, strict=True):
+            if decode := self._operand.decode:
+                vector = decode(vector, line, k)
             narrowed = ex.convert(vector, tile.pointer.type.dtype)
             self._b.store(tile.pointer, tile.position(line, k), narrowed, exists)
 

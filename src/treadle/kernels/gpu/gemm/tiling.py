@@ -58,6 +58,9 @@ class Tiling:
     splits_edges: bool = False
     #: A key of `DOTS`, which multiplies bytes where no matrix instruction does.
     dot: str | None = None
+    #: The padding comes only after this many runs [LdsBlockSizePerPad]. It is a power of two, and
+    #: for runs along k it divides the distance between a thread's lines.
+    pad_every: tuple[int, int] = (1, 1)
 
     @property
     def matrix(self) -> MatrixInstruction | None:
@@ -94,7 +97,8 @@ class Tiling:
         """The elements of an operand's shared tile, up to a whole number of the widest loads."""
         lines = self.tile[side]
         runs, length = (lines, self.depth) if along_depth else (self.depth, lines)
-        return -(-runs * (length + self.padding[side]) // VECTOR_BYTES) * VECTOR_BYTES
+        elements = runs * length + -(-runs // self.pad_every[side]) * self.padding[side]
+        return -(-elements // VECTOR_BYTES) * VECTOR_BYTES
 
     def band(self, left_along_depth: bool) -> int:
         """The fewest neighbouring rows that every thread has the same share of."""
