@@ -55,6 +55,27 @@ def test_library_logic(tmp_path):
     assert request.winners[-1] == ((200, 200, 1, 64), 3, 9.0)
 
 
+def test_rows_that_lose_their_solution_are_counted(tmp_path):
+    [plan] = plans_of(write(tmp_path, LOGIC.replace("GlobalSplitU: 3", "DepthU: 4096")))
+    assert "on gfx90a, 2 of 5 rows lost their solution" in plan.warnings[-1]
+
+
+@pytest.mark.parametrize(
+    ("fields", "name"),
+    [
+        ("3, TransposeA: 1, ComplexConjugateA: 1, StridedBatched: 0", "AlikC_Bljk_ZB_GB"),
+        ("4", "Ailk_Bljk_HB"),
+        ("4, HighPrecisionAccumulate: 1, Fp16AltImpl: 1", "Ailk_Bljk_HHS_BHR"),
+        ("0, F32XdlMathOp: 9", "Ailk_Bljk_SB_MX"),
+        ("5, DestDataType: 6", "Ailk_Bljk_4xi8II_BH"),
+        ("13, DestDataType: 11, StochasticRounding: 1", "Ailk_Bljk_B8F8B8S_BH_SR"),
+    ],
+)
+def test_problem_types(tmp_path, fields, name):
+    [request] = read_source(write(tmp_path, LOGIC.replace("Type: 0", f"Type: {fields}"))).requests
+    assert request.kind.name == f"Cijk_{name}"
+
+
 @pytest.mark.parametrize("numbers", ["0011", "3210", "5678"])
 def test_a_row_names_a_solution_by_its_place(tmp_path, numbers):
     text = re.sub(r"(?<=SolutionIndex: )\d", lambda own: numbers[int(own[0])], LOGIC)
@@ -111,8 +132,8 @@ WIDE = "".join(
             r":13: ThreadTile must be a list of 2 numbers, not \[2\]",
         ),
         (
-            CONFIG.replace("Type: s", "Type: Z"),
-            r":5: the data type Z \(complexDouble\) is not supported",
+            CONFIG.replace("Type: s", "Type: I"),
+            r":5: the data type I \(int32\) is not supported",
         ),
         (CONFIG.replace("Batched", "UseInitialStridesAB"), r":7: UseInitialStridesAB: True is not"),
         (
@@ -120,7 +141,14 @@ WIDE = "".join(
             r":19: this makes 2,000,000,001 sizes",
         ),
         (CONFIG.replace(CUSTOM, "../kernel"), r":15: each of CustomKernels must be a name"),
-        (LOGIC.replace("DataType: 0", "DataType: 2"), r":5: the data type C \(complexSingle\)"),
+        (LOGIC.replace("DataType: 0", "DataType: 9"), r":5: the data type X \(xfloat32\)"),
+        (LOGIC.replace("Type: 0", "Type: 2, ComplexConjugateB: 1"), ":5: ComplexConjugateB needs"),
+        (
+            LOGIC.replace("Type: 0", "Type: 10, DestDataType: 1"),
+            ":5: the DestDataType D .* F8. Use",
+        ),
+        ("LibraryType: DecisionTree", ":1: decision trees are not supported"),
+        (SMALL + "    batches: lists", ":8: batches must be one of strided, pointers"),
         (
             LOGIC.replace("DepthU", "DephtU"),
             r":6: unknown parameter: 'DephtU'. Did you mean DepthU\?",

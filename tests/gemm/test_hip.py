@@ -6,6 +6,7 @@ import gc
 import shutil
 import struct
 import subprocess
+import types
 
 import numpy as np
 import pytest
@@ -13,10 +14,14 @@ import pytest
 from tests.support import needs
 from tests.support.drivers import build_library
 from tests.support.gemm import CUSTOM, CUSTOM_ARGUMENTS, LOGIC, LibraryStandIn, write
-from treadle import gemm
+from treadle import ModelError, gemm
+from treadle.gemm.elements import TYPES
 from treadle.gemm.index import read_index
-from treadle.gemm.problem import TYPES, Problem, ProblemType
+from treadle.gemm.launch import launch, workspace_bytes
+from treadle.gemm.problem import Problem, ProblemType
 from treadle.gemm.selection import select
+from treadle.gemm.timing import validate_customs
+from treadle.ir.device import Span
 
 SGEMM = ProblemType("S", "NN")
 
@@ -30,23 +35,33 @@ class CProblem(ctypes.Structure):
         *[(prefix + name, ctypes.c_int64) for prefix in ("ld", "stride_") for name in "abcd"],
         ("workspace", ctypes.c_void_p),
         ("workspace_bytes", ctypes.c_size_t),
+        *[(name, ctypes.c_double) for name in ("alpha_im", "beta_im")],
+        *[(name, ctypes.c_int) for name in ("has_tables", "is_stochastic")],
+        ("seed", ctypes.c_uint32),
     )
 
 
 def in_c(kind, problem, **pointers):
-    flags = list(TYPES).index(kind.types), kind.trans_a, kind.trans_b
-    return ctypes.pointer(CProblem(*flags, **dataclasses.asdict(problem), **pointers))
+    flags = list(TYPES).index(kind.types), *map("NTC".index, kind.transposes)
+    fields = dataclasses.asdict(problem) | pointers
+    for name in ("alpha", "beta"):
+        fields |= {name: fields[name].real, f"{name}_im": fields[name].imag}
+    is_stochastic = kind.mode == "StochasticRounding"
+    return ctypes.pointer(
+        CProblem(*flags, **fields, has_tables=kind.has_tables, is_stochastic=is_stochastic)
+    )
 
 
 @pytest.fixture(scope="module")
-def rocm(tmp_path_factory, library):
+def rocm(tmp_path_factory, library, other_types):
     """A ROCm folder that has the stand-in, and the library's C linked with that."""
     folder = tmp_path_factory.mktemp("rocm")
     (folder / "lib").mkdir()
     build_library(hip := folder / "lib/libamdhip64.so", "amd")
-    options = ["-std=c99", "-Wall", "-Wextra", "-pedantic", "-Werror", "-shared", "-fPIC"]
-    command = [needs.tool("cc", "gcc"), *options, library / "treadle_gemm.c", hip]
-    subprocess.run([*command, "-o", folder / "libgemm.so"], check=True)
+    for source, name in ((library, "libgemm.so"), (other_types, "libtypes.so")):
+        options = ["-std=c99", "-Wall", "-Wextra", "-pedantic", "-Werror", "-shared", "-fPIC"]
+        command = [needs.tool("cc", "gcc"), *options, source / "treadle_gemm.c", hip]
+        subprocess.run([*command, "-o", folder / name], check=True)
     return folder
 
 
@@ -104,7 +119,7 @@ def test_c_computes_with_leading_dimensions(native, hip, kind, k):
     (c, handle), size, random = native, (9, 11, 2, k), np.random.default_rng(0)
     memory, views, steps = {}, {}, {}
     for gap, (name, (rows, columns)) in enumerate(kind.stored_shapes(size).items()):
-        dtype = (kind.dtype if name in "ab" else kind.result_dtype).numpy
+        dtype = kind.element(name).numpy
         memory[name] = random.integers(-4, 5, (2, columns + 1, rows + gap)).astype(dtype)
         views[name] = memory[name][:, :columns, :rows].mT
         steps |= {f"ld{name}": rows + gap, f"stride_{name}": memory[name][0].size}
@@ -127,6 +142,38 @@ def test_c_computes_with_leading_dimensions(native, hip, kind, k):
     hip.blocks.clear()
     np.testing.assert_array_equal(views["d"], expected)
     assert not hip.calls["set_device"]
+
+
+def test_c_packs_the_other_types_as_python_does(rocm, other_types):
+    hip = LibraryStandIn(rocm / "lib/libamdhip64.so", other_types, simulates=False)
+    c, handle = ctypes.CDLL(str(rocm / "libtypes.so")), ctypes.c_void_p()
+    assert c.hipInit(0) == 0
+    assert c.treadle_gemm_open(bytes(other_types), b"gfx90a", ctypes.byref(handle)) == 0
+    pointers = {"a": 64, "b": 128, "c": 192, "d": 256, "workspace": 320}
+    spans = {name: Span(name, address, 0) for name, address in pointers.items()}
+    for table in read_index(other_types).tables:
+        kind, expected = table.kind, []
+        scalars = (2j, 1 + 3j) if kind.is_complex else (2, 3)
+        problem = dataclasses.replace(Problem.dense(kind, (70, 9, 2, 5), *scalars), seed=7)
+        entry = select(table, problem).entry
+        recorder = types.SimpleNamespace(launch=lambda *call, calls=expected: calls.append(call))
+        launch(recorder, kind, entry, problem, spans)
+        size = workspace_bytes(kind, entry, problem)
+        given = in_c(kind, problem, **pointers, workspace_bytes=size)
+        assert c.treadle_gemm_workspace_bytes(handle, given) == size
+        assert c.treadle_gemm(handle, given, None) == 0
+        for (grid, packed), (_, count, words) in zip(hip.custom_launches, expected, strict=True):
+            numbers = [getattr(each, "address", each) for each in words]
+            assert (grid[0], packed) == (count, struct.pack(f"<{len(words)}q", *numbers))
+        hip.custom_launches.clear()
+    c.treadle_gemm_close(handle)
+
+
+def test_a_custom_kernel_is_validated_on_a_gpu(library, hip):
+    """This one does nothing."""
+    [table] = [table for table in read_index(library).tables if table.kind == SGEMM]
+    with pytest.raises(ModelError, match=f"kernel {CUSTOM} for gfx90a is wrong at the size"):
+        validate_customs(table, library)
 
 
 @pytest.mark.parametrize("is_cut", [False, True])

@@ -7,11 +7,13 @@ import pytest
 
 from treadle.codegen.backend import compile_function
 from treadle.codegen.lower import lower_to_llvm
+from treadle.gemm.arguments import second_kernels
+from treadle.gemm.derive import departures, derive
 from treadle.gemm.formats.parameters import USED
+from treadle.gemm.geometry import RejectedError, geometry
 from treadle.gemm.index import Entry
 from treadle.gemm.kernel import PartSums, build_kernel
 from treadle.gemm.problem import ProblemType
-from treadle.gemm.solution import RejectedError, derive
 from treadle.gemm.validation import Subject, validate
 from treadle.targets import parse_target
 
@@ -49,6 +51,9 @@ CHANGES = [
     {"LdsPad": 1},
     {"LdsPadA": 1},
     {"LdsPadB": 1},
+    {"LdsPad": 1, "LdsBlockSizePerPad": 256},
+    {"LdsPad": 1, "LdsBlockSizePerPadA": 256},
+    {"LdsPad": 1, "LdsBlockSizePerPadB": 256},
     {"GlobalSplitU": 2},
     {"LocalSplitU": 2},
     *[{f"Assert{size}ElementMultiple": 4} for size in ("Free0", "Free1", "Summation")],
@@ -59,7 +64,8 @@ CHANGES = [
 
 
 def test_every_parameter_changes_the_machine_code_and_the_name():
-    assert {name for each in CHANGES for name in each} == USED.keys() - {"CustomKernelName"}
+    others = {"CustomKernelName", "DirectToVgprA", "DirectToVgprB"}
+    assert {name for each in CHANGES for name in each} == USED.keys() - others
     solutions = [derive(BASE | each, SGEMM, TARGET) for each in CHANGES]
     codes = [compile_function(build_kernel(each, "kernel"), TARGET).code for each in solutions]
     assert [each for each, code in zip(CHANGES, codes, strict=True) if codes.count(code) > 1] == []
@@ -88,7 +94,8 @@ def test_an_instruction_of_several_blocks_keeps_its_tile():
         ({"MacroTile": (30, 32)}, "MacroTile is 30x32, but the threads cover 24x32"),
         ({"MatrixInstruction": (32, 32, 8, 1)}, r"\[32, 32, 8, 1\] is not available for f32"),
         ({"GlobalReadVectorWidth": 8}, "a vector of 8 f32 is over 16 bytes"),
-        ({"DepthU": 6, "GlobalReadVectorWidth": 4}, "loads of 4 do not divide B's tile"),
+        ({"DepthU": 6, "LocalSplitU": 4}, "the depth 6 is not a multiple of 4"),
+        ({"DepthU": 512}, "bytes of shared memory, and gfx90a has 65536"),
         ({"LocalSplitU": 2, "WorkGroup": (8, 8, 4)}, "WorkGroup's third number is 4"),
         ({"AssertStrideAEqual": ((0, 2),)}, "1 apart"),
         ({"AssertSizeEqual": ((0, 6),), "AssertFree0ElementMultiple": 4}, "no size has m % 4"),
@@ -99,17 +106,39 @@ def test_rejections(changes, reason):
         derive(BASE | changes, SGEMM, TARGET)
 
 
-def subject(types, transposes, changes):
-    kind = ProblemType(types, transposes)
-    solution, second = derive(BASE | {"ThreadTile": (2, 2)} | changes, kind, TARGET), PartSums(kind)
-    tiling, name = solution.tiling, solution.name
-    texts = {
-        each.name: lower_to_llvm(build_kernel(each, each.name), TARGET, "default")
-        for each in (solution, second)
+@pytest.mark.parametrize(
+    ("types", "given", "changed"),
+    [
+        ("S", {"MatrixInstruction": (16, 16, 4, 1, 1, 4, 4, 2, 2), "DepthU": 32}, []),
+        (
+            "S",
+            {"MatrixInstruction": (4, 4, 1, 16, 16, 1, 1, 4, 1)},
+            ["MatrixInstruction", "WorkGroup"],
+        ),
+        ("S", {"MacroTile": (128, 128), "DepthU": 64, "LdsPad": 4}, ["DepthU"]),
+        ("S", {"MacroTile": (128, 128), "DepthU": 128, "DirectToVgprA": 1}, ["DepthU"]),
+        ("F8SS", {"MatrixInstruction": (32, 32, 16, 1, 1, 1, 1, 2, 2)}, ["MatrixInstruction"]),
+    ],
+)
+def test_what_fits_in_tensile_keeps_its_tile(types, given, changed):
+    solution, shape = derive(given, ProblemType(types, "NN"), TARGET), geometry(given)
+    assert departures(given, solution) == changed
+    assert (solution.tile[:2], solution.tiling.threads) == (shape.tile, 256)
+
+
+def subject(types, transposes, changes, **options):
+    kind = ProblemType(types, transposes, **options)
+    solution = derive(BASE | {"ThreadTile": (2, 2)} | changes, kind, TARGET)
+    tiling, name, parts = solution.tiling, solution.name, solution.global_split
+    recipes = {name: solution} | {
+        name: PartSums(kind, count) for name, count in second_kernels(kind, parts).items()
     }
-    tile = *tiling.tile[::-1], tiling.depth
-    entry = Entry(name, name, "", tile, tiling.threads, solution.global_split, solution.conditions)
-    return Subject(kind, entry, tiling.mapping, second.name, texts)
+    texts = {
+        name: lower_to_llvm(build_kernel(each, name), TARGET, "default")
+        for name, each in recipes.items()
+    }
+    entry = Entry(name, name, "", solution.tile, tiling.threads, parts, solution.conditions)
+    return Subject(kind, entry, tiling.mapping, texts)
 
 
 def test_every_type_and_transposition_against_numpy():
@@ -125,6 +154,29 @@ def test_every_type_and_transposition_against_numpy():
         subject("I8II", "TN", {"PrefetchGlobalRead": 0, "GlobalReadVectorWidth": 4}),
     ]
     assert validate(TARGET, subjects) == [5] * len(subjects)
+
+
+def test_complex_packed_and_8_bit_types_in_each_convention():
+    matrix, split = {"MatrixInstruction": (16, 16, 4, 1, 1, 1, 1, 2, 1)}, {"GlobalSplitU": 2}
+    padded = {"LdsPad": 1, "LdsBlockSizePerPad": 512}
+    subjects = [
+        subject("C", "NC", {"GlobalReadVectorWidth": 2} | padded, has_tables=True),
+        subject("C", "CN", matrix | split | padded, convention="rocblas", has_tables=True),
+        subject("Z", "TT", {"AssertBetaValue": -1}, convention="rocblas5"),
+        subject("4xi8II", "NT", split, convention="rocblas5"),
+        subject("4xi8II", "TN", {"GlobalReadVectorWidth": 2}),
+        subject("HHH", "NT", {}, convention="rocblas"),
+        subject("F8B8B8S", "TN", {"GlobalReadVectorWidth": 4} | split, has_tables=True),
+        subject("F8F8S", "NT", {}, convention="rocblas", mode="StochasticRounding"),
+    ]
+    assert validate(TARGET, subjects) == [5] * len(subjects)
+
+
+def test_the_simulator_bounds_what_a_table_leads_to():
+    doubles = subject("D", "NN", {}, has_tables=True)
+    floats = dataclasses.replace(doubles, kind=ProblemType("S", "NN", has_tables=True))
+    [verdict] = validate(TARGET, [floats])
+    assert "out-of-bounds access" in verdict and "of the buffer 'b', which has 4 bytes" in verdict
 
 
 def test_validation_finds_faults():

@@ -134,10 +134,16 @@ def test_a_library_of_the_first_version_still_runs():
     np.testing.assert_array_equal(treadle.gemm.load(FROZEN, device="sim").gemm(a, b), a @ b)
 
 
+def test_a_library_of_the_second_version_still_runs():
+    a, b = numbers(2, 9, 7) + 1j * numbers(9, 7), numbers(7, 10) * np.complex64(2 - 1j)
+    library = treadle.gemm.load(FROZEN.with_name("gemm2"), device="sim")
+    np.testing.assert_array_equal(library.gemm(a, b, alpha=1j), 1j * a @ b)
+
+
 @pytest.mark.parametrize(
     ("name", "old", "new", "message"),
     [
-        ("index.json", b'"version": 1', b'"version": 2', "has format version 2"),
+        ("index.json", b'"version": 1', b'"version": 3', "has format version 3"),
         ("index.json", b'"solution": 1', b'"solution": 9', "is damaged"),
         ("index.json", b"{", b"", "is damaged"),
         ("Cijk_Ailk_Bljk_SB_gfx906.ll.zip", b"PK", b"KP", "is not the file that the index lists"),

@@ -6,9 +6,11 @@ import pytest
 from tests.support.gemm import write
 from treadle import gemm
 from treadle.codegen.lower import lower_to_llvm
+from treadle.gemm.derive import derive
+from treadle.gemm.elements import TYPES
 from treadle.gemm.kernel import build_kernel
-from treadle.gemm.problem import TYPES, ProblemType
-from treadle.gemm.solution import derive, fallback
+from treadle.gemm.problem import ProblemType
+from treadle.gemm.solution import fallback
 from treadle.targets import parse_target
 from treadle.targets.gpus import CHIPS
 

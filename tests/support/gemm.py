@@ -8,7 +8,8 @@ from pathlib import Path
 
 from tests.support import needs
 from tests.support.drivers import StandIn
-from treadle.gemm.arguments import PARAMETERS
+from treadle.gemm.arguments import parameters_of
+from treadle.gemm.index import read_index
 from treadle.ir.device import DeviceKernel
 from treadle.targets import parse_target
 
@@ -160,20 +161,21 @@ def _signatures(code_object):
 
 
 class LibraryStandIn(StandIn):
-    """It simulates the generated kernels of a library for gfx90a, and records custom launches."""
+    """It simulates the generated kernels of a library for gfx90a, and records other launches."""
 
-    def __init__(self, path, folder):
+    def __init__(self, path, folder, simulates=True):
         super().__init__(path, parse_target("gfx90a"))
         self.codes = {
             file.read_bytes(): dict(_signatures(file)) for file in folder.glob("*gfx90a.hsaco")
         }
         self._signatures = {name: each for own in self.codes.values() for name, each in own.items()}
         self.generated, self.launched, self.custom_launches, self.names = {}, [], [], {}
-        for archive in map(zipfile.ZipFile, folder.glob("*gfx90a.ll.zip")):
+        for table in read_index(folder).tables * simulates:
+            archive = zipfile.ZipFile(folder / table.llvm_ir)
             for member in archive.namelist():
                 name, text = member.removesuffix(".ll"), archive.read(member).decode()
                 self.generated[name] = DeviceKernel(
-                    name, self._signatures[name][0], PARAMETERS, b"", text
+                    name, self._signatures[name][0], parameters_of(table.kind), b"", text
                 )
         self.simulator.load(list(self.generated.values()))
 
@@ -199,7 +201,8 @@ class LibraryStandIn(StandIn):
             return super().launch(function, *rest)
         assert rest[0] * rest[3] < 1 << 32 and max(rest[1:3]) <= 65_535
         _, buffer, _, size, _ = (ctypes.c_int64 * 5).from_address(rest[-1])
-        total = self._signatures[CUSTOM][1]
+        name = self.names[function >> 40 << 40][function % (1 << 40) // 2 - 1]
+        total = self._signatures[name][1]
         assert ctypes.c_size_t.from_address(size).value == total
-        self.launched.append(CUSTOM)
+        self.launched.append(name)
         self.custom_launches.append((rest[:6], ctypes.string_at(buffer, total)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 from typer import Argument, Option
@@ -18,11 +18,15 @@ _MAX_SIZE = (1 << 31) - 1
 
 @app.command()
 def build(
-    files: Annotated[
-        list[Path],
-        Argument(metavar="FILE...", help="Tensile configs, library logic, or the short form."),
-    ],
     output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The library's folder.")],
+    files: Annotated[
+        list[Path] | None,
+        Argument(
+            metavar="[FILE...]",
+            help="Tensile configs, library logic, or the short form.",
+            show_default="the default library",
+        ),
+    ] = None,
     arch: Annotated[
         list[str] | None,
         Option(
@@ -31,6 +35,13 @@ def build(
             show_default="each file's own",
         ),
     ] = None,
+    format_: Annotated[
+        Literal["treadle", "rocblas", "rocblas5"],
+        Option("--format", help="Who loads it: Treadle, rocBLAS 6.1 to 6.4, or 5.5 to 6.0."),
+    ] = "treadle",
+    defaults: Annotated[
+        bool, Option("--defaults", help="Add the default library's kernels for all other types.")
+    ] = False,
     jobs: Annotated[
         int | None,
         Option(
@@ -56,14 +67,16 @@ def build(
         bool, Option("--benchmark", help="Choose the winners by timing on this machine's GPU.")
     ] = False,
 ) -> None:
-    """Generate code objects, an index, C source and a report."""
+    """Generate code objects, an index, a report, and C source or rocBLAS's files."""
     from treadle import gemm
 
     with progress_bar() as progress:
         built = gemm.build(
-            files,
+            files or [],
             output,
             arch or None,
+            format=format_,
+            defaults=defaults,
             jobs=jobs,
             scheduler=scheduler,
             custom_kernels=custom_kernels,
@@ -75,11 +88,15 @@ def build(
         )
     say(*[f"Warning: {each}" for each in built.warnings], file=sys.stderr)
     reused, custom = built.kernels - built.compiled, built.custom_kernels
+    checked = "not validated"
+    if built.custom_validated:
+        checked = f"and validated {built.custom_validated} on this machine's GPU"
     say(
-        f"Read {count(built.solutions, 'solution')}, and rejected {built.rejected}.",
+        *[f"Read {count(built.solutions, 'solution')}, and rejected {built.rejected}."]
+        * bool(files),
         f"Generated {count(built.kernels, 'kernel')}: {built.compiled} compiled, {reused} reused.",
         *[f"Validated {built.validated} in the simulator."] * validate,
-        *[f"Assembled {count(custom, 'custom kernel')}, not validated."] * (custom > 0),
+        *[f"Assembled {count(custom, 'custom kernel')}, {checked}."] * (custom > 0),
         f"Wrote {output}. The details are in {output / 'report.txt'}.",
     )
 
@@ -95,9 +112,9 @@ def select(
     beta: Annotated[float, Option(metavar="X", help="The factor of C.")] = 0,
     arch: Annotated[str | None, Option(metavar="ID", help="Only this architecture.")] = None,
     types: Annotated[
-        str | None, Option("--type", metavar="T", help="Only S, D, H, B, I8, HSS or BSS.")
+        str | None, Option("--type", metavar="T", help="Only this type, such as S, Z or HSS.")
     ] = None,
-    transposes: Annotated[str | None, Option(metavar="XY", help="Only NN, NT, TN or TT.")] = None,
+    transposes: Annotated[str | None, Option(metavar="XY", help="Only these, such as NT.")] = None,
 ) -> None:
     """Say which kernel a size gets, and why."""
     from treadle.gemm.explain import explain

@@ -8,9 +8,10 @@ from dataclasses import replace
 from importlib import resources
 from pathlib import Path
 
-from treadle.gemm.arguments import SUM_THREADS
+from treadle.gemm.arguments import SUM_THREADS, second_kernels
 from treadle.gemm.index import Custom, Entry, Index
 
+C_FILES = "treadle_gemm.h", "treadle_gemm.c"
 _C_IS_D = "p->c == p->d && p->ldc == p->ldd && p->stride_c == p->stride_d"
 
 
@@ -20,10 +21,8 @@ def write(index: Index, folder: Path) -> dict[str, str]:
         (resources.files("treadle.gemm") / "c" / name).read_text("utf-8")
         for name in ("treadle_gemm.h", "launch.c")
     )
-    return {
-        "treadle_gemm.h": header,
-        "treadle_gemm.c": code.replace("/* TABLES */", _tables(index, folder)),
-    }
+    texts = header, code.replace("/* TABLES */", _tables(index, folder))
+    return dict(zip(C_FILES, texts, strict=True))
 
 
 def _tables(index: Index, folder: Path) -> str:
@@ -32,14 +31,17 @@ def _tables(index: Index, folder: Path) -> str:
     for number, table in enumerate(index.tables):
         first, kind = len(entries), table.kind
         entries += table.solutions
-        if name := table.part_sums:
+        seconds = second_kernels(kind, max(entry.global_split for entry in table.solutions))
+        for name in seconds:
             entries.append(replace(entries[first], name=name, kernel=name, threads=SUM_THREADS))
         rows = [_braces(*row.size, first + row.solution, row.is_exact_only) for row in table.rows]
         arrays += [_array(f"row rows_{number}", rows)] if rows else []
-        names = f'"{table.architecture}"', f"TREADLE_GEMM_{kind.types}"
-        part_sums = len(entries) - 1 if table.part_sums else -1
+        names = f'"{table.architecture}"', f"TREADLE_GEMM_{kind.types.upper()}"
+        part_sums = len(entries) - 1 if seconds else -1
         listed = (f"rows_{number}" if rows else "NULL"), len(rows)
-        tables.append(_braces(*names, kind.trans_a, kind.trans_b, first, part_sums, *listed))
+        flags = *map("NTC".index, kind.transposes), kind.has_tables
+        rounding = kind.mode == "StochasticRounding", kind.sum_bytes
+        tables.append(_braces(*names, *flags, *rounding, first, part_sums, *listed))
     files = _numbered(entry.code_object for entry in entries)
     conditions = _numbered(map(_condition, entries))
 
@@ -71,6 +73,7 @@ def _code_object(path: Path) -> str:
 
 def _condition(entry: Entry) -> str:
     terms = [_C_IS_D if each.quantity == "c_is_d" else f"p->{each}" for each in entry.predicates]
+    terms += [f"p->{name}_im == 0" for name, _, _ in entry.predicates if name in ("alpha", "beta")]
     return " && ".join(terms) or "p != NULL"
 
 

@@ -9,28 +9,29 @@ from pathlib import Path
 
 from treadle.codegen.assembler import assemble
 from treadle.errors import ModelError
-from treadle.gemm.arguments import custom_layout
+from treadle.gemm.assertions import predicates_of
+from treadle.gemm.custom_arguments import custom_layout
 from treadle.gemm.formats import document, parameters
 from treadle.gemm.formats.document import Node
 from treadle.gemm.formats.problem_types import read_problem_type
 from treadle.gemm.formats.source import Source
-from treadle.gemm.index import Custom, Entry
-from treadle.gemm.problem import MAX_SIZE, Predicate, ProblemType
-from treadle.gemm.solution import (
+from treadle.gemm.geometry import (
     Geometry,
     Parameters,
     RejectedError,
     geometry,
-    predicates_of,
     stagger_steps,
 )
+from treadle.gemm.index import Custom, Entry
+from treadle.gemm.problem import MAX_SIZE, Predicate, ProblemType
 from treadle.objects.elf import ObjectFile
-from treadle.objects.lld import find_linker, link_shared
 from treadle.runtime.drivers import MAX_GRID_SIDE
 from treadle.targets import Target
+from treadle.targets.matrix import INSTRUCTIONS, flushes_subnormals
 
 #: These give a kernel other arguments or another grid.
 _OTHER_CONVENTIONS = "PersistentKernel", "StreamK", "PreloadKernelArguments", "PackBatchDims"
+_LAUNCHED_TYPES = "S", "D", "HHS", "HSS", "BBS", "BSS", "I8II"
 #: By the second number of `amdhsa.version`.
 _CODE_OBJECT_VERSIONS = {1: 4, 2: 5}
 
@@ -43,6 +44,7 @@ class UnavailableError(Exception):
 class CustomKernel:
     entry: Entry
     shape: Geometry
+    #: An object, which is still to be linked.
     code: bytes
     warnings: list[str]
 
@@ -61,10 +63,14 @@ def parameters_in_name(name: str) -> Parameters:
 
 
 def load_custom_kernel(
-    folder: Path, given: Parameters, kind: ProblemType, target: Target
+    folder: Path, given: Parameters, kind: ProblemType, target: Target, file: str
 ) -> CustomKernel:
     """A file that is there and is wrong is an error, since nobody meant it to be replaced."""
     name = given["CustomKernelName"]
+    if kind.convention == "rocblas5":
+        raise UnavailableError("before ROCm 6.1, Tensile passes other arguments")
+    if kind.has_tables or kind.mode or kind.types not in _LAUNCHED_TYPES:
+        raise UnavailableError(f"Treadle launches none for {kind.name}")
     path = folder / f"{name}.s"
     try:
         text = document.read(path)
@@ -97,11 +103,12 @@ def load_custom_kernel(
         raise ModelError(
             f"{path} does not define the kernel {name}. Name the file after its kernel."
         )
-    file = f"{name}_{target.name.replace(':', '-')}.hsaco"
     tile = *shape.tile, shape.depth
-    entry = Entry(name, name, file, tile, threads, 1, tuple(sorted(predicates)), custom)
+    rows = [row for row in INSTRUCTIONS.values() if shape.instruction and row.dtype is kind.dtype]
+    flushes = any(flushes_subnormals(row, target.cpu) for row in rows)
+    entry = Entry(name, name, file, tile, threads, 1, tuple(sorted(predicates)), custom, flushes)
     warnings = [each.replace(source.name, path.name) for each in source.warnings]
-    return CustomKernel(entry, shape, link_shared(find_linker(), code), warnings)
+    return CustomKernel(entry, shape, code, warnings)
 
 
 def _target_id(text: str, path: Path, target: Target) -> str:
@@ -131,7 +138,8 @@ def _metadata(text: str, source: Source) -> Node:
 def _read_config(root: Node, given: Parameters, kind: ProblemType, source: Source) -> Parameters:
     config = root.get("custom.config")
     fields = config.fields("custom.config", {*parameters.NAMES, "ProblemType"})
-    if (own := read_problem_type(config.get("ProblemType"), source)) != kind:
+    own = read_problem_type(config.get("ProblemType"), source).called_by(kind.convention)
+    if own != kind:
         raise config.get("ProblemType").error(
             f"the kernel is for {own.name}, but a solution for {kind.name} names it. "
             "Name another kernel there."

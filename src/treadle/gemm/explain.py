@@ -5,8 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 
 from treadle.errors import InputError
+from treadle.gemm.elements import find_types
 from treadle.gemm.index import read_index
-from treadle.gemm.problem import SHORT_TYPES, Problem, Size
+from treadle.gemm.problem import Problem, Size
 from treadle.gemm.selection import find_architecture, select
 
 
@@ -21,7 +22,7 @@ def explain(
     """For each table that the last three leave, the choice for matrices without gaps."""
     index = read_index(folder)
     arch = arch and find_architecture(index, arch)
-    types = types and SHORT_TYPES.get(types.upper(), types.upper())
+    types = types and (find_types(types) or types)
     tables = [table for table in index.tables if arch in (None, table.architecture)]
     lines = []
     for table in tables:

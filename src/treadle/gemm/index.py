@@ -11,10 +11,19 @@ from typing import Any, Literal
 
 from treadle.artifact.from_json import reader
 from treadle.errors import ArtifactError
-from treadle.gemm.problem import TRANSPOSES, TYPES, Predicate, Problem, ProblemType, Size
+from treadle.gemm.elements import TYPES
+from treadle.gemm.problem import (
+    CONVENTIONS,
+    MODE_SUFFIXES,
+    TRANSPOSES,
+    Predicate,
+    Problem,
+    ProblemType,
+    Size,
+)
 
 FILE_NAME = "index.json"
-FORMAT, VERSION = "treadle-gemm-library", 1
+FORMAT, VERSION = "treadle-gemm-library", 2
 #: A file's name must not lead out of the folder.
 _NAME_PATTERN = r"[A-Za-z_][A-Za-z0-9_.+-]*"
 
@@ -42,6 +51,8 @@ class Entry:
     global_split: int = 1
     predicates: tuple[Predicate, ...] = ()
     custom: Custom | None = None
+    #: Whether it takes subnormal halves as zero.
+    flushes: bool = False
 
     def count_tiles(self, problem: Problem) -> tuple[int, int]:
         return -(-problem.m // self.tile[0]), -(-problem.n // self.tile[1])
@@ -72,8 +83,6 @@ class Table:
     rows: tuple[Row, ...]
     #: A zip of the generated kernels' LLVM IR, which is what the simulator runs.
     llvm_ir: str
-    #: The second kernel of the solutions with GlobalSplitU. It is in the fallback's code object.
-    part_sums: str | None = None
 
 
 @dataclass(frozen=True)
@@ -101,10 +110,10 @@ def read_index(folder: Path) -> Index:
         data = json.loads(path.read_bytes())
         if data["format"] != FORMAT:
             raise ValueError(f"its format is {data['format']!r}")
-        if data["version"] != VERSION:
+        if data["version"] not in range(1, VERSION + 1):
             raise ArtifactError(
-                f"{path} has format version {data['version']}, but this Treadle reads version "
-                f"{VERSION}. Update Treadle, or build the library again."
+                f"{path} has format version {data['version']}, but this Treadle reads up to "
+                f"version {VERSION}. Update Treadle, or build the library again."
             )
         if "checksum" in data and data.pop("checksum") != _checksum(data):
             raise ValueError("it does not match its checksum")
@@ -132,6 +141,7 @@ def _check(index: Index) -> None:
     is_sound = bool(index.tables) and all(re.fullmatch(_NAME_PATTERN, each) for each in index.files)
     for table in index.tables:
         is_sound &= table.kind.types in TYPES and table.kind.transposes in TRANSPOSES
+        is_sound &= table.kind.mode in MODE_SUFFIXES and table.kind.convention in CONVENTIONS
         is_sound &= table.llvm_ir in index.files and not table.solutions[0].predicates
         is_sound &= all(row.solution in range(len(table.solutions)) for row in table.rows)
         for entry in table.solutions:

@@ -10,7 +10,7 @@ import weakref
 import zipfile
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -60,31 +60,40 @@ class Library:
         a: Array,
         b: Array,
         c: Array | None = None,
-        alpha: float = 1,
-        beta: float = 0,
-        trans_a: bool = False,
-        trans_b: bool = False,
+        alpha: complex = 1,
+        beta: complex = 0,
+        trans_a: bool | Literal["C"] = False,
+        trans_b: bool | Literal["C"] = False,
+        *,
+        seed: int | None = None,
     ) -> Array:
-        """`alpha * op(a) @ op(b) + beta * c`, as a new array. A third axis in front is a batch."""
+        """`alpha * op(a) @ op(b) + beta * c`, as a new array. A third axis in front is a batch.
+
+        "C" is the conjugate transpose. With a `seed`, 8-bit results are rounded stochastically.
+        """
         a, b = _matrix("a", a), _matrix("b", b)
         c = None if c is None else _matrix("c", c)
-        table = self._find_table(a, b, c, "NT"[bool(trans_a)] + "NT"[bool(trans_b)])
+        asked = _transpose("trans_a", trans_a) + _transpose("trans_b", trans_b)
+        table = self._find_table(a, b, c, asked, seed is not None)
         kind, left, right = table.kind, a.mT if trans_a else a, b.mT if trans_b else b
         shape = _result_shape(left, right, c)
         _check_scalars(kind, alpha, beta, c)
-        size = shape[-2], shape[-1], shape[0] if len(shape) == 3 else 1, left.shape[-1]
-        problem = Problem.dense(kind, size, float(alpha), float(beta))
+        depth = -(-left.shape[-1] // 4) if kind.element("a").is_packed else left.shape[-1]
+        size = shape[-2], shape[-1], shape[0] if len(shape) == 3 else 1, depth
+        scalars = (complex(x) if kind.is_complex else complex(x).real for x in (alpha, beta))
+        problem = Problem.dense(kind, size, *scalars)
         # A matrix without a batch serves the whole batch.
         problem = replace(
             problem,
             stride_a=problem.stride_a * (left.shape[:-2] == shape[:-2]),
             stride_b=problem.stride_b * (right.shape[:-2] == shape[:-2]),
+            seed=(seed or 0) % (1 << 32),
         )
         # NumPy's rows are contiguous, so a column-major matrix is held as its transpose.
-        result = np.empty((*shape[:-2], shape[-1], shape[-2]), kind.result_dtype.numpy)
+        result = np.empty((*shape[:-2], shape[-1], shape[-2]), kind.element("d").numpy)
         if beta and c is not None:
             result[...] = c.mT
-        stored = {"a": left if kind.trans_a else left.mT, "b": right if kind.trans_b else right.mT}
+        stored = {"a": _stored(kind, "a", left, asked), "b": _stored(kind, "b", right.mT, asked)}
         if result.size:
             self._run(table, problem, stored, result)
         return result.mT
@@ -92,37 +101,43 @@ class Library:
     def _run(self, table: Table, problem: Problem, stored: dict[str, Array], result: Array) -> None:
         entry, kind = select(table, problem, is_simulated=self._is_simulated).entry, table.kind
         with self._lock, Scratch(device := self._ready(table, entry)) as memory:
-            spans = {
-                name: memory.upload(name, np.ascontiguousarray(array, kind.dtype.numpy))
-                for name, array in stored.items()
-            }
+            spans = {name: memory.upload(name, array) for name, array in stored.items()}
             d = memory.upload("d", result) if problem.beta else memory.allocate("d", result.nbytes)
             workspace = memory.allocate("workspace", workspace_bytes(kind, entry, problem))
             spans |= {"c": d, "d": d, "workspace": workspace}
-            launch(device, kind, entry, table.part_sums, problem, spans)
+            launch(device, kind, entry, problem, memory.as_arguments(kind, problem, spans))
             device.synchronize()
             device.download(result.ctypes.data, d.address, d.size)
 
-    def _find_table(self, a: Array, b: Array, c: Array | None, transposes: str) -> Table:
-        """Operands are copied anyway, so a table for other transposes serves if it must."""
+    def _find_table(
+        self, a: Array, b: Array, c: Array | None, transposes: str, is_random: bool
+    ) -> Table:
+        """Operands are copied anyway, so a table for another layout serves if it must."""
         tables = [
             table
             for table in self._tables
-            if a.dtype.name == b.dtype.name == table.kind.dtype.value
-            and (c is None or c.dtype.name == table.kind.result_dtype.value)
+            if (table.kind.mode == "StochasticRounding") == is_random
+            and all(
+                array is None or array.dtype.name == table.kind.element(name).numpy.name
+                for name, array in zip("abc", (a, b, c), strict=True)
+            )
         ]
         if not tables:
-            kinds = dict.fromkeys(
-                f"{t.kind.dtype.value} to {t.kind.result_dtype.value}" for t in self._tables
-            )
+            kinds = dict.fromkeys(_describe(table.kind) for table in self._tables)
             given = f"{a.dtype} by {b.dtype}" + ("" if c is None else f" with a c of {c.dtype}")
+            given += " with a seed" * is_random
             raise InputError(
                 f"the library has no product of {given}, only {', '.join(kinds)}. "
                 "Convert the arrays with `astype`, or build it with that type."
             )
-        return min(
-            tables, key=lambda t: (t.kind.result_dtype.size, t.kind.transposes != transposes)
-        )
+
+        def unlikeness(table: Table) -> tuple[object, ...]:
+            """Without a c, the result is the narrowest that has 16 bits or more."""
+            kind, result = table.kind, table.kind.element("d")
+            rare = kind.types == "HHH", kind.element("a").is_packed, kind.mode
+            return result.is_float8, result.size, *rare, kind.transposes != transposes
+
+        return min(tables, key=unlikeness)
 
     def _ready(self, table: Table, entry: Entry) -> Device:
         if self._device is None:
@@ -132,10 +147,10 @@ class Library:
             if self._is_simulated:
                 archive = zipfile.ZipFile(io.BytesIO(self._read(table.llvm_ir)))
                 kernels = device_kernels(
-                    entry, table.part_sums, b"", lambda name: archive.read(f"{name}.ll").decode()
+                    table.kind, entry, b"", lambda name: archive.read(f"{name}.ll").decode()
                 )
             else:
-                kernels = device_kernels(entry, table.part_sums, self._read(entry.code_object))
+                kernels = device_kernels(table.kind, entry, self._read(entry.code_object))
             self._device.load(kernels)
             self._loaded.add(entry.kernel)
         return self._device
@@ -156,6 +171,31 @@ class Library:
                 )
             self._files[name] = data
         return self._files[name]
+
+
+def _describe(kind: ProblemType) -> str:
+    inputs = " by ".join(dict.fromkeys(kind.element(each).numpy.name for each in "ab"))
+    seed = " with a seed" * (kind.mode == "StochasticRounding")
+    return f"{inputs} to {kind.element('d').numpy.name}{seed}"
+
+
+def _transpose(name: str, given: object) -> str:
+    if isinstance(given, str) and given != "C":
+        raise InputError(f'{name} is {given!r}. Give False, True, or "C" to conjugate too.')
+    return given if isinstance(given, str) else "NT"[bool(given)]
+
+
+def _stored(kind: ProblemType, matrix: str, lines: Array, asked: str) -> Array:
+    """The memory that the kind wants, from an operand whose last axis is K."""
+    element, side = kind.element(matrix), "ab".index(matrix)
+    if kind.is_complex and (asked[side] == "C") != (kind.transposes[side] == "C"):
+        lines = lines.conj()
+    dtype = element.numpy
+    if element.is_packed:
+        zeros = [(0, 0)] * (lines.ndim - 1) + [(0, -lines.shape[-1] % 4)]
+        lines = np.ascontiguousarray(np.pad(lines, zeros)).view(dtype := np.dtype(np.int32))
+    is_along_depth = kind.trans_a if matrix == "a" else not kind.trans_b
+    return np.ascontiguousarray(lines if is_along_depth else lines.mT, dtype)
 
 
 def _matrix(name: str, given: Any) -> Array:
@@ -186,8 +226,12 @@ def _result_shape(left: Array, right: Array, c: Array | None) -> tuple[int, ...]
 
 def _check_scalars(kind: ProblemType, alpha: object, beta: object, c: Array | None) -> None:
     for name, value in (("alpha", alpha), ("beta", beta)):
+        if kind.is_complex and isinstance(value, numbers.Complex):
+            continue
         if not isinstance(value, numbers.Real):
-            raise InputError(f"{name} is {value!r}. Give a real number.")
+            raise InputError(
+                f"{name} is {value!r}. Give a {'real ' * (not kind.is_complex)}number."
+            )
         if not kind.dtype.is_float and not (
             float(value).is_integer() and abs(float(value)) <= MAX_SIZE
         ):

@@ -13,6 +13,8 @@ from treadle.ir.dtypes import DType
 _MULTIPLY_ADDS, _GLOBAL_BYTES, _SHARED_BYTES = 64, 32, 128
 #: The threads that keep a compute unit busy.
 _FULL_THREADS = 256
+#: The share of arithmetic or of reading shared memory that the other does not hide.
+_EXPOSED = 0.25
 _STEP_CYCLES, _LAUNCH_CYCLES = 64, 5000
 
 
@@ -59,13 +61,14 @@ def _cycles(plan: Plan, entry: Entry, size: Size) -> float:
         has_matrix, repeats, overlaps = bool(tiling.matrix), tiling.repeats, tiling.prefetch > 0
     rate = _MULTIPLY_ADDS * min(entry.threads / _FULL_THREADS, 1)
     rate *= (2 if dtype in (DType.f32, DType.f64) else 8) if has_matrix else 1
-    products = high * wide * depth
+    products = high * wide * depth * plan.kind.element("a").parts * plan.kind.scalar.parts
     # A wave shares what it reads of shared memory among 16 rows or more. A thread shares nothing.
     reads = products * (1 / repeats[0] + 1 / repeats[1]) / (16 if has_matrix else 1)
-    computing = max(products / rate, reads * dtype.size / _SHARED_BYTES)
-    loading = (high + wide) * depth * dtype.size / _GLOBAL_BYTES
+    lesser, greater = sorted((products / rate, reads * dtype.size / _SHARED_BYTES))
+    computing = greater + lesser * _EXPOSED
+    loading = (high + wide) * depth * plan.kind.element("a").size / _GLOBAL_BYTES
     step = _STEP_CYCLES + (max(computing, loading) if overlaps else computing + loading)
-    storing = high * wide * plan.kind.result_dtype.size / _GLOBAL_BYTES
+    storing = high * wide * plan.kind.element("d").size / _GLOBAL_BYTES
     rounds = -(-(-(-m // high) * -(-n // wide) * batch * parts) // units)
     cycles = _LAUNCH_CYCLES + rounds * (-(-k // (depth * parts)) * step + storing)
     return cycles + (_LAUNCH_CYCLES + rounds * storing) * (parts > 1)

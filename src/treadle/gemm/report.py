@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from treadle.gemm.defaults import default_kinds
 from treadle.gemm.formats.source import Source
 from treadle.gemm.index import Table
 from treadle.gemm.stages import Unit
@@ -31,19 +32,30 @@ def write(sources: Sequence[Source], units: Sequence[Unit], tables: Sequence[Tab
 
 def all_warnings(sources: Sequence[Source], units: Sequence[Unit]) -> list[str]:
     lists = [source.warnings for source in sources] + [unit.plan.warnings for unit in units]
+    lists.append(list(_gaps(units)))
     return list(dict.fromkeys(warning for each in lists for warning in each))
 
 
-def count_validated(unit: Unit) -> int:
-    return sum(_sizes_validated(unit, name) > 0 for name in unit.kernels)
+def _gaps(units: Sequence[Unit]) -> Iterator[str]:
+    for chip, convention in dict.fromkeys((u.chip, u.plan.kind.convention) for u in units):
+        built = {unit.plan.kind for unit in units if unit.chip == chip}
+        if convention != "treadle" and (absent := set(default_kinds(convention)) - built):
+            yield (
+                f"on {chip}, rocBLAS will find no kernel for {len(absent)} kinds of product, such "
+                f"as {min(absent).name}. Add them with `--defaults`."
+            )
+
+
+def count_validated(units: Sequence[Unit]) -> int:
+    kernels = ((unit, name) for unit in units for name in unit.kernels)
+    return len({(unit.chip, name) for unit, name in kernels if _sizes_validated(unit, name)})
 
 
 def _sizes_validated(unit: Unit, kernel: str) -> int:
-    if kernel != unit.part_sums:
+    if kernel in unit.plan.solutions:
         return unit.validated.get(kernel, 0)
-    return sum(
-        n for name, n in unit.validated.items() if unit.plan.solutions[name].global_split > 1
-    )
+    users = [name for name in unit.plan.solutions if unit.second_kernel(name) == kernel]
+    return sum(unit.validated.get(name, 0) for name in users)
 
 
 def _describe(unit: Unit, table: Table) -> Iterator[str]:
@@ -64,7 +76,11 @@ def _describe(unit: Unit, table: Table) -> Iterator[str]:
             notes.append(f"not validated{cause}")
         yield f"  {name}: {'; '.join(notes)}; rows: {wins[name]}"
     for name in sorted(plan.customs):
-        yield f"  {name}: custom; not validated; rows: {wins[name]}"
+        sizes = unit.validated.get(name, 0)
+        note = f"validated on {sizes} sizes, on a GPU" if sizes else "not validated"
+        yield f"  {name}: custom; {note}; rows: {wins[name]}"
+    for candidate, names in plan.adapted:
+        yield f"  Adapted: {candidate.label}: it has another {' and '.join(names)}"
     for candidate, reason in plan.rejected:
         alike = f" (and {candidate.count - 1} that differ only in unused parameters)"
         yield f"  Rejected: {candidate.label}{alike * (candidate.count > 1)}: {reason}"

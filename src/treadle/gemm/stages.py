@@ -11,6 +11,7 @@ from treadle.codegen.executor import Executor
 from treadle.codegen.protocol import Failure
 from treadle.errors import InternalError, SimulationError
 from treadle.gemm import jobs
+from treadle.gemm.arguments import second_kernels
 from treadle.gemm.index import Entry
 from treadle.gemm.jobs import Job, Work
 from treadle.gemm.kernel import PartSums
@@ -18,6 +19,7 @@ from treadle.gemm.plan import Plan
 from treadle.gemm.solution import Solution
 from treadle.gemm.store import Store, digest
 from treadle.gemm.validation import Subject
+from treadle.targets.matrix import flushes_subnormals
 
 #: Called with a stage, and the fraction of it that is done.
 Progress: TypeAlias = Callable[[str, float], None]
@@ -43,8 +45,9 @@ class Unit:
     def of(plan: Plan) -> Unit:
         general, *others = plan.solutions
         unit = Unit(plan, {name: plan.solutions[name] for name in (general, *sorted(others))})
-        if any(each.global_split > 1 for each in plan.solutions.values()):
-            unit.recipes[PartSums(plan.kind).name] = PartSums(plan.kind)
+        for parts in sorted({each.global_split for each in plan.solutions.values()}):
+            for name, elements in second_kernels(plan.kind, parts).items():
+                unit.recipes[name] = PartSums(plan.kind, elements)
         return unit
 
     @property
@@ -55,17 +58,27 @@ class Unit:
     def kernels(self) -> list[str]:
         return list(dict.fromkeys(self.kernel_of.values()))
 
-    @property
-    def part_sums(self) -> str | None:
-        name = PartSums(self.plan.kind).name
-        return name if name in self.recipes else None
+    def key(self, what: str, name: str) -> str:
+        """With these a name says all there is to know of a kernel. A store has one compiler."""
+        return f"{what} {self.chip} {self.plan.kind.convention} {name}"
+
+    def second_kernel(self, name: str) -> str | None:
+        """The one that Treadle launches after a solution's own."""
+        parts = self.plan.solutions[name].global_split
+        return next(iter(second_kernels(self.plan.kind, parts)), None)
 
     def entry(self, name: str) -> Entry:
         solution = self.plan.solutions[name]
-        tiling, file = solution.tiling, f"{self.plan.stem}.hsaco"
-        shape = (tiling.tile[1], tiling.tile[0], tiling.depth), tiling.threads
+        matrix = solution.tiling.matrix
         return Entry(
-            name, self.kernel_of[name], file, *shape, solution.global_split, solution.conditions
+            name,
+            self.kernel_of[name],
+            f"{self.plan.stem}.hsaco",
+            solution.tile,
+            solution.tiling.threads,
+            solution.global_split,
+            solution.conditions,
+            flushes=matrix is not None and flushes_subnormals(matrix, self.plan.target.cpu),
         )
 
 
@@ -75,75 +88,79 @@ class Stages:
         self._compiler = compiler_fingerprint()
 
     def llvm_ir(self, unit: Unit, kernel: str) -> str:
-        return jobs.named(self._store[_key("llvm", unit.chip, kernel)], kernel)
+        return jobs.named(self._store[unit.key("llvm", kernel)], kernel)
 
     def object(self, unit: Unit, kernel: str) -> bytes:
-        return self._store[_key("object", unit.chip, kernel)]
+        return self._store[unit.key("object", kernel)]
 
     def generate(self, units: Sequence[Unit]) -> None:
-        work = [
-            Job(name, unit.chip, self._compiler, recipe)
-            for unit in units
-            for name, recipe in unit.recipes.items()
-            if self._lacks("llvm", unit, name)
-        ]
-        for job, text in self._run("generating", jobs.generate, work, len(work)):
-            self._store[_key("llvm", job.architecture, job.name)] = text
+        missing = self._missing("llvm", units, lambda unit: unit.recipes)
+        work = (
+            Job(n, unit.chip, self._compiler, unit.recipes[n]) for (_, n), unit in missing.items()
+        )
+        for job, text in self._run("generating", jobs.generate, work, len(missing)):
+            self._store[missing[job.architecture, job.name].key("llvm", job.name)] = text
         for unit in units:
             first: dict[str, str] = {}
             for name in unit.recipes:
-                code = digest(self._store[_key("llvm", unit.chip, name)])
+                # A second kernel is found by its own name.
+                is_shared = name in unit.plan.solutions
+                code = digest(self._store[unit.key("llvm", name)]) if is_shared else name
                 unit.kernel_of[name] = first.setdefault(code, name)
 
     def compile(self, units: Sequence[Unit]) -> int:
         """Gives the number of kernels that were not in the store."""
-        missing = [
-            (unit, name)
-            for unit in units
-            for name in unit.kernels
-            if self._lacks("object", unit, name)
-        ]
+        missing = self._missing("object", units, lambda unit: unit.kernels)
         work = (
-            Job(name, unit.chip, self._compiler, self.llvm_ir(unit, name)) for unit, name in missing
+            Job(name, chip, self._compiler, self.llvm_ir(unit, name))
+            for (chip, name), unit in missing.items()
         )
         for job, code in self._run("compiling", jobs.compile_, work, len(missing)):
-            self._store[_key("object", job.architecture, job.name)] = code
+            self._store[missing[job.architecture, job.name].key("object", job.name)] = code
         return len(missing)
 
     def validate(self, units: Sequence[Unit]) -> None:
-        batches = []
+        def products(unit: Unit) -> list[str]:
+            return [name for name in unit.kernels if name in unit.plan.solutions]
+
+        missing, batches = self._missing("sizes", units, products), []
         for unit in units:
-            names = [
-                n for n in unit.kernels if n != unit.part_sums and self._lacks("sizes", unit, n)
-            ]
+            names = [name for name in products(unit) if (unit.chip, name) in missing]
             starts = range(0, len(names), _VALIDATED_TOGETHER)
             batches += [(unit, names[start : start + _VALIDATED_TOGETHER]) for start in starts]
         work = (self._validation(unit, names) for unit, names in batches)
         for job, verdicts in self._run("validating", jobs.validate, work, len(batches)):
             for subject, verdict in zip(job.work, verdicts, strict=True):
+                name = subject.entry.name
                 if isinstance(verdict, str):
                     raise SimulationError(
-                        f"the kernel {subject.entry.name} for {job.architecture} is wrong "
-                        f"{verdict}",
+                        f"the kernel {name} for {job.architecture} is wrong {verdict}",
                         "This is a fault in Treadle. Please report it. "
                         "The library was not changed.",
                     )
-                self._store[_key("sizes", job.architecture, subject.entry.name)] = b"%d" % verdict
+                self._store[missing[job.architecture, name].key("sizes", name)] = b"%d" % verdict
         for unit in units:
-            for name in unit.kernels:
-                if name != unit.part_sums:
-                    unit.validated[name] = int(self._store[_key("sizes", unit.chip, name)])
+            for name in products(unit):
+                unit.validated[name] = int(self._store[unit.key("sizes", name)])
 
     def _validation(self, unit: Unit, names: list[str]) -> Job[list[Subject]]:
         plan, subjects = unit.plan, []
         for name in names:
-            texts = {each: self.llvm_ir(unit, each) for each in (name, unit.part_sums) if each}
+            texts = {n: self.llvm_ir(unit, n) for n in (name, unit.second_kernel(name)) if n}
             mapping = plan.solutions[name].tiling.mapping
-            subjects.append(Subject(plan.kind, unit.entry(name), mapping, unit.part_sums, texts))
+            subjects.append(Subject(plan.kind, unit.entry(name), mapping, texts))
         return Job(", ".join(names), plan.target.name, self._compiler, subjects)
 
-    def _lacks(self, what: str, unit: Unit, name: str) -> bool:
-        return self._store.get(_key(what, unit.chip, name)) is None
+    def _missing(
+        self, what: str, units: Sequence[Unit], names: Callable[[Unit], Iterable[str]]
+    ) -> dict[tuple[str, str], Unit]:
+        """By chip and name. Several units may have the same second kernel."""
+        return {
+            (unit.chip, name): unit
+            for unit in units
+            for name in names(unit)
+            if self._store.get(unit.key(what, name)) is None
+        }
 
     def _run(
         self,
@@ -164,8 +181,3 @@ class Stages:
             yield job, result
             if self._progress:
                 self._progress(stage, done / count)
-
-
-def _key(what: str, architecture: str, name: str) -> str:
-    """A name says all that there is to know of a kernel, and the store is for one compiler."""
-    return f"{what} {architecture} {name}"

@@ -12,6 +12,7 @@ from pathlib import Path
 from treadle.artifact.cache import compiler_fingerprint
 from treadle.artifact.files import atomic_file, make_folder, publish
 from treadle.errors import ArtifactError
+from treadle.gemm.c_source import C_FILES
 from treadle.gemm.index import FILE_NAME, FORMAT, read_index
 from treadle.system.calls import locked
 
@@ -56,7 +57,7 @@ class Store:
         """Moves the staged files into place, the index last, and removes what they supersede."""
         earlier: set[str] = set()
         with suppress(ArtifactError):
-            earlier = set(read_index(self._folder).files)
+            earlier = {*read_index(self._folder).files, *C_FILES}
         names = sorted(os.listdir(self.staging), key=lambda name: name == FILE_NAME)
         publish({self.staging / name: self._folder / name for name in names})
         for name in earlier.difference(names):

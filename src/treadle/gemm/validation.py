@@ -1,18 +1,20 @@
-"""Runs generated kernels in the checking simulator, and compares them with NumPy."""
+"""Runs kernels on a device, such as the checking simulator, and compares them with NumPy."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from treadle.errors import SimulationError
+from treadle.gemm.arguments import MATRICES, fields_of
+from treadle.gemm.assertions import allowed_values
 from treadle.gemm.index import Entry
 from treadle.gemm.launch import Scratch, device_kernels, launch, workspace_bytes
 from treadle.gemm.problem import SIZE_NAMES, Problem, ProblemType, first_failed
-from treadle.gemm.solution import allowed_values
 from treadle.ir.device import Device
 from treadle.ir.dtypes import Array
 from treadle.sim import Simulator
@@ -29,20 +31,20 @@ class Subject:
     kind: ProblemType
     entry: Entry
     mapping: int
-    part_sums: str | None
     #: By the names of its kernels.
     llvm_ir: dict[str, str]
 
 
 def validate(target: Target, subjects: list[Subject]) -> list[int | str]:
     """For each, the number of sizes on which it was right, or what went wrong."""
-    loaded = (device_kernels(s.entry, s.part_sums, b"", s.llvm_ir.__getitem__) for s in subjects)
+    loaded = (device_kernels(s.kind, s.entry, b"", s.llvm_ir.__getitem__) for s in subjects)
     with closing(Simulator(target, checks=True)) as device:
-        device.load([kernel for kernels in loaded for kernel in kernels])
-        return [_verdict(device, subject) for subject in subjects]
+        device.load(list({each.name: each for kernels in loaded for each in kernels}.values()))
+        return [verdict(device, subject) for subject in subjects]
 
 
-def _verdict(device: Device, subject: Subject) -> int | str:
+def verdict(device: Device, subject: Subject) -> int | str:
+    """As `validate` gives, on a device that has loaded the kernels."""
     problems = list(dict.fromkeys(_edge_cases(subject)))
     for problem in problems:
         try:
@@ -58,18 +60,22 @@ def _edge_cases(subject: Subject) -> Iterator[Problem]:
     (m, n, step), parts = entry.tile, entry.global_split
     tiles = min(abs(subject.mapping), _MOST_TILES)
     boxes = (m + 1, n * tiles + 1) if subject.mapping > 0 else (m * tiles + 1, n + 1)
+    imaginary = 1j if kind.is_complex else 0
+    has_offsets = any(field.name == "offset_a" for field in fields_of(kind))
     # The size, alpha, beta, and the gap after each column.
     cases = [
         ((1, 1, 1, 1), 1, 0, 0),
         ((m, n, 1, step * parts), 1, 1, 0),
-        ((m + 3, 2 * n - 1, 2, 3 * step * parts + 1), 2, -3, 3),
-        ((m - 1, 2, 1, 0), 1, 2, 1),
+        ((m + 3, 2 * n - 1, 2, 3 * step * parts + 1), 2 - imaginary, 2 * imaginary - 3, 3),
+        ((m - 1, 2, 1, 0), 1, imaginary or 2, 1),
         ((*boxes, 1, 3), -1, 0, 0),
     ]
     for size, alpha, beta, gap in cases:
         m, n, batch, k = (_nearest(*each, entry) for each in zip(SIZE_NAMES, size, strict=True))
         problem = replace(Problem.dense(kind, (m, n, batch, k), alpha, beta), c_is_d=not gap)
-        fixed = {each.quantity: each.value for each in entry.predicates if each.relation == "=="}
+        fixed: dict[str, Any] = {
+            p.quantity: p.value for p in entry.predicates if p.relation == "=="
+        }
         is_sound = m * n * batch * k <= _MOST_PRODUCTS
         for matrix, (rows, columns) in kind.stored_shapes(problem.size).items():
             # C and D differ in their gaps, unless they are one.
@@ -79,9 +85,11 @@ def _edge_cases(subject: Subject) -> Iterator[Problem]:
             is_apart = matrix in "ab" or batch == 1 or stride >= leading * columns
             extent = (batch - 1) * stride + leading * columns
             is_sound &= leading >= rows and is_apart and extent <= _MOST_ELEMENTS
-        problem = replace(problem, **fixed)  # type: ignore[arg-type]
+        problem = replace(problem, **fixed)
         if problem.steps("c") != problem.steps("d"):
             problem = replace(problem, c_is_d=False)
+        if has_offsets and gap:
+            problem = replace(problem, offsets=(1, 1 if problem.c_is_d else 2, 3, 5))
         if is_sound and not first_failed(entry.predicates, problem.simplified()):
             yield problem
 
@@ -93,25 +101,9 @@ def _nearest(name: str, size: int, entry: Entry) -> int:
 
 def _compare(device: Device, subject: Subject, problem: Problem) -> None:
     kind, random = subject.kind, np.random.default_rng(problem.size)
-
-    def numbers(matrix: str) -> Array:
-        """Small whole numbers, whose sums are exact in any order."""
-        dtype = kind.dtype if matrix in "ab" else kind.result_dtype
-        return random.integers(-4, 5, problem.extent(kind, matrix)).astype(dtype.numpy)
-
-    def view(matrix: str, memory: Array) -> Array:
-        rows, columns = kind.stored_shapes(problem.size)[matrix]
-        leading, stride = problem.steps(matrix)
-        strides = [step * memory.itemsize for step in (stride, 1, leading)]
-        return np.ndarray((problem.batch, rows, columns), memory.dtype, memory, 0, strides)
-
-    arrays = {matrix: numbers(matrix) for matrix in "abd"}
-    arrays["c"] = arrays["d"] if problem.c_is_d else numbers("c")
-    a, b, c = (view(matrix, arrays[matrix]).astype(np.float64) for matrix in "abc")
-    product = (a.mT if kind.trans_a else a) @ (b.mT if kind.trans_b else b)
-    # The gaps in D must stay as they were.
-    expected, found = arrays["d"].copy(), np.empty_like(arrays["d"])
-    view("d", expected)[...] = (problem.alpha * product + problem.beta * c).astype(expected.dtype)
+    arrays = {matrix: random_matrix(kind, problem, matrix, random) for matrix in "abd"}
+    arrays["c"] = arrays["d"] if problem.c_is_d else random_matrix(kind, problem, "c", random)
+    found = np.empty_like(arrays["d"])
     with Scratch(device) as memory:
         spans = {matrix: memory.upload(matrix, array) for matrix, array in arrays.items()}
         if problem.c_is_d:
@@ -121,10 +113,59 @@ def _compare(device: Device, subject: Subject, problem: Problem) -> None:
             spans["c"] = replace(spans["c"], size=0)
         size = workspace_bytes(kind, subject.entry, problem)
         spans["workspace"] = memory.allocate("workspace", size)
-        launch(device, kind, subject.entry, subject.part_sums, problem, spans)
+        launch(device, kind, subject.entry, problem, memory.as_arguments(kind, problem, spans))
+        device.synchronize()
         device.download(found.ctypes.data, spans["d"].address, found.nbytes)
-    if (wrong := np.flatnonzero(found != expected)).size:
-        raise SimulationError(
-            f"{wrong.size} elements of D differ from NumPy's. Element {wrong[0]} is "
-            f"{found[wrong[0]]}, not {expected[wrong[0]]}."
-        )
+    if fault := mismatch(kind, problem, arrays, found):
+        raise SimulationError(fault)
+
+
+def random_matrix(
+    kind: ProblemType, problem: Problem, matrix: str, random: np.random.Generator
+) -> Array:
+    """All of its memory, in small whole numbers, whose sums are exact in any order."""
+    element = kind.element(matrix)
+    count = problem.offsets[MATRICES.index(matrix)] + problem.extent(kind, matrix)
+    parts = random.integers(-4, 5, count * element.parts)
+    if element.is_complex:
+        return parts.astype(element.part.numpy).view(element.numpy)
+    return parts.astype(np.float32).astype(element.numpy)
+
+
+def mismatch(
+    kind: ProblemType, problem: Problem, arrays: dict[str, Array], found: Array
+) -> str | None:
+    """How D's memory, gaps and all, differs from what it should be after `arrays` went in."""
+    wide = np.complex128 if kind.is_complex else np.float64
+    a, b, c = (_view(kind, problem, each, arrays[each]).astype(wide) for each in "abc")
+    a, b = (
+        {"N": matrix, "T": matrix.swapaxes(1, 2), "C": matrix.swapaxes(1, 2).conj()}[how]
+        for matrix, how in zip((a, b), kind.transposes, strict=True)
+    )
+    product = sum(a[..., n] @ b[..., n] for n in range(a.shape[-1]))
+    exact = problem.alpha * product + problem.beta * c[..., 0]
+    expected = arrays["d"].copy()
+    if kind.element("d").is_float8:
+        info = kind.element("d").limits
+        exact = exact.clip(-float(info.max), float(info.max))
+        if kind.mode == "StochasticRounding":
+            # Either neighbour is right.
+            own = _view(kind, problem, "d", found)[..., 0].astype(wide)
+            step = np.ldexp(float(info.eps), np.frexp(exact)[1] - 1)
+            exact = np.where(abs(own - exact) < step * (exact != 0), own, exact)
+    _view(kind, problem, "d", expected)[..., 0] = exact.astype(expected.dtype)
+    if not (wrong := np.flatnonzero(found != expected)).size:
+        return None
+    return (
+        f"{wrong.size} elements of D differ from NumPy's. Element {wrong[0]} is "
+        f"{found[wrong[0]]}, not {expected[wrong[0]]}."
+    )
+
+
+def _view(kind: ProblemType, problem: Problem, matrix: str, memory: Array) -> Array:
+    """By batch, row and column as it is stored, and then the numbers in an element."""
+    element, (rows, columns) = kind.element(matrix), kind.stored_shapes(problem.size)[matrix]
+    (leading, stride), start = problem.steps(matrix), problem.offsets[MATRICES.index(matrix)]
+    shape = problem.batch, rows, columns, element.size // memory.itemsize
+    strides = [*(step * element.size for step in (stride, 1, leading)), memory.itemsize]
+    return np.lib.stride_tricks.as_strided(memory[start * shape[-1] :], shape, strides)

@@ -39,7 +39,7 @@ typedef struct {
 typedef struct {
     const char *arch;
     treadle_gemm_types types;
-    int trans_a, trans_b;
+    int trans_a, trans_b, has_tables, is_stochastic, sum_bytes;
     /* Positions in `solutions`. */
     int fallback, part_sums;
     const row *rows;
@@ -98,17 +98,27 @@ static int is_int32(double value) {
     return value >= -INT32_MAX && value <= INT32_MAX && value == (int32_t)value;
 }
 
+static int is_integer(treadle_gemm_types types) {
+    return types == TREADLE_GEMM_I8II || types == TREADLE_GEMM_4XI8II;
+}
+
+static int is_complex(treadle_gemm_types types) {
+    return types == TREADLE_GEMM_C || types == TREADLE_GEMM_Z;
+}
+
+static int reads_c(const problem *p) { return p->beta != 0 || p->beta_im != 0; }
+
 static int is_valid(const problem *p) {
     const int64_t sizes[] = {p->m, p->n, p->batch, p->k};
     const int64_t rows[] = {p->trans_a ? p->k : p->m, p->trans_b ? p->n : p->k,
-                            p->beta != 0 ? p->m : 0, p->m};
+                            reads_c(p) ? p->m : 0, p->m};
     const int64_t leading[] = {p->lda, p->ldb, p->ldc, p->ldd};
     const int64_t strides[] = {p->stride_a, p->stride_b, p->stride_c, p->stride_d};
     for (int i = 0; i < 4; i++)
         if (!within(sizes[i], 0, INT32_MAX) || !within(leading[i], rows[i], INT32_MAX) ||
             !within(strides[i], 0, INT64_C(1) << 48))
             return 0;
-    return p->types != TREADLE_GEMM_I8II || (is_int32(p->alpha) && is_int32(p->beta));
+    return !is_integer(p->types) || (is_int32(p->alpha) && is_int32(p->beta));
 }
 
 static uint64_t square(int64_t value) { return (uint64_t)(value * value); }
@@ -134,13 +144,18 @@ typedef struct {
 } choice;
 
 static int choose(const treadle_gemm_library *library, const problem *given, choice *chosen) {
-    if (!library || !given || !is_valid(given)) return TREADLE_GEMM_INVALID;
+    if (!library || !given) return TREADLE_GEMM_INVALID;
     problem *p = &chosen->problem;
     *p = *given;
-    if (p->alpha == 0 || p->k == 0) p->alpha = 0, p->k = 0;
+    if (!is_complex(p->types)) p->alpha_im = p->beta_im = 0;
+    if (!is_valid(p)) return TREADLE_GEMM_INVALID;
+    if ((p->alpha == 0 && p->alpha_im == 0) || p->k == 0) p->alpha = p->alpha_im = 0, p->k = 0;
+    if (!is_complex(p->types) || p->trans_a != 2) p->trans_a = !!p->trans_a;
+    if (!is_complex(p->types) || p->trans_b != 2) p->trans_b = !!p->trans_b;
     for (const table *t = tables; t < tables + COUNT(tables); t++) {
         if (!strcmp(t->arch, library->arch) && t->types == p->types &&
-            t->trans_a == !!p->trans_a && t->trans_b == !!p->trans_b) {
+            t->trans_a == p->trans_a && t->trans_b == p->trans_b &&
+            t->has_tables == !!p->has_tables && t->is_stochastic == !!p->is_stochastic) {
             chosen->table = t;
             chosen->solution = choose_from(t, p);
             return TREADLE_GEMM_OK;
@@ -154,15 +169,17 @@ const char *treadle_gemm_select(const treadle_gemm_library *library, const probl
     return choose(library, given, &chosen) ? NULL : chosen.solution->name;
 }
 
-static size_t workspace_bytes(const solution *s, const problem *p) {
-    size_t each = s->parts == 1 ? 0 : s->parts * (p->types == TREADLE_GEMM_D ? 8 : 4);
+static size_t workspace_bytes(const choice *chosen) {
+    const problem *p = &chosen->problem;
+    int parts = chosen->solution->parts;
+    size_t each = parts == 1 ? 0 : parts * chosen->table->sum_bytes;
     if ((double)each * p->m * p->n * p->batch >= SIZE_MAX / 2.0) return SIZE_MAX;
     return each * p->m * p->n * p->batch;
 }
 
 size_t treadle_gemm_workspace_bytes(const treadle_gemm_library *library, const problem *given) {
     choice chosen;
-    return choose(library, given, &chosen) ? 0 : workspace_bytes(chosen.solution, given);
+    return choose(library, given, &chosen) ? 0 : workspace_bytes(&chosen);
 }
 
 static uint32_t crc_of(const unsigned char *bytes, size_t size) {
@@ -217,13 +234,16 @@ static int launch_generated(treadle_gemm_library *library, const solution *s, co
     if (workgroups > UINT32_MAX) return TREADLE_GEMM_TOO_LARGE;
     int64_t words[] = {(intptr_t)p->d, (intptr_t)p->c, (intptr_t)p->a, (intptr_t)p->b, 0, 0,
                        p->ldd, p->stride_d, p->ldc, p->stride_c, p->lda, p->stride_a,
-                       p->ldb, p->stride_b, p->m, p->n, p->batch, p->k};
-    if (p->types == TREADLE_GEMM_I8II) {
+                       p->ldb, p->stride_b, p->m, p->n, p->batch, p->k, p->seed, 0};
+    /* Only complex types have the last two words, and only stochastic rounding has a seed. */
+    size_t size = sizeof words - (is_complex(p->types) ? 0 : p->is_stochastic ? 8 : 16);
+    if (is_complex(p->types)) memcpy(&words[18], &p->alpha_im, 8), memcpy(&words[19], &p->beta_im, 8);
+    if (is_integer(p->types)) {
         words[4] = (int64_t)p->alpha, words[5] = (int64_t)p->beta;
     } else {
         memcpy(&words[4], &p->alpha, 8), memcpy(&words[5], &p->beta, 8);
     }
-    return launch(library, s, (int64_t[]){(int64_t)workgroups, 1, 1}, words, sizeof words, stream);
+    return launch(library, s, (int64_t[]){(int64_t)workgroups, 1, 1}, words, size, stream);
 }
 
 static char *put32(char *at, uint32_t value) { return (char *)memcpy(at, &value, 4) + 4; }
@@ -268,12 +288,13 @@ int treadle_gemm(treadle_gemm_library *library, const problem *given, void *stre
                             p->batch};
     double workgroups = (double)grid[0] * grid[1] * grid[2] * s->parts;
     if (workgroups == 0) return TREADLE_GEMM_OK;
-    if (!p->d || (p->beta != 0 && !p->c) || (p->k && !(p->a && p->b))) return TREADLE_GEMM_INVALID;
+    if (!p->d || (reads_c(p) && !p->c) || (p->k && !(p->a && p->b))) return TREADLE_GEMM_INVALID;
     if (s->argument_bytes) return launch_custom(library, s, p, grid, stream);
     if (s->parts == 1) return launch_generated(library, s, p, workgroups, stream);
 
     /* Each part of K writes its sums to the workspace, and a second kernel adds them up. */
-    if (!p->workspace || p->workspace_bytes < workspace_bytes(s, p)) return TREADLE_GEMM_WORKSPACE;
+    if (!p->workspace || p->workspace_bytes < workspace_bytes(&chosen))
+        return TREADLE_GEMM_WORKSPACE;
     problem first = *p, second = *p;
     second.a = first.d = p->workspace, second.k = s->parts;
     if ((status = launch_generated(library, s, &first, workgroups, stream))) return status;

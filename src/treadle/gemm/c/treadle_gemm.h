@@ -11,7 +11,8 @@
 extern "C" {
 #endif
 
-/* The letters are the types of A and B, of C and D, and of the sums. */
+/* The letters are the types of A and B, of C and D, and of the sums. An element of 4XI8 is four
+ * neighbours along K, and k counts those. F8 is e4m3fnuz, and B8 is e5m2fnuz. */
 typedef enum {
     TREADLE_GEMM_S,
     TREADLE_GEMM_D,
@@ -19,7 +20,22 @@ typedef enum {
     TREADLE_GEMM_HSS,
     TREADLE_GEMM_BBS,
     TREADLE_GEMM_BSS,
-    TREADLE_GEMM_I8II
+    TREADLE_GEMM_I8II,
+    TREADLE_GEMM_4XI8II,
+    TREADLE_GEMM_C,
+    TREADLE_GEMM_Z,
+    TREADLE_GEMM_F8SS,
+    TREADLE_GEMM_F8HS,
+    TREADLE_GEMM_F8F8S,
+    TREADLE_GEMM_B8SS,
+    TREADLE_GEMM_B8HS,
+    TREADLE_GEMM_B8B8S,
+    TREADLE_GEMM_F8B8SS,
+    TREADLE_GEMM_F8B8HS,
+    TREADLE_GEMM_F8B8B8S,
+    TREADLE_GEMM_B8F8SS,
+    TREADLE_GEMM_B8F8HS,
+    TREADLE_GEMM_B8F8B8S
 } treadle_gemm_types;
 
 /* A positive status is a hipError_t. */
@@ -38,7 +54,7 @@ enum {
  * with alpha 0, nor are A and B. */
 typedef struct {
     treadle_gemm_types types;
-    int trans_a, trans_b;
+    int trans_a, trans_b; /* 2 also conjugates */
     int64_t m, n, batch, k;
     double alpha, beta;
     const void *a, *b, *c;
@@ -47,6 +63,12 @@ typedef struct {
     int64_t stride_a, stride_b, stride_c, stride_d;
     void *workspace;
     size_t workspace_bytes;
+    double alpha_im, beta_im; /* for C and Z */
+    /* If set, a, b, c and d are tables of `batch` pointers in device memory, with no strides. */
+    int has_tables;
+    /* If set, 8-bit results are rounded up or down at random. */
+    int is_stochastic;
+    uint32_t seed;
 } treadle_gemm_problem;
 
 /* It holds the code objects that have been loaded, for one device and one thread at a time. */

@@ -21,6 +21,11 @@ def read_source(path: Path) -> Source:
         read_logic(root, source)
     elif not isinstance(root.value, dict):
         raise root.mistyped("the file", "a Tensile config, library logic or the short form")
+    elif root.get("LibraryType").value == "DecisionTree":
+        raise root.get("LibraryType").error(
+            "decision trees are not supported. rocBLAS uses them only when asked to experiment, "
+            "so leave this file out."
+        )
     elif (
         root.fields("the file", (*config.CONFIG_KEYS, *config.SHORT_KEYS)).keys()
         & config.SHORT_KEYS

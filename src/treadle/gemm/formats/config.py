@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
 from treadle.gemm.formats import forks, parameters
 from treadle.gemm.formats.document import Node
-from treadle.gemm.formats.problem_types import read_data_type, read_problem_type
+from treadle.gemm.formats.problem_types import read_problem_type, read_types
 from treadle.gemm.formats.sizes import DEFAULT_SIZES, read_sizes
 from treadle.gemm.formats.source import Candidate, Request, Source
-from treadle.gemm.problem import SHORT_TYPES, TRANSPOSES, TYPES, ProblemType
+from treadle.gemm.problem import TRANSPOSES, ProblemType
 
 CONFIG_KEYS = (
     "GlobalParameters",
@@ -87,20 +91,26 @@ def read_short_form(root: Node, source: Source) -> None:
     root.fields("the short form", SHORT_KEYS)
     source.architectures += root.get("architectures", []).one_or_many()
     for problem in root.get("problems").items("problems"):
-        problem.fields("a problem", ("type", "transposes", "parameters", "sizes"))
+        problem.fields("a problem", ("type", "transposes", "batches", "parameters", "sizes"))
         given = problem.get("parameters")
         axes = [forks.axis_of(name, node) for name, node in _entries(given, "parameters")]
         sizes = read_sizes(problem.get("sizes")) or DEFAULT_SIZES
-        for types in map(_read_types, problem.get("type").one_or_many()):
-            for node in problem.get("transposes", "NN").one_or_many():
-                if (transposes := node.text("transposes").upper()) not in TRANSPOSES:
-                    raise node.mistyped("transposes", f"one of {', '.join(TRANSPOSES)}")
-                candidates = forks.expand(axes, given, source, True) if axes else []
-                source.requests.append(Request(ProblemType(types, transposes), candidates, sizes))
+        for types, transposes, batches in itertools.product(
+            map(read_types, problem.get("type").one_or_many()),
+            _read_choices(problem, "transposes", TRANSPOSES),
+            _read_choices(problem, "batches", ("strided", "pointers")),
+        ):
+            kind = ProblemType(types, transposes, batches == "pointers")
+            if not kind.is_complex:
+                kind = replace(kind, transposes=transposes.replace("C", "T"))
+            candidates = forks.expand(axes, given, source, True) if axes else []
+            source.requests.append(Request(kind, candidates, sizes))
 
 
-def _read_types(node: Node) -> str:
-    if (name := str(node.value).upper()) in TYPES:
-        return name
-    letter = read_data_type(node)
-    return SHORT_TYPES.get(letter, letter)
+def _read_choices(problem: Node, key: str, choices: tuple[str, ...]) -> Iterator[str]:
+    """The first is the default."""
+    by_case = {each.lower(): each for each in choices}
+    for node in problem.get(key, choices[0]).one_or_many():
+        if (text := node.text(key).lower()) not in by_case:
+            raise node.mistyped(key, f"one of {', '.join(choices)}")
+        yield by_case[text]

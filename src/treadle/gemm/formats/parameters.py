@@ -59,10 +59,13 @@ USED: dict[str, Reader] = {
     **{f"AssertStride{matrix}Equal": _by_index(3) for matrix in "ABCD"},
     "CustomKernelName": kernel_name,
     "DepthU": _number(-16, 4096),
+    "DirectToVgprA": _number(0, 1),
+    "DirectToVgprB": _number(0, 1),
     "GlobalLoadVectorWidthA": _WIDTH,
     "GlobalLoadVectorWidthB": _WIDTH,
     "GlobalReadVectorWidth": _WIDTH,
     "GlobalSplitU": _number(1, 4096),
+    **{f"LdsBlockSizePerPad{matrix}": _number(-1, 1 << 16) for matrix in ("", "A", "B")},
     "LdsPad": _PAD,
     "LdsPadA": _PAD,
     "LdsPadB": _PAD,
@@ -89,14 +92,14 @@ _UNUSED = """
     AggressivePerfMode AssertAIGreaterThanEqual AssertAILessThanEqual AssertMinApproxSize
     AtomicAddC BufferLoad BufferStore CheckDimOverflow CheckTensorDimAsserts ClusterLocalRead
     DebugStreamK DelayRemainingArguments DepthULdsDivisor DirectToLds DirectToLdsA DirectToLdsB
-    DirectToVgprA DirectToVgprB DisableAtomicFail DisableKernelPieces DisableVgprOverlapping
+    DisableAtomicFail DisableKernelPieces DisableVgprOverlapping
     EdgeType ExpandPointerSwap ExtraLatencyForLR ExtraMiLatencyLeft ForceStoreSC1 Fp16AltImpl
     Fp16AltImplRound FractionalLoad GlobalRead2A GlobalRead2B GlobalReadCoalesceGroupA
     GlobalReadCoalesceGroupB GlobalReadCoalesceVectorA GlobalReadCoalesceVectorB
     GlobalReadPerMfma GlobalSplitUAlgorithm GlobalSplitUAtomicAdd
     GlobalSplitUSummationAssignmentRoundRobin GlobalSplitUWorkGroupMappingRoundRobin
     GroupLoadStore ISA InnerUnroll InterleaveAlpha KernelLanguage LdcEqualsLdd
-    LdsBlockSizePerPad LdsBlockSizePerPadA LdsBlockSizePerPadB LdsInitCVgprs LocalDotLayout
+    LdsInitCVgprs LocalDotLayout
     LocalRead2A LocalRead2B LocalReadVectorWidth LocalWrite2A LocalWrite2B LocalWritePerMfma
     LoopDoWhile LoopTail MACInstruction MIArchVgpr MacroTileShapeMax MacroTileShapeMin
     MagicDivAlg MaxOccupancy MaxVgprNumber MemoryModifierFormat MinKForGSU MinVgprNumber

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from treadle.errors import TargetError
 from treadle.gemm.formats.document import Node
+from treadle.gemm.geometry import Parameters
 from treadle.gemm.problem import ProblemType, Size
-from treadle.gemm.solution import Parameters
 from treadle.targets import Target, parse_target
 from treadle.targets.gpus import chips_of
 
