@@ -178,6 +178,21 @@ def test_attention_with_heads_merged_into_the_batch():
     assert optimized(function, *QKV, MASK) == {"Attention": 1}
 
 
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        (("a", "m", 4), ("b", 4, "n"), ("c", "k", 3), ("m", "n")),
+        (("a", "m", 4), ("a", 4, "n"), ("a", 3, 2), ("m", "n")),
+        (("a", "m", 4), (1, 4, "n"), ("n", 3), (1, "n")),
+    ],
+)
+def test_attention_whose_inputs_name_their_sizes_differently(shapes):
+    def function(q, k, v, mask):
+        return ops.matmul(ops.softmax(add(ops.matmul(q, k), mask)), v)
+
+    assert optimized(function, *shapes)["Attention"] == 1
+
+
 def test_attention_whose_weights_are_read_is_left_alone():
     def function(q, k, v):
         weights = ops.softmax(ops.matmul(q, k))

@@ -3,11 +3,22 @@ from functools import partial
 import numpy as np
 import pytest
 
-from tests.support.graphs import check, normal, weights
+from tests.support.graphs import (
+    artifact_of,
+    assert_close,
+    check,
+    model_of,
+    normal,
+    runners,
+    weights,
+)
 from tests.support.processors import LEVELS
 from treadle.graph import ops
+from treadle.graph.evaluator import evaluate
 from treadle.graph.folding import emit
 from treadle.graph.nodes import Attention
+from treadle.plan.program import plan
+from treadle.targets import parse_target
 
 
 def attend(q, k, v, *masks, bias=False, fill=None, zero_nan=False, zero_masked=False):
@@ -54,6 +65,64 @@ def test_which_rows_are_zeros_and_which_nan(zeroed, target):
     # Otherwise a block of keys that is wholly masked need not be read.
     v[0, 35, 1, 3], v[0, 25, 1, 3] = 0, np.nan
     check(masked, q, k, v, bias, target=target)
+
+
+def masks(queries, keys):
+    """One for each sequence of a batch."""
+    ahead = np.arange(keys) - np.arange(queries)[:, None] - (keys - queries)
+    kept = ahead <= 0, abs(ahead) < 70, np.arange(keys) >= keys // 2, ahead % 200 < 90, ahead < -9
+    return np.stack(np.broadcast_arrays(*kept))[:, None]
+
+
+@pytest.mark.parametrize("target", ["cpu", "x86-64-v3"])
+def test_hidden_keys_are_passed_over(target):
+    def both(q, k, v, bias, keep):
+        keep = ops.less(0, keep)
+        return attend(q, k, v, bias, bias=True), attend(q, k, v, keep, fill=-np.inf, zero_nan=True)
+
+    q, k, mask = (5, "m", 2, 16), (5, "n", 2, 16), (5, 1, "m", "n")
+    model = model_of(both, q, k, k, mask, mask)
+    compiled = artifact_of(model, target)
+    assert sum(site.kernel.startswith("key_spans") for site in compiled.manifest.sites) == 2
+    runs = runners(compiled, (1, 7))
+    for m, n in (1, 600), (23, 23), (41, 1100), (200, 200), (3, 0):
+        keep, (k, v) = masks(m, n), normal(2, 5, n, 2, 16)
+        bias = np.where(keep, 0, np.finfo(np.float32).min).astype(np.float32)
+        bias[..., 100:103] += 2
+        arrays = normal(5, m, 2, 16) * 4, k, v, bias, keep.astype(np.float32)
+        inputs = {f"x{i}": x for i, x in enumerate(arrays)}
+        expected = evaluate(model, inputs)
+        # No query of the third sequence sees these, so they are not even read.
+        v[2, : n // 2 // 64 * 64] = np.nan
+        for run in runs:
+            for name, actual in run(inputs).items():
+                assert_close(actual, expected[name])
+
+
+def test_chunks_of_keys_agree_on_nan_and_infinity():
+    def each(*xs):
+        ways = {}, {"zero_nan": True}, {"zero_masked": True}
+        return tuple(attend(*xs, bias=True, **way) for way in ways)
+
+    q, (k, v), bias = normal(1, 8, 1, 4), normal(2, 1, 1100, 1, 4), np.zeros((8, 1100), np.float32)
+    bias[0], bias[1, :600], bias[2, 600:] = -np.inf, -np.inf, -np.inf
+    bias[3, 5], bias[4, 700], bias[5, 700], bias[6, 1099] = np.inf, np.inf, np.nan, 200
+    v[0, 3, 0, 1] = np.nan
+    check(each, q, k, v, bias, math="strict")
+
+
+def test_a_causal_mask_takes_no_memory():
+    def causal(x):
+        tokens = x.shape[1]
+        keep = ops.less_equal(ops.iota(tokens, 1, 2), ops.iota(tokens, 0, 2))
+        for _ in range(2):
+            x = attend(x, x, x, ops.where(keep, ops.scalar(0, x.dtype), -np.inf), bias=True)
+        return x
+
+    kernels = check(causal, (1, "n", 1, 8), sizes=[{"n": 1030}])
+    assert kernels == ["key_spans", "attention", "attention"]
+    arena = plan(model_of(causal, (1, 1 << 16, 1, 8)), parse_target("cpu"), "default").arena
+    assert arena.scratch < 1 << 20 and sum(arena.slots) < 8 << 20
 
 
 def test_f64_is_spelled_out():

@@ -284,7 +284,10 @@ def test_attention_in_bf16(target, depth):
     (run,) = runners(artifact_of(model, target, precision="bf16"), [2])
     for keys in (37, 2200) if target != NEOVERSE else (37,):
         q, k, v = normal(2, 13, depth), normal(2, keys, depth), normal(2, keys, 21)
+        # Weights are rounded as shares of the largest so far, so that comes first.
+        q[..., 0], k[:, 0], k[:, 0, 0] = 4, 0, 3 * depth**0.5 / 2 + 4
         scores = rounded(q) @ rounded(k).swapaxes(1, 2) / 4
+        assert not scores.argmax(-1).any()
         weights = np.exp(scores - scores.max(-1, keepdims=True))
         expected = rounded(weights) @ rounded(v) / weights.sum(-1, keepdims=True)
         # A weight near a tie may round the other way. In f32 the difference is ten times this.

@@ -156,6 +156,8 @@ def compute(
             return cached.attention(op, arrays, shape)
         case nodes.Forest(reducer):
             return _forest(reducer, *arrays, shape=shape)
+        case nodes.KeySpans():
+            return _key_spans(arrays[0])
         case nodes.MergeAttention():
             return cached.merge(arrays[0])
         case nodes.MatMul() | nodes.Conv() if arrays[1].dtype != dtype.numpy and not dtype.is_float:
@@ -217,7 +219,7 @@ def _accumulate(op: Op, arrays: Sequence[Array], shape: tuple[int, ...], sizes: 
         case nodes.Attention(scale, has_bias, fill, zero_nan, zero_masked):
             scores = _matmul(x, arrays[1]) * scale
             if fill is not None:
-                scores = np.where(arrays[-1], scores, fill)
+                scores = np.where(arrays[3 + has_bias], scores, fill)
             scores = scores + arrays[3] if has_bias else scores
             weights = _softmax(scores)
             if zero_masked:
@@ -226,6 +228,15 @@ def _accumulate(op: Op, arrays: Sequence[Array], shape: tuple[int, ...], sizes: 
                 weights = np.where(np.isnan(weights), 0, weights)
             return _matmul(weights, arrays[2])
     raise InternalError(f"the evaluator has no meaning for {type(op).__name__}")
+
+
+def _key_spans(bias: Array) -> Array:
+    count = bias.shape[-1]
+    keys, largest = np.arange(count), np.fmax.reduce(bias, -1, keepdims=True, initial=-np.inf)
+    is_visible = ~(bias < largest - np.float32(nodes.HIDDEN_BY))
+    start = np.where(is_visible, keys, count).min(-1, initial=count)
+    middle = np.where((start[..., None] <= keys) & (bias != 0), keys, count).min(-1, initial=count)
+    return np.stack([start, middle, np.where(is_visible, keys + 1, 0).max(-1, initial=0)], -1)
 
 
 def _slice(x: Array, starts: Sequence[int], steps: Sequence[int], shape: Sequence[int]) -> Array:

@@ -301,6 +301,8 @@ class Attention(Op):
     [*batch, m, n]; `keep` is there when `fill` is not None. With `zero_nan`, a row whose softmax
     is NaN has weights of zero, as PyTorch's ONNX exports spell it. With `zero_masked`, only a row
     whose scores are all minus infinity has, as in PyTorch itself.
+
+    If it `has_spans`, a last operand [*batch, m, 3] has the `KeySpans` of its masks.
     """
 
     scale: float
@@ -308,6 +310,20 @@ class Attention(Op):
     fill: float | None
     zero_nan: bool
     zero_masked: bool = False
+    has_spans: bool = False
+
+
+#: A key whose bias is this far below its row's largest has no weight. f16's lowest is -65504.
+HIDDEN_BY = 30000.0
+
+
+@dataclass(frozen=True)
+class KeySpans(Op):
+    """(bias [*batch, n]) -> i64 [*batch, 3]: a start, a middle and a stop for each row.
+
+    The keys before the start and from the stop on are `HIDDEN_BY` the bias, and it is 0 from the
+    start until the middle. Only a CPU's plan makes this node.
+    """
 
 
 @dataclass(frozen=True)

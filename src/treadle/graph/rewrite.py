@@ -59,6 +59,8 @@ def _replay_node(
     if len(node.outputs) != 1 or isinstance(op, (If, Loop)):
         if isinstance(op, Require):
             builder.assume(op.left, op.right)
+            if op.relation == "eq":
+                builder.assume(op.right, op.left)
         types = [(value.dtype, value.shape) for value in node.outputs]
         return builder.append(_with_subgraphs(op, rules, spare), inputs, types)
     dtype, shape = node.outputs[0].dtype, node.outputs[0].shape

@@ -22,7 +22,7 @@ def masked(frame: Frame, at: Shape, score: Expr, guard: Expr | None = None) -> E
     op, masks = frame.node.op, frame.node.inputs[3:]
     assert isinstance(op, g.Attention)
     if op.fill is not None:
-        score = ex.select(frame.read(masks[-1], at, guard), score, op.fill)
+        score = ex.select(frame.read(masks[op.has_bias], at, guard), score, op.fill)
     if op.has_bias:
         score = ex.add(score, ex.convert(frame.read(masks[0], at, guard), DType.f32))
     return score

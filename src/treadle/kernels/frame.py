@@ -159,6 +159,13 @@ class Frame:
         output = self.group.outputs[0]
         return self.buffer(output).address(*indices) if output in self.counterparts() else None
 
+    def locate_result(self, indices: Shape) -> tuple[Expr, Index]:
+        """The pointer and offset of the first output's element that the root's becomes."""
+        output, blank = self.group.outputs[0], ex.as_expr(0, self.result.dtype)
+        with self.b.capture():
+            results = self.elements().forward(self.result, indices, blank, self.group.epilogue)
+        return self.buffer(output).pointer, self.buffer(output).position(results[output][0])
+
     def prefetch(self, value: Value, indices: Shape) -> None:
         """Asks for an operand's element, if it lies in memory. It may be out of range."""
         if place := self.locate(value, indices):

@@ -55,7 +55,7 @@ class Row:
 
 def softmax(frame: Frame, lanes: int, kind: type[Row] = Row) -> None:
     (x,), function = frame.node.inputs, "exp_flush" if frame.machine.math == "fast" else "exp"
-    with _each_row(frame) as (at, kept):
+    with each_row(frame, x.shape) as (at, kept):
         row = kind(frame, kept, lanes)
         total = row.exponentiate(row.fill(lambda i: frame.read(x, (*at, i))), function)
         _write_row(frame, at, lanes, kept.load, total)
@@ -65,7 +65,7 @@ def normalize(frame: Frame, lanes: int, sum_lanes: int) -> None:
     """Two passes, because the mean of squares less the square of the mean can lose every digit."""
     op, (x,) = frame.node.op, frame.node.inputs
     assert isinstance(op, g.Normalize)
-    with _each_row(frame) as (at, kept):
+    with each_row(frame, x.shape) as (at, kept):
         row = Row(frame, kept, sum_lanes)
 
         def fetch(i: Index) -> Expr:
@@ -85,8 +85,8 @@ def normalize(frame: Frame, lanes: int, sum_lanes: int) -> None:
 
 
 @contextmanager
-def _each_row(frame: Frame) -> Iterator[tuple[Shape, Buffer]]:
-    *outer, length = frame.result.shape
+def each_row(frame: Frame, shape: Shape) -> Iterator[tuple[Shape, Buffer]]:
+    *outer, length = shape
     rows, per_task = ix.product(outer), ix.maximum(TASK_ELEMENTS // ix.maximum(length, 1), 1)
     first = frame.split_into(ix.ceildiv(rows, per_task)) * per_task
     with frame.b.loop("row", ix.minimum(first + per_task, rows), first) as row:

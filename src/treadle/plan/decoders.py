@@ -13,11 +13,7 @@ from treadle.ir import index as ix
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Shape, Symbol
 from treadle.kernels.elements import view_indices
-
-#: A key whose bias is this far below its row's largest has no weight. f16's lowest is -65504.
-_HIDDEN = 30000.0
-#: In f32, adding this to a score is the same as replacing the score.
-_ABSORBING = -1e30
+from treadle.plan.masks import ABSORBING
 
 
 def find_cached_attentions(graph: Graph) -> Graph:
@@ -43,7 +39,7 @@ def _as_cached(node: Node) -> Value | None:
     (batch, *axes, length, _), total = q.shape, k.shape[-1]
     if result.dtype is not DType.f32 or ix.symbols_of(*axes):
         return None
-    if op.fill is not None and not op.fill <= _ABSORBING:
+    if op.fill is not None and not op.fill <= ABSORBING:
         return None
     heads, tokens = ix.product(axes), batch * length
     keys, values = _cache_behind(k, is_transposed=True), _cache_behind(v, is_transposed=False)
@@ -60,7 +56,7 @@ def _as_cached(node: Node) -> Value | None:
     bias = ops.reshape(bias, (tokens, total))
     # The kernel skips the keys after the last that is visible, which are half of a prompt's.
     largest = ops.reduce(bias, "max", [1])
-    is_hidden = ops.less(bias, ops.sub(largest, _HIDDEN))
+    is_hidden = ops.less(bias, ops.sub(largest, g.HIDDEN_BY))
     positions = ops.reshape(
         ops.reduce(ops.where(is_hidden, 0, ops.iota(total)), "max", [1]), [tokens]
     )

@@ -8,7 +8,7 @@ from functools import partial
 from typing import TypeAlias
 
 from treadle.graph import nodes as g
-from treadle.graph.nodes import Graph, Node
+from treadle.graph.nodes import Graph, Node, Value
 from treadle.graph.paging import divide_context
 from treadle.graph.projections import find_projections
 from treadle.graph.quantized import Operands, is_byte_product, narrow_products
@@ -25,6 +25,7 @@ from treadle.kernels.cpu import (
     matmul,
     relayout,
     rowwise,
+    spans,
     turning,
     window,
     winograd,
@@ -53,6 +54,7 @@ from treadle.kernels.ve import rowwise as ve_rowwise
 from treadle.plan.decoders import find_cached_attentions
 from treadle.plan.late_checks import check_late
 from treadle.plan.layout import KeepsLayout
+from treadle.plan.masks import add_spans, mask_formulas
 from treadle.plan.reductions import divide_long_reductions
 from treadle.plan.relayouts import add_relayouts
 from treadle.plan.scans import divide_long_scans
@@ -85,6 +87,8 @@ class Planning:
     rows_keep_layout: bool = False
     #: Picks the convolutions that do so too, given their input's contiguous axis.
     conv_keeps_layout: KeepsLayout | None = None
+    #: Finds the values that are made again wherever they are read, however often that is.
+    recomputed: Callable[[Graph], Collection[Value]] = lambda _: ()
     joins_chains: bool = False
     removes_concats: bool = False
     #: Between slots, so that equal tensors do not fall on the same cache sets.
@@ -148,6 +152,8 @@ def _choose_for_cpu(group: Group, machine: Machine) -> Choice | None:
     if isinstance(group, Chain):
         has_pool = any(map(window.is_pool, group.stages))
         return "pool_chain" if has_pool else "depthwise_chain", chain.build
+    if isinstance(node.op, g.KeySpans):
+        return "key_spans", spans.build
     if is_byte_product(node):
         if isinstance(node.op, g.MatMul):
             return "matmul_i8", matmul.build
@@ -230,11 +236,13 @@ _CPU = Planning(
         "decoders": lambda machine, graph: (
             graph if machine.math == "strict" else find_cached_attentions(graph)
         ),
+        "masks": lambda machine, graph: graph if machine.math == "strict" else add_spans(graph),
         "quantize": _quantize,
         "divide": lambda _, graph: divide_context(graph, decoding.parts_of),
         "relayout": lambda _, graph: add_relayouts(graph),
     },
     conv_keeps_layout=pixels.suits,
+    recomputed=mask_formulas,
     joins_chains=True,
     removes_concats=True,
 )

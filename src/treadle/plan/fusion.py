@@ -8,7 +8,7 @@ gets a kernel of its own only where it would otherwise be computed more than onc
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from itertools import chain
 
 from treadle.graph import match
@@ -36,15 +36,22 @@ _MOST_FOLLOWED = 4
 
 
 def fuse(
-    graph: Graph, minor: Mapping[Value, int], lanes: int, *, epilogues: bool = True
+    graph: Graph,
+    minor: Mapping[Value, int],
+    lanes: int,
+    recomputed: Container[Value] = (),
+    *,
+    epilogues: bool = True,
 ) -> list[Group | Node]:
     """The kernels, and the nodes that the host function runs itself, in order."""
-    return _Fusion(graph, minor, lanes).steps(epilogues)
+    return _Fusion(graph, minor, lanes, recomputed).steps(epilogues)
 
 
 class _Fusion:
-    def __init__(self, graph: Graph, minor: Mapping[Value, int], lanes: int) -> None:
-        self.graph, self.minor, self.lanes = graph, minor, lanes
+    def __init__(
+        self, graph: Graph, minor: Mapping[Value, int], lanes: int, recomputed: Container[Value]
+    ) -> None:
+        self.graph, self.minor, self.lanes, self.recomputed = graph, minor, lanes, recomputed
         self.position = {node: position for position, node in enumerate(graph.nodes)}
         self.readers: dict[Value, list[Node]] = defaultdict(list)
         for node in graph.nodes:
@@ -89,7 +96,7 @@ class _Fusion:
                 self.stored.update(node.inputs, node.outputs)
             elif isinstance(node.op, INLINABLE):
                 self.after[node] = max([barrier, *(self.after[x.node] for x in node.inputs)])
-                if may_join:
+                if may_join and node.outputs[0] not in self.recomputed:
                     self._join_epilogue(node)
             else:
                 self.after[node], self.epilogues[node] = position, []
@@ -157,7 +164,9 @@ class _Fusion:
                 continue
             (result,) = node.outputs
             kernels[node] = set().union(*(kernels[reader] for reader in self.readers[result]))
-            is_free = isinstance(node.op, FREE) or match.widened(result)
+            is_free = (
+                isinstance(node.op, FREE) or match.widened(result) or result in self.recomputed
+            )
             if not is_free and (len(kernels[node]) > 1 or result in repeated):
                 self.stored.add(result)
             if result in self.stored:

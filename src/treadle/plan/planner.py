@@ -193,7 +193,8 @@ class _Run:
         minor = choose_layouts(
             graph, planning.conv_keeps_layout, rows_keep_layout=planning.rows_keep_layout
         )
-        parts = fuse(graph, minor, machine.lanes(), epilogues="epilogues" not in machine.disabled)
+        epilogues, recomputed = "epilogues" not in machine.disabled, planning.recomputed(graph)
+        parts = fuse(graph, minor, machine.lanes(), recomputed, epilogues=epilogues)
         if planning.joins_chains and "chains" not in machine.disabled:
             parts = join_chains(parts, graph.outputs, machine.target)
         if planning.removes_concats and "concats" not in machine.disabled:

@@ -4,10 +4,21 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from operator import or_
 
 from treadle.graph import match, ops
-from treadle.graph.builder import sourced
-from treadle.graph.nodes import Attention, MatMul, Node, Reshape, Softmax, Transpose, Value
+from treadle.graph.builder import current, sourced
+from treadle.graph.nodes import (
+    Attention,
+    Broadcast,
+    MatMul,
+    Node,
+    Reshape,
+    Slice,
+    Softmax,
+    Transpose,
+    Value,
+)
 from treadle.graph.rewrite import readers, sources_between
 
 #: The most operations that may lie between the first product and the softmax.
@@ -30,7 +41,8 @@ def recognize_attention(node: Node) -> Value | None:
     if not isinstance(node.op, MatMul):
         return None
     (weights, v), (output,) = node.inputs, node.outputs
-    if len(v.shape) != len(weights.shape) or not (found := _softmax_input(weights)):
+    plain = _before_respelling(weights)
+    if not _is_activation(v, weights) or not (found := _softmax_input(plain)):
         return None
     logits, zero_nan = found
     scores = _scores(logits, _MAX_DEPTH)
@@ -40,10 +52,42 @@ def recognize_attention(node: Node) -> Value | None:
     # A reshape would hide that a mask is broadcast, so the other operands adapt to its shape.
     batch = (masks[0] if masks else scores.q).shape[:-2]
     with sourced(*sources_between(node, [scores.q, scores.k, v, *masks])):
-        inputs = [ops.reshape(x, (*batch, *x.shape[-2:])) for x in (scores.q, scores.k, v, *masks)]
+        k = ops.broadcast_to(scores.k, (*scores.q.shape[:-2], *scores.k.shape[-2:]))
+        v = ops.broadcast_to(v, (*weights.shape[:-2], *v.shape[-2:]))
+        inputs = [scores.q, k, v, *masks]
+        if plain is not weights:
+            batch, (rows, keys) = weights.shape[:-2], weights.shape[-2:]
+            ends = (rows, k.shape[-2]), (k.shape[-2], keys), (rows, keys), (rows, keys)
+            q, k, *masks = (
+                ops.broadcast_to(ops.reshape(x, (*plain.shape[:-2], *x.shape[-2:])), (*batch, *end))
+                for x, end in zip((scores.q, k, *masks), ends, strict=False)
+            )
+            inputs = [q, k, v, *masks]
+        inputs = [ops.reshape(x, (*batch, *x.shape[-2:])) for x in inputs]
         op = Attention(scores.scale, scores.bias is not None, scores.fill, zero_nan)
         result = ops.emit(op, inputs, output.dtype, (*batch, *output.shape[-2:]))
         return ops.reshape(result, output.shape)
+
+
+def _is_activation(right: Value, left: Value) -> bool:
+    """One matrix of a fixed size for a whole batch is taken for a layer's weights."""
+    return len(right.shape) == len(left.shape) or match.static(right.shape) is None
+
+
+def _before_respelling(value: Value) -> Value:
+    """Inputs that name their sizes differently are broadcast and sliced to the same names."""
+    op, proves = match.producer(value), current().proves
+    if not value.node or not isinstance(op, Broadcast | Slice) or readers(value) > 1:
+        return value
+    (inner,) = value.node.inputs
+    sizes = zip(inner.shape, value.shape, strict=True)
+    is_kept = [proves(old, new) and proves(new, old) for old, new in sizes]
+    if isinstance(op, Slice):
+        is_alike = all(is_kept) and set(op.steps) == {1}
+    else:
+        is_open = [not isinstance(size, int) for size in inner.shape]
+        is_alike = all(is_kept[-2:]) and all(map(or_, is_kept, is_open))
+    return _before_respelling(inner) if is_alike else value
 
 
 def _regrouped(value: Value) -> Value | None:
@@ -75,7 +119,7 @@ def _scores(value: Value, depth: int) -> _Scores | None:
         return None
     if pair := match.made_by(value, MatMul):
         # A product with weights is a layer of its own, and has a better kernel.
-        if len(pair[0].shape) != len(pair[1].shape) or match.constant(pair[1]) is not None:
+        if not _is_activation(pair[1], pair[0]) or match.constant(pair[1]) is not None:
             return None
         (q, q_scale), (k, k_scale) = map(_unscaled, pair)
         return _Scores(q, k, q_scale * k_scale)

@@ -1,4 +1,8 @@
-"""Attention as one kernel. The scores of a few queries at a time never leave the cache."""
+"""Attention as one kernel, whose memory does not grow with the number of keys.
+
+A task packs a chunk of one head's keys and values, which stays in the second-level cache. Then
+each tile of its queries is scored, weighed and mixed, with the scores in the first-level cache.
+"""
 
 from __future__ import annotations
 
@@ -14,157 +18,233 @@ from treadle.ir.index import Index, Shape
 from treadle.ir.nodes import Expr
 from treadle.kernels.attention import exponential, masked
 from treadle.kernels.cpu import tiling
-from treadle.kernels.cpu.dots import F32, Dot, choose_dot
+from treadle.kernels.cpu.dealing import dealt
+from treadle.kernels.cpu.dots import F32, choose_dot
+from treadle.kernels.cpu.lookahead import Lookahead, Matrix
 from treadle.kernels.cpu.matmul import stage
-from treadle.kernels.cpu.panels import copy_panel, panel_rows
-from treadle.kernels.cpu.rowwise import Scores
-from treadle.kernels.cpu.tiling import DeepSums, Multiplier, Runs, call_factor, count_calls, named
+from treadle.kernels.cpu.spans import Seen, seen_by
+from treadle.kernels.cpu.strips import Strip, StripProduct
+from treadle.kernels.cpu.tiling import named
+from treadle.kernels.cpu.weighing import NO_SCORE, Earlier, weighing_function
 from treadle.kernels.frame import Frame
 from treadle.loops.vectorize import vector_for
 
 #: For so few, rounding the keys and values to bf16 costs more than it saves.
 _MOST_UNROUNDED_QUERIES = 8
+#: Packing the keys and values again after so many queries costs under 1%.
+_MOST_TASK_QUERIES = 1024
+#: A tile's scores for so many keys take a third of the first-level cache.
+_LONGEST_CHUNK = 512
 
 
 def build(frame: Frame) -> None:
-    b, op, (q, k, v, *_) = frame.b, frame.node.op, frame.node.inputs
-    assert isinstance(op, g.Attention)
-    *head_shape, queries, depth = q.shape
-    keys, features = v.shape[-2:]
-    dot = _choose_dot(frame, queries)
-    depth_words, key_words = (ix.ceildiv(each, dot.group) for each in (depth, keys))
-    shapes = tiling.pick_tile(frame, keys), tiling.pick_tile(frame, features, "value_tile")
-    tile_rows = min(shape.rows for shape in shapes)
-    heights = tiling.tile_heights(queries, tile_rows)
-    heads, tiles = ix.product(head_shape), ix.ceildiv(queries, tile_rows)
-    scoring, mixing = (
-        Multiplier(frame, shape, columns, heights, call_factor(words), words, tiles, dot)
-        for shape, columns, words in zip(
-            shapes, (keys, features), (depth_words, key_words), strict=True
+    _Attention(frame).build()
+
+
+class _Attention:
+    def __init__(self, frame: Frame) -> None:
+        op, (q, _, v, *_) = frame.node.op, frame.node.inputs
+        assert isinstance(op, g.Attention)
+        self.frame, self.b, self.op = frame, frame.b, op
+        *self.head_shape, self.queries, self.depth = q.shape
+        self.keys, self.features = v.shape[-2:]
+        self.dot = choose_dot(frame.target, frame.machine.precision, DType.f32)
+        if ix.at_most(self.queries, _MOST_UNROUNDED_QUERIES):
+            self.dot = F32
+        shapes = (
+            tiling.pick_tile(frame, self.keys),
+            tiling.pick_tile(frame, self.features, "value_tile"),
         )
-    )
+        self.strip = strip = Strip.of(self.queries, min(shape.rows for shape in shapes))
+        self.tiles = ix.ceildiv(self.queries, strip.rows)
+        self.chunk_keys = self._choose_chunk(shapes[0].vectors * frame.lanes)
+        self.chunks = ix.maximum(ix.ceildiv(self.keys, self.chunk_keys), 1)
+        most_keys = ix.minimum(self.keys, self.chunk_keys)
+        self.scoring = StripProduct(frame, self.dot, strip, shapes[0], self.depth, most_keys)
+        self.mixing = StripProduct(frame, self.dot, strip, shapes[1], most_keys, self.features)
+        self.largest, self.totals = (frame.scratch(x, [strip.rows]) for x in ("largest", "totals"))
+        held = ix.minimum(self.tiles, _MOST_TASK_QUERIES // strip.rows) * strip.rows
+        self.staged = frame.scratch("queries", [held, self.scoring.row_words])
+        self.earlier = None if self.chunks == 1 else Earlier(frame, held, self.features)
+        self.is_divided = ex.less(1, self.chunks)
 
-    # A head is cut only when there are too few to go round, because each part packs it again.
-    parts = ix.minimum(ix.ceildiv(frame.machine.threads, ix.maximum(heads, 1)), tiles)
-    task = frame.split_into(heads * parts)
-    parts = named(b, parts, "parts")
-    *at, part = (named(b, each, "part") for each in ix.unravel(task, (*head_shape, parts)))
-    head, rows = tuple(at), Runs.of(b, queries, tiles)
-    first_tile, tile_count = Runs.of(b, rows.count, parts).span(b, part)
+    def _choose_chunk(self, width: int) -> int:
+        """Its keys and values take up to half of the second-level cache."""
+        words = (self.depth + self.features) // self.dot.group
+        fitting = self.frame.target.l2_bytes // 8 // (words if isinstance(words, int) else 256)
+        step = width * self.dot.group
+        return max(min(fitting, _LONGEST_CHUNK) // step, 2) * step
 
-    key_panels, value_panels = (
-        _pack(frame, dot, x, head, by) for x, by in ((k, scoring), (v, mixing))
-    )
-    scaled = frame.scratch("queries", [tile_rows, ix.round_up(depth_words, frame.lanes)])
-    score_shape = tile_rows, scoring.panels * scoring.width + frame.lanes
-    score_sums = DeepSums(frame, "scores", score_shape, count_calls(depth_words))
-    mixed_shape = tile_rows, mixing.panels * mixing.width
-    mixed_sums = DeepSums(frame, "mixed", mixed_shape, count_calls(key_words))
-    scores, mixed = score_sums.buffer, mixed_sums.buffer
-    weights = scores
-    if dot is not F32:
-        weights = frame.scratch("weights", [tile_rows, ix.round_up(key_words, frame.lanes)])
-    largest, scales = frame.scratch("largest", [tile_rows]), frame.scratch("scales", [tile_rows])
-    next_head = [named(b, each, "next") for each in ix.unravel(task // parts + 1, head_shape)]
-    offsets = {
-        each: tiling.strided_table(frame, tile_rows, each.strides[0]) for each in (scaled, weights)
-    }
-
-    def multiply(
-        by: Multiplier, left: Buffer, length: Index, panels: Buffer, sums: DeepSums
-    ) -> None:
-        with b.loop("panel", by.panels) as panel, tiling.in_calls(b, length) as (call, k, count):
-            own = sums.tile(panel * by.width, height, by.columns_of(panel))
-            by.multiply(
-                height=height,
-                panel=panel,
-                a=left.address(0, k),
-                row_offsets=offsets[left].pointer,
-                segment_offsets=offsets[left].pointer,
-                depth=count,
-                weights=panels.address(panel, k, 0),
-                sums=own,
-                accumulate=call,
+    def build(self) -> None:
+        b, rows, heads = self.b, self.strip.rows, ix.product(self.head_shape)
+        # Packing takes about as long as one more tile.
+        work = heads * (self.queries + rows) * self.keys * (self.depth + self.features)
+        threads, most = tiling.threads_for(self.frame, work), _MOST_TASK_QUERIES // rows
+        # A turn is a tile of queries.
+        with dealt(self.frame, threads, heads, self.tiles, most) as (number, first_turn, turns):
+            head, next_head = (
+                tuple(named(b, i, "head") for i in ix.unravel(n, self.head_shape))
+                for n in (number, number + 1)
             )
-            sums.end_call(own, call)
+            with b.loop("turn", turns) as turn:
+                self._stage(head, self._tile_at(first_turn + turn) * rows, turn * rows)
+            if self.earlier:
+                with b.if_(self.is_divided):
+                    self.earlier.clear(turns * rows)
+            with b.loop("chunk", self.chunks) as chunk:
+                first_key, keys = chunk * self.chunk_keys, self.keys
+                if self.earlier:
+                    keys = ix.minimum(keys - first_key, self.chunk_keys)
+                    keys = b.symbol(keys, "keys", 0, self.chunk_keys)
+                self._pack(head, first_key, keys)
+                is_last = ex.less(self.chunks - 2, chunk)
+                ahead = self._look_ahead(head, next_head, first_key + keys, is_last)
+                with b.loop("turn", turns) as turn:
+                    first = b.symbol(self._tile_at(first_turn + turn) * rows, "first")
+                    _Tile(self, head, first, turn * rows, first_key, keys).build(ahead, is_last)
 
-    def query(i: Index) -> Expr:
-        return ex.mul(frame.read(q, (*head, first + row, i)), op.scale)
+    def _tile_at(self, turn: Index) -> Index:
+        """Under a causal mask, turns from both ends make every run of them cost the same."""
+        if not self.op.has_spans:
+            return turn
+        return turn // 2 + turn % 2 * (self.tiles - 1 - turn // 2 * 2)
 
-    def scores_of(row: Index) -> Scores:
-        return Scores(frame, replace(scores[row], shape=(keys,)), frame.lanes)
+    def _stage(self, head: Shape, first: Index, first_row: Index) -> None:
+        """Rows beyond the last query repeat it, because stale numbers might be slow ones."""
+        frame, b = self.frame, self.b
+        first = b.symbol(first, "first")
+        with b.loop("row", self.strip.rows) as row:
+            query = b.symbol(ix.minimum(first + row, self.queries - 1), "query")
 
-    def score(key: Index) -> Expr:
-        return masked(frame, (*head, first + row, key), scores.load(row, key))
+            def element(i: Index) -> Expr:
+                return ex.mul(frame.read(frame.node.inputs[0], (*head, query, i)), self.op.scale)
 
-    def write_result(i: Index) -> None:
-        frame.write((*head, first + row, i), ex.mul(mixed.load(row, i), scales.load(row)))
+            stage(frame, self.dot, self.staged.address(first_row + row, 0), self.depth, element)
 
-    with b.loop("tile", tile_count) as tile:
-        first, height = rows.span(b, first_tile + tile)
-        with b.loop("row", height) as row:
-            stage(frame, dot, scaled.address(row, 0), depth, query)
-        multiply(scoring, scaled, depth_words, key_panels, score_sums)
-        # Two loops, so that one row's long chain of latencies overlaps the next row's.
-        with b.loop("row", height) as row:
-            b.write(largest, [row], scores_of(row).fill(score))
-        with b.loop("row", height) as row:
-            _prefetch_token(frame, tuple(next_head), first + row)
-            b.write(scales, [row], _weigh(op, scores_of(row), b.let(largest.load(row))))
-            if weights is not scores:
-                stage(frame, dot, weights.address(row, 0), keys, scores[row].load)
-        multiply(mixing, weights, key_words, value_panels, mixed_sums)
-        with b.loop("row", height) as row:
-            vector_for(b, features, frame.lanes, write_result)
+    def _look_ahead(
+        self, head: Shape, next_head: Shape, next_key: Index, is_last: Expr | None
+    ) -> Lookahead:
+        """For the next chunk, which after the last is the first of the next head."""
+        frame, (q, k, v) = self.frame, self.frame.node.inputs[:3]
 
+        def either(then: Index, otherwise: Index) -> Index:
+            if is_last is None or then == otherwise:
+                return then
+            return self.b.symbol(ex.select(is_last, ex.as_expr(then), otherwise), "next")
 
-def _choose_dot(frame: Frame, queries: Index) -> Dot:
-    if ix.at_most(queries, _MOST_UNROUNDED_QUERIES):
-        return F32
-    return choose_dot(frame.target, frame.machine.precision, DType.f32)
+        at, key = tuple(map(either, next_head, head)), either(0, next_key)
+        matrices: list[Matrix] = [
+            (self.depth, lambda token, i: frame.locate(k, (*at, i, key + token))),
+            (self.features, lambda token, i: frame.locate(v, (*at, key + token, i))),
+            (self.depth, lambda token, i: frame.locate(q, (*next_head, token, i))),
+            (self.features, lambda token, i: frame.locate_result((*next_head, token, i))),
+        ]
+        return Lookahead(frame, matrices)
 
+    def _pack(self, head: Shape, first: Index, keys: Index) -> None:
+        frame, (k, v) = self.frame, self.frame.node.inputs[1:3]
 
-def _pack(frame: Frame, dot: Dot, matrix: Value, head: Shape, multiplier: Multiplier) -> Buffer:
-    length, width = matrix.shape[-2], multiplier.width
-    depth = ix.ceildiv(length, dot.group)
-    panels = frame.scratch("panels", [multiplier.panels, panel_rows(frame, depth), width])
-    with frame.b.loop("panel", multiplier.panels) as panel:
+        def key(i: Index, column: Index, guard: Expr | None) -> Expr:
+            return frame.read_or(k, (*head, i, first + column), guard, 0)
 
-        def element(k: Index, column: Index) -> Expr:
-            def part(n: int) -> Expr:
-                at = *head, k * dot.group + n, panel * width + column
-                guard = ex.less(at[-2], length) if n and length % dot.group != 0 else None
-                return ex.convert(frame.read_or(matrix, at, guard, 0), dot.left)
+        def value(i: Index, column: Index, guard: Expr | None) -> Expr:
+            return frame.read_or(v, (*head, first + i, column), guard, 0)
 
-            return dot.word([part(n) for n in range(dot.group)])
+        def is_transposed(x: Value) -> bool:
+            return frame.group.minor[x] == len(head)
 
-        is_transposed = frame.group.minor[matrix] == len(head)
-        copy_panel(
-            frame, panels[panel], depth, multiplier.columns_of(panel), element, is_transposed
-        )
-    return panels
+        self.scoring.pack(self.depth, keys, key, is_transposed(k))
+        self.mixing.pack(keys, self.features, value, is_transposed(v))
 
 
-def _prefetch_token(frame: Frame, head: Shape, token: Index) -> None:
-    """Each query asks for one token of the next head, whose packing would else wait for it."""
-    q, k, v = frame.node.inputs[:3]
-    line = frame.target.line_bytes // 4
-    for x, axis in ((q, -1), (k, -2), (v, -1)):
-        with frame.b.loop("line", ix.ceildiv(x.shape[axis], line)) as nth:
-            at = (token, nth * line) if axis == -1 else (nth * line, token)
-            frame.prefetch(x, (*head, *at))
+class _Tile:
+    """The steps that take a few queries through one chunk of keys."""
+
+    def __init__(
+        self,
+        whole: _Attention,
+        head: Shape,
+        first: Index,
+        held: Index,
+        first_key: Index,
+        keys: Index,
+    ) -> None:
+        """`first` counts among the head's queries, and `held` among the task's."""
+        self.whole, self.frame, self.b, self.op = whole, whole.frame, whole.b, whole.op
+        self.head, self.first, self.held, self.first_key = head, first, held, first_key
+        self.rows, self.height = whole.strip.rows, whole.strip.height(self.b, whole.queries, first)
+        self.scores, self.seen = whole.scoring.sums, Seen(0, keys)
+        if self.op.has_spans:
+            step = whole.scoring.width * whole.dot.group
+            self.seen = seen_by(self.frame, head, (first, self.height), (first_key, keys), step)
+        self.count = named(self.b, self.seen.stop - self.seen.start, "count")
+
+    def build(self, ahead: Lookahead, is_last: Expr | None) -> None:
+        b, whole, span = self.b, self.whole, (self.seen.start, self.seen.stop)
+        has_keys = ex.less(0, self.count)
+        with b.if_(has_keys and is_last and ex.apply("or", has_keys, is_last)):
+            queries = replace(whole.staged, offset=whole.staged.position((self.held, 0)))
+            whole.scoring.multiply(queries, self.height, (0, whole.depth), span)
+            if self.op.has_bias or self.op.fill is not None:
+                self._mask()
+            whole.mixing.multiply(self._weigh(), self.height, span, (0, whole.features), ahead)
+            if whole.earlier:
+                with b.if_(whole.is_divided), b.loop("row", self.height) as row:
+                    results = whole.largest, whole.totals, whole.mixing.sums
+                    whole.earlier.merge(self.held + row, row, *results)
+            with b.if_(is_last), b.loop("row", self.height) as row:
+                self._write(row)
+
+    def _mask(self) -> None:
+        b = self.b
+        with self.seen.each_masked(b) as (start, count), b.loop("row", self.height) as row:
+
+            def apply(n: Index) -> None:
+                at = *self.head, self.first + row, self.first_key + start + n
+                score = masked(self.frame, at, self.scores.load(row, start + n))
+                b.write(self.scores, [row, start + n], score)
+
+            vector_for(b, count, self.frame.lanes, apply)
+
+    def _weigh(self) -> Buffer:
+        """Gives the weights, as the second product takes them."""
+        b, frame, whole, scores = self.b, self.frame, self.whole, self.scores
+        start, count = self.seen.start, self.count
+        for n in range(self.rows):
+            b.write(whole.largest, [n], NO_SCORE)
+        if whole.earlier:
+            with b.if_(whole.is_divided):
+                for n in range(self.rows):
+                    b.write(whole.largest, [n], whole.earlier.largest.load(self.held + n))
+        weigh = frame.callee(weighing_function(self.rows, frame.lanes, exponential(frame)))
+        results = whole.largest.pointer, whole.totals.pointer
+        b.call(weigh, scores.address(0, start), scores.strides[0], count, *results)
+        if self.op.zero_nan:
+            with b.loop("row", self.height) as row, b.if_(_is_nan(whole.totals.load(row))):
+                vector_for(b, count, frame.lanes, lambda n: b.write(scores, [row, start + n], 0))
+        if whole.dot is F32:
+            return scores
+        weights = frame.scratch("weights", [self.rows, whole.mixing.row_words])
+        with b.loop("row", self.rows) as row:
+            words = weights.address(row, start // whole.dot.group)
+            stage(frame, whole.dot, words, count, lambda n: scores.load(row, start + n))
+        return weights
+
+    def _write(self, row: Index) -> None:
+        b, whole, op = self.b, self.whole, self.op
+        total = b.let(whole.totals.load(row), "total")
+        # The largest weight is 1. A total of 0 makes the result NaN, unless this raises it.
+        gives_zeros = None if op.zero_masked or op.zero_nan else ex.less(whole.keys, 1)
+        floor = ex.select(gives_zeros, ex.as_expr(1, DType.f32), 0)
+        scale = ex.apply("div", 1, ex.select(ex.apply("lt", total, floor), floor, total))
+        scale = b.let(ex.select(ex.apply("eq", total, total) if op.zero_nan else None, scale, 0))
+
+        def write(i: Index) -> None:
+            mixed = whole.mixing.sums.load(row, i)
+            self.frame.write((*self.head, self.first + row, i), ex.mul(mixed, scale))
+
+        vector_for(b, whole.features, self.frame.lanes, write)
 
 
-def _weigh(op: g.Attention, scores: Scores, largest: Expr) -> Expr:
-    """Turns a row of scores into weights, and gives the factor that makes them add up to 1."""
-    frame, b, row = scores.frame, scores.frame.b, scores.kept
-    if op.zero_masked:
-        largest = b.let(ex.select(ex.apply("ne", largest, largest.type.dtype.lowest), largest, 0))
-    total = scores.exponentiate(largest, exponential(frame))
-    # The largest weight is 1, so this changes only the sum of no weights at all.
-    scale = b.variable(ex.apply("div", 1, ex.apply("max", total, 1)), "scale")
-    if op.zero_nan:
-        with b.if_(ex.apply("ne", total, total)):
-            b.assign(scale, 0)
-            vector_for(b, row.shape[0], frame.lanes, lambda i: b.write(row, [i], 0))
-    return scale
+def _is_nan(x: Expr) -> Expr:
+    return ex.apply("ne", x, x)
