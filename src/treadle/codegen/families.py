@@ -75,7 +75,9 @@ def _amd_chip(target: Target) -> Machine:
 
 
 RULES = {
-    families.CPU: Rules(limits.refusals_on_cpu, legalize_for_cpu, emit_module, _processor),
+    families.CPU: Rules(
+        limits.refusals_on_cpu, legalize_for_cpu, partial(emit_module, seals=True), _processor
+    ),
     families.AMD: Rules(
         limits.refusals_on_gpu,
         legalize,

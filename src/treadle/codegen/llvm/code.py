@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -24,11 +24,19 @@ class Scope:
 
 
 class Code:
-    def __init__(self, target: Target, math: MathMode, hides_addresses: bool = False) -> None:
+    def __init__(
+        self, target: Target, math: MathMode, hides_addresses: bool = False, seals: bool = False
+    ) -> None:
         self.target = target
         self.math = math
         #: See `indices.hidden`.
         self.hides_addresses = hides_addresses
+        #: See `indices.sealed`.
+        self.seals = seals
+        #: The names of the values that `pure` made.
+        self.computed: set[str] = set()
+        #: What is another value moved by a constant: that value, and the step that moves it.
+        self.displaced: dict[str, tuple[Value, Callable[[Value], Value]]] = {}
         self.scopes = [Scope("entry")]
         #: Every value that is available here, by what it computes.
         self.known: dict[Hashable, Value] = {}
@@ -63,6 +71,7 @@ class Code:
             depth = self.home(max([operand.depth for operand in operands], default=0))
             value = Value(llvm_type, f"%v{next(self._serials)}", depth)
             self.scopes[depth].lines.append(f"  {value.text} = {instruction}")
+            self.computed.add(value.text)
             self.remember(instruction, value, depth)
         return value
 

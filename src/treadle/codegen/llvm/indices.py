@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial, reduce
 from operator import attrgetter
 
@@ -23,7 +23,11 @@ def emit_index(code: Code, index: Index) -> Value:
         return _atom(code, index)
     terms, constant = split_constant(index)
     total = _sum(code, _terms(code, terms))
-    return code.binary("add", total, integer(constant)) if constant else total
+    return (
+        _displaced(code, total, partial(code.binary, "add", right=integer(constant)))
+        if constant
+        else total
+    )
 
 
 def emit_address(code: Code, pointer: Value, size: int, offset: Index) -> Value:
@@ -42,13 +46,45 @@ def emit_address(code: Code, pointer: Value, size: int, offset: Index) -> Value:
                 _terms(code, terms), lambda term: code.home(max(term.depth, pointer.depth))
             )
             for _, level in levels:
-                moved = step(code, moved, size, _sum(code, level))
+                moved, count = _meeting(code, moved, _sum(code, level))
+                moved = step(code, moved, size, count)
             code.remember(key, moved)
         pointer = moved
-    if constant < 0:
+    if constant < 0 and code.hides_addresses:
         return hidden(code, step(code, pointer, size, integer(constant)))
     pointer = hidden(code, pointer)
-    return step(code, pointer, size, integer(constant)) if constant else pointer
+    move = partial(step, code, size=size, count=integer(constant))
+    return _displaced(code, pointer, move) if constant else pointer
+
+
+def sealed(code: Code, value: Value) -> Value:
+    """The value for a loop inside its scope, such that LLVM cannot see how it was computed.
+
+    Otherwise LLVM's strength reduction tries every way to reassociate the polynomial, which is
+    already hoisted, and that takes half of its time. It still sees constant displacements.
+    """
+    if not code.seals or value.text not in code.computed:
+        return value
+    if value.text in code.displaced:
+        base, move = code.displaced[value.text]
+        return _displaced(code, sealed(code, base), move)
+    frozen = code.pure(value.type, f"freeze {value}", value)
+    code.computed.discard(frozen.text)
+    return frozen
+
+
+def _displaced(code: Code, base: Value, move: Callable[[Value], Value]) -> Value:
+    moved = move(base)
+    code.displaced[moved.text] = base, move
+    return moved
+
+
+def _meeting(code: Code, left: Value, right: Value) -> tuple[Value, Value]:
+    """Two operands. One that is from outside the other's loop is sealed."""
+    first, second = code.home(left.depth), code.home(right.depth)
+    if first < second:
+        return sealed(code, left), right
+    return left, sealed(code, right) if second < first else right
 
 
 def hidden(code: Code, pointer: Value) -> Value:
@@ -80,12 +116,12 @@ def _terms(code: Code, terms: ix.Terms) -> list[Value]:
 def _term(code: Code, atoms: Monomial, factor: int) -> Value:
     product, *others = sorted([_atom(code, atom) for atom in atoms], key=_depth)
     for other in others if factor == 1 else [integer(wrapped(factor)), *others]:
-        product = code.binary("mul", product, other)
+        product = code.binary("mul", *_meeting(code, product, other))
     return product
 
 
 def _sum(code: Code, terms: Iterable[Value]) -> Value:
-    return reduce(partial(code.binary, "add"), terms)
+    return reduce(lambda total, term: code.binary("add", *_meeting(code, total, term)), terms)
 
 
 def _atom(code: Code, atom: Atom) -> Value:

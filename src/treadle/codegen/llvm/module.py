@@ -11,10 +11,14 @@ from treadle.targets.target import MathMode, Target
 
 
 def emit_module(
-    function: Function, target: Target, math: MathMode, hides_addresses: bool = False
+    function: Function,
+    target: Target,
+    math: MathMode,
+    hides_addresses: bool = False,
+    seals: bool = False,
 ) -> str:
     """The LLVM text of a function that has been legalized."""
-    code = Code(target, math, hides_addresses)
+    code = Code(target, math, hides_addresses, seals)
     statements = Statements(code, function.body)
     header = _bind_parameters(function, statements)
     statements.emit_block(function.body)

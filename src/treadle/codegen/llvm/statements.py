@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from treadle.codegen.llvm.code import Code, Scope, phi_of
 from treadle.codegen.llvm.expressions import Expressions
-from treadle.codegen.llvm.indices import emit_address, emit_index
+from treadle.codegen.llvm.indices import emit_address, emit_index, sealed
 from treadle.codegen.llvm.memory import emit_store
 from treadle.codegen.llvm.syntax import Value, integer, type_of
 from treadle.ir import abi, traverse
@@ -109,7 +109,7 @@ class Statements:
     def _for(self, loop: ir.For) -> None:
         """The test is at the bottom, and at the top too unless the loop is sure to run."""
         code, carried = self.code, self._assigned(loop)
-        start, stop = self._limits(loop)
+        start, stop = (sealed(code, each) for each in self._limits(loop))
         head, after = code.fresh_label("loop"), code.fresh_label("after")
         initial = self._current(carried)
         with code.nested(head, is_loop=True) as scope:
