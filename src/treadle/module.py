@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, SupportsIndex, cast
 
 import numpy as np
@@ -22,11 +22,9 @@ from treadle.ir import abi
 from treadle.ir.device import Device
 from treadle.ir.program import FunctionInfo, TensorInfo
 from treadle.runtime import Arguments, Destinations, Signature
-from treadle.runtime.borrowing import Borrower
 from treadle.runtime.conversion import Converter, Strangers, described
 from treadle.runtime.device_array import DeviceArray
-from treadle.runtime.drivers import Driver
-from treadle.runtime.families import LAUNCHERS, Loaded, check_device
+from treadle.runtime.families import LAUNCHERS, Loaded, check_device, is_simulator
 from treadle.runtime.state import State
 from treadle.runtime.stream_executable import StreamExecutable
 from treadle.runtime.timing import Timing, sample, seconds_of
@@ -34,7 +32,9 @@ from treadle.targets import Target, host
 
 if TYPE_CHECKING:
     from treadle.export import Export
+    from treadle.runtime.borrowing import Borrower
     from treadle.runtime.device_executable import DeviceExecutable
+    from treadle.runtime.drivers import Driver
     from treadle.runtime.executable import Executable
     from treadle.sim import VectorEngine
 
@@ -172,7 +172,7 @@ class Module:
         executable, sites = self._model(), self._artifact.manifest.sites
         run: Callable[..., object] = executable.run
         if on_device := isinstance(executable, StreamExecutable):
-            borrower = Borrower(executable.device, None)
+            borrower = _borrower(executable.device, None)
             inputs = borrower.borrow_all(inputs, "input {!r}")
             run = partial(executable.run, stream=borrower.stream, waits=True)
         arrays, dimensions = self._signature.bind(inputs, on_device)
@@ -291,7 +291,7 @@ class Module:
         stream: Any,
     ) -> dict[str, Any]:
         executable = self._streamed("a stream")
-        borrower = Borrower(executable.device, stream)
+        borrower = _borrower(executable.device, stream)
         arrays, dimensions = self._signature.bind(borrower.borrow_all(inputs, "input {!r}"), True)
         if out is not None:
             borrowed = borrower.borrow_all(out, "out[{!r}]", writes=True)
@@ -332,8 +332,9 @@ class Module:
     def _arguments(
         self, function: FunctionInfo[formula.Formula], given: Sequence[Any]
     ) -> Arguments:
-        if self.target.family.has_own_memory and isinstance(driver := self.device, Driver):
-            borrower = Borrower(driver, driver.api.default_stream)
+        if self.target.family.has_own_memory and not is_simulator(self._device):
+            driver = cast("Driver", self.device)
+            borrower = _borrower(driver, driver.api.default_stream)
             what = f"cannot call {function.name}: argument"
             given = [borrower.outline(x, f"{what} {n}") for n, x in enumerate(given, 1)]
         return Arguments(function, given)
@@ -430,6 +431,17 @@ def resolve_threads(threads: int | None, target: Target) -> int:
     if _count("threads", threads) > abi.MAX_THREADS:
         raise InputError(f"threads must be at most {abi.MAX_THREADS}, not {threads}.")
     return int(threads)
+
+
+def _borrower(driver: Driver, stream: Any) -> Borrower:
+    return _borrower_class()(driver, stream)
+
+
+@cache
+def _borrower_class() -> type[Borrower]:
+    from treadle.runtime.borrowing import Borrower  # A model for a CPU loads sooner without it.
+
+    return Borrower
 
 
 def _count(name: str, value: object) -> int:

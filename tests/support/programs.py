@@ -10,8 +10,9 @@ from contextlib import nullcontext
 
 import numpy as np
 
-from treadle.artifact import Artifact, Code, Writer
+from treadle.artifact import Artifact
 from treadle.artifact.files import saving
+from treadle.artifact.writer import Code, Writer
 from treadle.codegen.support import support_functions
 from treadle.codegen.workers import Workers
 from treadle.ir import abi
@@ -177,9 +178,9 @@ def visits():
 def write(destination, program, target, math, code):
     is_path = isinstance(destination, os.PathLike)
     with saving(destination) if is_path else nullcontext(destination) as file:
-        with Writer(file, program) as writer:
-            writer.write_weights()
-            writer.write_code(code, target, math)
+        writer = Writer(file, program)
+        writer.write_weights()
+        writer.write_code(code, target, math)
 
 
 def compile_objects(functions, target):

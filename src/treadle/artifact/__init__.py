@@ -2,6 +2,5 @@
 
 from treadle.artifact.manifest import Manifest
 from treadle.artifact.reader import Artifact
-from treadle.artifact.writer import Code, Writer
 
-__all__ = ["Artifact", "Code", "Manifest", "Writer"]
+__all__ = ["Artifact", "Manifest"]

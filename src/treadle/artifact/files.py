@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import io
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, TypeAlias
+from typing import Any, BinaryIO, TypeAlias
 
 from treadle.errors import ArtifactError
-from treadle.system.calls import sync
+from treadle.system.calls import start_sync, sync
 
 StrPath: TypeAlias = "str | os.PathLike[str]"
 
 #: Matches the name of a file that is being written.
 DRAFT_PATTERN = r"\.treadle-[0-9a-f]{16}\.tmp"
+_SENT_AT_ONCE = 16 << 20
 
 
 def publish(places: Mapping[Path, Path]) -> None:
@@ -39,12 +41,26 @@ def make_folder(path: Path, mode: int = 0o777) -> None:
             sync(folder.parent)
 
 
+class _Draft(io.BufferedRandom):
+    """Goes to the disk as it grows, so that little is left to wait for at its end."""
+
+    _unsent = 0
+
+    def write(self, data: Any, /) -> int:
+        count = super().write(data)
+        self._unsent += count
+        if self._unsent >= _SENT_AT_ONCE:
+            self._unsent = 0
+            start_sync(self.fileno())
+        return count
+
+
 @contextmanager
 def atomic_file(path: Path) -> Iterator[BinaryIO]:
     """A new file, open to write and read, which takes its name if the block succeeds."""
     draft = path.parent / f".treadle-{os.urandom(8).hex()}.tmp"
     try:
-        with open(draft, "x+b") as file:
+        with _Draft(io.FileIO(draft, "x+")) as file:
             yield file
         publish({draft: path})
     except BaseException:

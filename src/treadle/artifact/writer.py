@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import struct
 import zipfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, is_dataclass, replace
-from typing import IO, Any, BinaryIO, Self
+from typing import Any, BinaryIO
+
+from zlib_ng import zlib_ng
 
 from treadle.artifact import formula
 from treadle.artifact.manifest import MANIFEST, WEIGHTS, Kernel, Manifest, Site
@@ -19,6 +22,8 @@ from treadle.ir.sizes import names_in
 from treadle.targets import MathMode, Target
 
 _PAGE = 4096
+#: Still in the cache when it is written, after its checksum was taken.
+_PIECE = 2 << 20
 _LOCAL_HEADER_BYTES = 30
 _ZIP64_FIELD_BYTES = 20
 #: The extra field that Android's zipalign pads with: a tag, a length and the alignment.
@@ -43,20 +48,31 @@ class Writer:
     """Fills an empty, seekable file. The weights go first, so the code need not be ready."""
 
     def __init__(self, file: BinaryIO, program: Program) -> None:
-        self._archive, self._program = zipfile.ZipFile(file, "w"), program
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._archive.close()
+        self._file, self._program = file, program
+        self._weights = _aligned_first_member(WEIGHTS, program.weight_bytes)
 
     def write_weights(self, report: Callable[[float], None] = lambda done: None) -> None:
-        with self._archive.open(_aligned_first_member(WEIGHTS), "w", force_zip64=True) as stream:
-            _write_weights(stream, self._program, report)
+        """Not through `zipfile`, whose checksum takes longer than all the rest."""
+        file, member = self._file, self._weights
+        file.write(member.FileHeader(zip64=True))
+        for data in _weights(self._program, report):
+            for start in range(0, len(data), _PIECE):
+                member.CRC = zlib_ng.crc32(data[start : start + _PIECE], member.CRC)
+                file.write(data[start : start + _PIECE])
+            del data  # before the next one is made
+        file.seek(0)
+        file.write(member.FileHeader(zip64=True))
+        file.seek(0, os.SEEK_END)
 
     def write_code(self, code: Code, target: Target, math: MathMode) -> None:
-        archive, program = self._archive, self._program
+        with zipfile.ZipFile(self._file, "w") as archive:
+            archive.filelist.append(self._weights)
+            self._write_code(archive, code, target, math)
+
+    def _write_code(
+        self, archive: zipfile.ZipFile, code: Code, target: Target, math: MathMode
+    ) -> None:
+        program = self._program
         manifest = Manifest(
             abi_version=abi.VERSION,
             entry=abi.ENTRY if program.is_whole and not program.exports else "",
@@ -109,18 +125,19 @@ def _write_kernel(archive: zipfile.ZipFile, kernel: DeviceKernel, suffix: str) -
     return Kernel(kernel.name, kernel.workgroup, kernel.parameters, code, llvm_ir)
 
 
-def _write_weights(stream: IO[bytes], program: Program, report: Callable[[float], None]) -> None:
+def _weights(program: Program, report: Callable[[float], None]) -> Iterator[bytes | memoryview]:
+    """Each in turn, and the zeros between them."""
     position = 0
     for weight in program.weights:
         data = weight.make().reshape(-1).view("uint8")
         if not position <= weight.offset <= program.weight_bytes - data.size:
             raise InternalError(f"the weight at {weight.offset} overruns its neighbour or the end")
-        stream.write(bytes(weight.offset - position))
-        stream.write(data.data)
+        yield bytes(weight.offset - position)
+        yield data.data
         position = weight.offset + data.size
         report(position / max(program.weight_bytes, 1))
         del data  # before the next one is made
-    stream.write(bytes(program.weight_bytes - position))
+    yield bytes(program.weight_bytes - position)
 
 
 def _write_members(
@@ -139,8 +156,10 @@ def _member(name: str) -> zipfile.ZipInfo:
     return member
 
 
-def _aligned_first_member(name: str) -> zipfile.ZipInfo:
+def _aligned_first_member(name: str, size: int) -> zipfile.ZipInfo:
     member = _member(name)
+    member.file_size = member.compress_size = size
+    member.header_offset = member.CRC = 0
     room = _PAGE - _LOCAL_HEADER_BYTES - len(name) - _ZIP64_FIELD_BYTES
     member.extra = _PADDING.pack(_PADDING_TAG, room - 4, _PAGE).ljust(room, b"\0")
     return member

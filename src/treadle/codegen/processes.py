@@ -19,6 +19,8 @@ from treadle.codegen.protocol import Failure
 from treadle.system.calls import after_fork
 
 _PROGRAM = "import sys; sys.path += sys.argv[1:]; from treadle.codegen.worker import serve; serve()"
+#: LLVM frees nearly all that it allocates for each function, and wants it again for the next.
+_MALLOC = "glibc.malloc.tcache_count=4000:glibc.malloc.top_pad=16777216"
 #: To start a worker takes several times as long as to compile a small model.
 _WAITING_SECONDS = 10.0
 #: LLVM keeps a little from each module.
@@ -32,6 +34,7 @@ class Process:
         self.calls = 0
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         environment = {**os.environ, "PYTHONPATH": "", "OPENBLAS_NUM_THREADS": "1"}
+        environment.setdefault("GLIBC_TUNABLES", _MALLOC)
         self.popen = subprocess.Popen(
             [sys.executable, "-P", "-S", "-c", _PROGRAM, *_package_roots()],
             stdin=subprocess.PIPE,

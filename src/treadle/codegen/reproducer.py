@@ -8,7 +8,6 @@ import tempfile
 import textwrap
 from collections.abc import Sequence
 from contextlib import suppress
-from importlib.metadata import version
 from pathlib import Path
 
 from treadle.codegen.families import rules_of
@@ -111,6 +110,8 @@ def _spelling(target: Target) -> str:
 
 
 def _versions() -> str:
+    from importlib.metadata import version  # Like LLVM, it takes long to import.
+
     from llvmlite.binding import llvm_version_info
 
     lines = [f"{name} {version(name)}" for name in ("treadle", "llvmlite", "numpy")]

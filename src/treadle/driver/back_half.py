@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import BinaryIO
 
-from treadle.artifact import Code, Writer
+from treadle.artifact.writer import Code, Writer
 from treadle.codegen.device import device_kernels
 from treadle.codegen.families import host_of, rules_of
 from treadle.codegen.objects import CompiledObject
@@ -42,22 +42,22 @@ def emit(
     support = compiler.submit(support_functions(host) if needs_support else (), host, "default")
     longest = kernels if on_device else own
 
-    with Writer(file, program) as writer:
-        report("Packing weights", 0.45)
-        # While the workers compile.
-        writer.write_weights(lambda done: report("Packing weights", 0.45 + 0.35 * done))
-        foreign.blame_intrinsics(program, longest)
-        longest.result(lambda done, total: report("Generating code", 0.8 + 0.2 * done / total))
-        objects = foreign.with_imports(program, host, own.result(), imports)
-        code = Code(
-            _by_name(objects),
-            _by_name(support.result()),
-            {each.name: each.llvm_ir for each in own.result() if host.family.has_simulator},
-            device_kernels(on_device, kernels.result(), linker),
-            rules.kernel_suffix,
-            None if host is target else host.triple,
-        )
-        writer.write_code(code, target, math)
+    writer = Writer(file, program)
+    report("Packing weights", 0.45)
+    # While the workers compile.
+    writer.write_weights(lambda done: report("Packing weights", 0.45 + 0.35 * done))
+    foreign.blame_intrinsics(program, longest)
+    longest.result(lambda done, total: report("Generating code", 0.8 + 0.2 * done / total))
+    objects = foreign.with_imports(program, host, own.result(), imports)
+    code = Code(
+        _by_name(objects),
+        _by_name(support.result()),
+        {each.name: each.llvm_ir for each in own.result() if host.family.has_simulator},
+        device_kernels(on_device, kernels.result(), linker),
+        rules.kernel_suffix,
+        None if host is target else host.triple,
+    )
+    writer.write_code(code, target, math)
     return objects + kernels.result()
 
 

@@ -40,6 +40,7 @@ class DType(enum.Enum):
         return self.name.rstrip("_")
 
     __repr__ = __str__
+    __hash__ = object.__hash__  # An enumeration's own is slow, and every type's hash takes it.
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:

@@ -38,6 +38,7 @@ MOST_SIZE = 2 * MOST_ELEMENTS
 #: A proof gives up once it has looked at this many terms, or replaced this many atoms in a row.
 PROOF_STEPS, _PROOF_DEPTH = 400, 12
 
+_NONE: frozenset[Symbol] = frozenset()
 _serials = itertools.count()
 _atom_key, _atom_range = attrgetter("key"), attrgetter("range")
 
@@ -50,13 +51,22 @@ class IndexExpr:
     symbols: frozenset[Symbol]
 
     def __add__(self, other: Index) -> Index:
-        return total((self, other)) if other != 0 else self
+        if not isinstance(other, int):
+            return total((self, other))
+        if not other:
+            return self
+        # The commonest sum by far. It needs no sorting, as the constant term comes first.
+        terms, constant = self.terms, other
+        if not terms[0][0]:
+            terms, constant = terms[1:], terms[0][1] + other
+        return _from_sorted((((), constant), *terms) if constant else terms, self.symbols)
 
     def __mul__(self, other: Index) -> Index:
         if isinstance(other, int):
             if other in (0, 1):
                 return self if other else 0
-            return _from_sorted(tuple((atoms, factor * other) for atoms, factor in self.terms))
+            terms = tuple([(atoms, factor * other) for atoms, factor in self.terms])
+            return _from_sorted(terms, self.symbols)
         product: dict[Monomial, int] = {}
         for (left, a), (right, b) in itertools.product(self.terms, other.terms):
             atoms = tuple(sorted(left + right, key=_atom_key))
@@ -151,9 +161,9 @@ class Sum(IndexExpr):
 
     __slots__ = ("_hash",)
 
-    def __init__(self, terms: Terms) -> None:
+    def __init__(self, terms: Terms, symbols: frozenset[Symbol] | None = None) -> None:
         self.terms = terms
-        self.symbols = frozenset().union(*[atom.symbols for atoms, _ in terms for atom in atoms])
+        self.symbols = symbols or _NONE.union(*[a.symbols for atoms, _ in terms for a in atoms])
         self._hash = hash(terms)
 
     def __eq__(self, other: object) -> bool:
@@ -357,21 +367,26 @@ def show(index: Index, names: Mapping[Symbol, str] | None = None) -> str:
 
 
 def _term_key(term: tuple[Monomial, int]) -> tuple[Any, ...]:
-    return len(term[0]), [atom.key for atom in term[0]], term[1]
+    atoms, factor = term
+    return len(atoms), [*map(_atom_key, atoms)], factor
 
 
-def _from_sorted(terms: Terms) -> Index:
+def _from_sorted(terms: Terms, symbols: frozenset[Symbol] | None = None) -> Index:
+    """With their `symbols`, if those are known."""
     if len(terms) == 1:
         atoms, factor = terms[0]
         if not atoms:
             return factor
         if factor == 1 and len(atoms) == 1:
             return atoms[0]
-    return Sum(terms) if terms else 0
+    return Sum(terms, symbols) if terms else 0
 
 
 def _from_terms(terms: Mapping[Monomial, int]) -> Index:
-    return _from_sorted(tuple(sorted([term for term in terms.items() if term[1]], key=_term_key)))
+    kept = [term for term in terms.items() if term[1]]
+    if len(kept) > 1:
+        kept.sort(key=_term_key)
+    return _from_sorted(tuple(kept))
 
 
 def _from_unsorted(terms: Terms) -> Index:

@@ -16,6 +16,7 @@ from treadle.ir.nodes import Block, Expr, Stmt, Var
 Node = TypeVar("Node", bound=Expr | Stmt)
 
 _KINDS: list[type[Any]] = [*Expr.__subclasses__(), *Stmt.__subclasses__()]
+_NESTING = ir.For, ir.While, ir.If
 _OPERAND_FIELDS = {
     kind: tuple(field.name for field in fields(kind) if "Expr" in str(field.type))
     for kind in _KINDS
@@ -50,10 +51,12 @@ def map_statements(block: Block, change: Callable[[Stmt], Stmt | None]) -> Block
 
 def statements(block: Block) -> Iterator[Stmt]:
     """Every statement at any depth, in the order of the text."""
-    for statement in block:
-        yield statement
-        for inner in blocks(statement):
-            yield from statements(inner)
+    waiting = [*reversed(block)]
+    while waiting:
+        yield (statement := waiting.pop())
+        if isinstance(statement, _NESTING):
+            for inner in reversed(blocks(statement)):
+                waiting += reversed(inner)
 
 
 def sources(block: Block) -> list[str]:
@@ -149,9 +152,11 @@ def rewrite(block: Block, rule: Callable[[Expr], Expr]) -> Block:
     done: dict[Expr, Expr] = {}
 
     def expression(node: Expr) -> Expr:
-        if node not in done:
-            done[node] = rule(map_operands(node, expression))
-        return done[node]
+        result = done.get(node)
+        if result is None:
+            is_leaf = not _OPERAND_FIELDS[type(node)]
+            result = done[node] = rule(node if is_leaf else map_operands(node, expression))
+        return result
 
     def each_of(block: Block) -> Block:
         return tuple([map_blocks(map_operands(each, expression), each_of) for each in block])

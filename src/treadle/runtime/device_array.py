@@ -6,14 +6,16 @@ import math
 import sys
 from collections import deque
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from treadle.errors import Error, InputError
 from treadle.ir.dtypes import Array
 from treadle.runtime import dlpack
-from treadle.runtime.drivers import Driver
+
+if TYPE_CHECKING:
+    from treadle.runtime.drivers import Driver
 
 _CPU = 1, 0
 #: A consumer's way to say that it sees to the order itself.

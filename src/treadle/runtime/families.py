@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, TypeAlias
 from treadle.artifact import Artifact
 from treadle.errors import Error, TargetError
 from treadle.ir.device import Device
-from treadle.runtime.drivers import Cuda, Driver, Hip
 from treadle.runtime.executable import Executable, check_machine
 from treadle.runtime.stream_executable import StreamExecutable
 from treadle.targets import Target, families, host
@@ -46,6 +45,7 @@ def _load_on_host(artifact: Artifact, _: str | None, threads: int) -> Loaded:
 
 def _load_on_gpu(artifact: Artifact, device: str | None, _: int) -> Loaded:
     from treadle.runtime.device_executable import DeviceExecutable
+    from treadle.runtime.drivers import Driver
 
     manifest = artifact.manifest
     opened = open_device(device, manifest.target)
@@ -63,10 +63,22 @@ def _load_on_vector_engine(artifact: Artifact, device: str | None, threads: int)
     return SimulatedExecutable(artifact, threads)
 
 
+def _hip(chip: str, number: int | None) -> Device:
+    from treadle.runtime.drivers import Hip
+
+    return Hip(chip, number)
+
+
+def _cuda(chip: str, number: int | None) -> Device:
+    from treadle.runtime.drivers import Cuda
+
+    return Cuda(chip, number)
+
+
 LAUNCHERS = {
     families.CPU: Launcher("a CPU", ("cpu",), _load_on_host),
-    families.AMD: Launcher("a GPU", ("rocm", *_SIMULATORS), _load_on_gpu, "sim:check", Hip),
-    families.NVIDIA: Launcher("a GPU", ("cuda", *_SIMULATORS), _load_on_gpu, "sim:check", Cuda),
+    families.AMD: Launcher("a GPU", ("rocm", *_SIMULATORS), _load_on_gpu, "sim:check", _hip),
+    families.NVIDIA: Launcher("a GPU", ("cuda", *_SIMULATORS), _load_on_gpu, "sim:check", _cuda),
     families.VECTOR_ENGINE: Launcher("a Vector Engine", ("sim",), _load_on_vector_engine, "sim"),
 }
 

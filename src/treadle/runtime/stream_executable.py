@@ -16,11 +16,11 @@ from treadle.errors import Error
 from treadle.ir import abi
 from treadle.ir.dtypes import Array
 from treadle.runtime.device_array import DeviceArray
-from treadle.runtime.drivers import Driver
 from treadle.runtime.oversight import current_oversight
 from treadle.runtime.support import address_of
 
 if TYPE_CHECKING:
+    from treadle.runtime.drivers import Driver
     from treadle.runtime.queues import Queue
 
 #: Each has an arena. A caller who goes through more streams than this pays for making them anew.

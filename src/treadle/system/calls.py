@@ -18,6 +18,7 @@ HUGE_PAGE = 2 << 20
 STOPPING_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGALRM
 
 _ANONYMOUS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+_SYNC_FILE_RANGE_WRITE = 2
 _MAP_FAILED = c_void_p(-1).value
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -89,6 +90,11 @@ def sync(path: Path) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+def start_sync(descriptor: int) -> None:
+    """Has the disk begin on what was written, without waiting. A later `sync` reports errors."""
+    _libc.sync_file_range(descriptor, c_long(0), c_long(0), _SYNC_FILE_RANGE_WRITE)
 
 
 @contextmanager

@@ -6,9 +6,12 @@ import itertools
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from treadle.codegen.llvm.syntax import Value, global_name, mangled
 from treadle.targets.target import MathMode, Target
+
+_depth = attrgetter("depth")
 
 
 @dataclass
@@ -59,20 +62,21 @@ class Code:
     def fresh_label(self, stem: str) -> str:
         return f"{stem}{next(self._serials)}"
 
-    def remember(self, key: Hashable, value: Value, depth: int = -1) -> Value:
+    def remember(self, key: Hashable, value: Value) -> Value:
         self.known[key] = value
-        self.scopes[depth].keys.append(key)
+        self.scopes[-1].keys.append(key)
         return value
 
     def pure(self, llvm_type: str, instruction: str, *operands: Value) -> Value:
         """An instruction that touches no memory and cannot trap, and so may run early."""
         value = self.known.get(instruction)
         if value is None:
-            depth = self.home(max([operand.depth for operand in operands], default=0))
-            value = Value(llvm_type, f"%v{next(self._serials)}", depth)
-            self.scopes[depth].lines.append(f"  {value.text} = {instruction}")
-            self.computed.add(value.text)
-            self.remember(instruction, value, depth)
+            depth = self.home(max(map(_depth, operands)) if operands else 0)
+            name, scope = f"%v{next(self._serials)}", self.scopes[depth]
+            value = self.known[instruction] = Value(llvm_type, name, depth)
+            scope.keys.append(instruction)
+            scope.lines.append(f"  {name} = {instruction}")
+            self.computed.add(name)
         return value
 
     def home(self, depth: int) -> int:

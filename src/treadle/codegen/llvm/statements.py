@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from treadle.codegen.llvm.code import Code, Scope, phi_of
 from treadle.codegen.llvm.expressions import Expressions
-from treadle.codegen.llvm.indices import emit_address, emit_index, sealed
+from treadle.codegen.llvm.indices import emit_address, emit_index, sealed, split_constant
 from treadle.codegen.llvm.memory import emit_store
 from treadle.codegen.llvm.syntax import Value, integer, type_of
 from treadle.ir import abi, traverse
@@ -14,6 +14,9 @@ from treadle.ir.index import Symbol
 from treadle.ir.nodes import Block, Stmt, Type, Var
 
 WORD = 8
+_LOOPS, _ACCESSES = (ir.For, ir.While), (ir.Load, ir.Store)
+#: Of the 15 registers that x86-64 has for them, a loop needs a few for itself.
+_MOST_ADDRESSES = 11
 _RARE = ', !prof !{!"branch_weights", i32 1, i32 1048575}'
 
 
@@ -115,7 +118,9 @@ class Statements:
         with code.nested(head, is_loop=True) as scope:
             counter, phis = code.fresh(start.type), self._carry(carried)
             self.define(loop.variable, counter)
+            seals, code.seals = code.seals, code.seals and not _is_crowded(loop)
             self.emit_block(loop.body)
+            code.seals = seals
             following = code.here(start.type, f"add nsw {counter}, 1")
             goes_on = code.compare("icmp ne", following, stop)
             code.do(f"br {goes_on}, label %{head}, label %{after}")
@@ -213,6 +218,21 @@ class Statements:
         kernel = integer(0) if launch.extents else emit(ir.FunctionAddress(ir.I64, launch.kernel))
         arguments = context, kernel, words, emit_index(code, launch.tasks), integer(launch.site)
         code.do(f"call void {parallel_for.text}({', '.join(map(str, arguments))})")
+
+
+def _is_crowded(loop: ir.For) -> bool:
+    """Whether an innermost loop has too many addresses for each to keep a register.
+
+    LLVM may then step from one to the next, if it sees how they are related.
+    """
+    if any(isinstance(each, _LOOPS) for each in traverse.statements(loop.body)):
+        return False
+    addresses = {
+        (node.pointer, split_constant(node.offset)[0])
+        for _, node in traverse.nodes(loop.body)
+        if isinstance(node, _ACCESSES) and not isinstance(node.offset, ir.Expr)
+    }
+    return len(addresses) > _MOST_ADDRESSES
 
 
 def extension(type_: Type) -> str:

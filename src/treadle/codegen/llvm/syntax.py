@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import struct
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from treadle.codegen.rounding import float_bits, rounded
@@ -47,6 +47,7 @@ def in_memory(type_: Type) -> Type:
     return Type(DType.u8, type_.lanes) if type_.dtype is DType.bool_ and not type_.scope else type_
 
 
+@cache
 def mangled(llvm_type: str) -> str:
     """A type as it appears in the name of an overloaded intrinsic."""
     lanes, _, element = llvm_type.strip("<>").rpartition(" x ")
@@ -54,6 +55,12 @@ def mangled(llvm_type: str) -> str:
 
 
 def constant(type_: Type, number: int | float) -> Value:
+    return _constant(type_, number, repr(number))
+
+
+@lru_cache(1024)
+def _constant(type_: Type, number: int | float, _: str) -> Value:
+    """Its spelling tells apart numbers that are equal, as the two zeros are."""
     dtype = type_.dtype
     if type_.scope:
         return Value("ptr", f"inttoptr (i64 {int(number)} to ptr)")
@@ -81,6 +88,7 @@ def integers(element: str, numbers: Iterable[int]) -> Value:
     return Value(f"<{len(lanes)} x {element}>", f"<{', '.join(lanes)}>")
 
 
+@lru_cache(1024)
 def global_name(name: str) -> str:
     """A function's name, quoted so that no character of it is read as syntax."""
     escaped = re.sub(rb"[^\w.$-]", lambda found: b"\\%02X" % found[0][0], name.encode())

@@ -291,9 +291,13 @@ class _Winograd:
 
         def pack(weights: Array) -> Array:
             panels = pack_panels(_as_2d(weights).transpose(2, 3, 1, 0), width)
+            # In products so small that BLAS starts no threads, which would spin beside LLVM.
+            columns = math.gcd(weights.shape[1], 4) * width
+            taps = panels.reshape(len(panels), both.shape[1], -1, columns)
+            points = np.empty((len(panels), len(both), *taps.shape[2:]), np.result_type(both, taps))
             # Whole numbers of this size are exact in f32. What is not finite, no output will use.
             with np.errstate(all="ignore"):
-                points = both @ panels.reshape(len(panels), both.shape[1], -1)
+                np.matmul(both, taps.swapaxes(1, 2), out=points.swapaxes(1, 2))
             return dot.right.pack(points.reshape(len(panels), len(both), -1, width))
 
         return pack
