@@ -48,6 +48,64 @@ def test_scan():
     check(lambda x: (ops.scan(x, "add", 1), ops.exp(ops.scan(x, "mul", 0))), (3, 20, 2))
 
 
+@pytest.mark.parametrize("target", LEVELS)
+def test_lanes_that_lie_apart(target):
+    """Small strides, reversals and short rows that share a vector, with and without masks."""
+
+    def graph(pixels, planes):
+        zero, width = ops.scalar(0, DType.f32), pixels.shape[1]
+        return (
+            ops.sub(pixels, weights(3)),
+            ops.cast(ops.transpose(pixels, (2, 0, 1)), DType.i8),
+            ops.transpose(planes, (1, 2, 0)),
+            ops.pad(pixels, [0, 2, 1], [1, 2, 1], zero),
+            ops.slice_axis(ops.pad(planes, [0, 0, 3], [0, 0, 0], zero), 2, 0, width // 2, 2),
+            ops.concat([pixels, ops.slice_axis(pixels, 2, 1, 2)], 2),
+            ops.flip(planes, 2),
+            ops.reduce(pixels, "max", [2]),
+        )
+
+    sizes = [{"h": h, "w": w} for h, w in ((1, 1), (2, 0), (3, 37), (2, 9000))]
+    check(graph, ("h", "w", 3), (2, "h", "w"), sizes=sizes, target=target)
+
+
+@pytest.mark.parametrize("dtype", [DType.f32, DType.bool_, DType.i64], ids=str)
+def test_transposes_in_blocks(dtype):
+    def graph(x):
+        return ops.cast(ops.floor(ops.transpose(x, (0, 2, 1))), dtype)
+
+    sizes = [{"m": m, "n": n} for m, n in ((1, 1), (5, 70), (64, 128), (131, 17))]
+    check(graph, (2, "m", "n"), sizes=sizes)
+
+
+def test_rows_that_stream_past():
+    def graph(x):
+        wide = ops.cast(x, DType.f64)
+        return ops.scan(x, "add", 1), ops.scan(x, "max", 1), ops.reduce(wide, "add", [0, 1])
+
+    sizes = [{"m": m, "n": n} for m, n in ((0, 5), (1, 1), (600, 70), (3, 2100))]
+    check(graph, (2, "m", "n"), sizes=sizes)
+
+
+def test_rows_that_lie_side_by_side():
+    """Pixels are channels-last, as a convolution leaves them."""
+
+    def graph(pixels, pairs):
+        image = ops.move_axis(pixels, 3, 1)
+        count, _, height, width = image.shape
+
+        def in_groups(groups):
+            rows = ops.reshape(image, (count, groups, 12 // groups * height * width))
+            return ops.reshape(ops.normalize(rows, 2, 1e-5, centered=True), image.shape)
+
+        across = ops.softmax(pixels, 1), ops.normalize(image, 3, 1e-5, centered=False)
+        return in_groups(12), in_groups(3), *across, ops.softmax(pairs)
+
+    sizes = [{"h": 1, "w": 2}, {"h": 19, "w": 70}]
+    kernels = check(graph, (2, "h", "w", 12), ("w", 2), sizes=sizes)
+    assert not {"softmax", "normalize"} & set(kernels)
+
+
 def test_a_symbolic_size_may_broadcast():
     sizes = [{"m": 1, "n": 40}, {"m": 40, "n": 1}, {"m": 20, "n": 20}, {"m": 0, "n": 1}]
     check(ops.add, (3, "m"), (3, "n"), sizes=sizes)

@@ -5,6 +5,7 @@ import pytest
 
 from tests.support.graphs import artifact_of, check, model_of, runners
 from treadle.graph import ops
+from treadle.graph.nodes import Suppress
 from treadle.ir.dtypes import DType
 
 
@@ -53,3 +54,31 @@ def test_rows_of_any_length(target):
         return ops.sort_pairs(ops.cast(ops.mul(x, 99), DType.i64), ops.iota(x.shape[1], 1, 2))
 
     check(sort, ("m", "n"), sizes=sizes, target=target)
+
+
+@pytest.mark.parametrize("target", ["cpu", "x86-64-v2"])
+def test_the_first_of_rows_in_any_order(target):
+    """Rising rows keep every key for a while, and equal ones none."""
+
+    def first(x, like):
+        rows = x, ops.scan(ops.absolute(x), "add", 1), ops.floor(ops.cast(x, DType.f64))
+        return [ops.top_k(each, like.shape[0], 1, largest=True)[1] for each in rows]
+
+    run = runners(artifact_of(model_of(lambda *x: (*first(*x),), ("m", "n"), ("k",)), target))[-1]
+    for count, length, k in (3, 5, 0), (700, 8, 2), (2, 999, 1), (3, 4000, 150), (1, 70, 69):
+        x = np.random.default_rng(k).integers(-999, 999, (count, length)).astype("f4") / 256
+        found = run({"x0": x, "x1": np.zeros(k, "f4")}).values()
+        for positions, rows in zip(found, (x, abs(x).cumsum(1), np.floor(x)), strict=True):
+            np.testing.assert_array_equal(positions, np.argsort(-rows, 1, kind="stable")[:, :k])
+
+
+@pytest.mark.parametrize("target", ["cpu", "gfx906"])
+def test_suppression(target):
+    def kept(x, like):
+        top, left, score = (ops.pick(x, 2, n) for n in range(3))
+        edges = top, ops.add(top, 1), left, ops.add(left, 0.5)
+        operands = *edges, ops.less(-1, score), ops.scalar(0.3, DType.f32)
+        return ops.emit(Suppress(), operands, DType.i64, (x.shape[0], like.shape[0]))
+
+    sizes = [{"m": 2, "n": n, "k": k} for n, k in ((0, 3), (9, 9), (90, 4), (90, 80))]
+    check(kept, ("m", "n", 3), ("k",), sizes=sizes, target=target)

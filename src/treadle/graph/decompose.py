@@ -1,18 +1,18 @@
 """Rewrites that spell a graph in what a target's kernels can do."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from treadle.graph import match, ops
 from treadle.graph.liveness import subgraphs
-from treadle.graph.nodes import Attention, Graph, Node, Normalize, Softmax, Value
+from treadle.graph.nodes import Attention, Graph, Node, Normalize, Softmax, Suppress, Value
 from treadle.graph.rewrite import rewrite
 from treadle.ir.dtypes import DType
 
-_COMPOSITES = (Softmax, Normalize, Attention)
+_COMPOSITES = (Softmax, Normalize, Attention, Suppress)
 
 
 def decompose(graph: Graph, keep: Callable[[Node], bool]) -> Graph:
-    """Spells out each Softmax, Normalize and Attention node unless `keep(node)`.
+    """Spells out each Softmax, Normalize, Attention and Suppress node unless `keep(node)`.
 
     `keep` is also asked about the softmax inside an attention that is spelled out.
     """
@@ -26,6 +26,8 @@ def decompose(graph: Graph, keep: Callable[[Node], bool]) -> Graph:
 def _spell(node: Node, keep: Callable[[Node], bool]) -> Value:
     x = node.inputs[0]
     match node.op:
+        case Suppress():
+            return _suppress(node)
         case Normalize(epsilon, centered):
             y = ops.sub(x, ops.mean(x, [-1])) if centered else x
             deviation = ops.sqrt(ops.add(ops.mean(ops.square(y), [-1]), epsilon))
@@ -46,6 +48,45 @@ def _spell(node: Node, keep: Callable[[Node], bool]) -> Value:
             return ops.matmul(weights, node.inputs[2])
     powers = ops.elementwise("exp_flush", ops.sub(x, ops.reduce(x, "max", [-1])))
     return ops.mul(powers, ops.div(1, ops.reduce(powers, "add", [-1])))
+
+
+def _suppress(node: Node) -> Value:
+    """Each step keeps the first remaining box of every row at once."""
+    *edges, candidates, threshold = node.inputs
+    (rows, count), most = candidates.shape, node.outputs[0].shape[1]
+
+    def goes_on(step: Value, remains: Value) -> Value:
+        return ops.both(ops.less(step, most), ops.reduce_all(remains, "max"))
+
+    def keep_first(state: Sequence[Value]) -> list[Value]:
+        _, step, remains = state
+        first = ops.reduce(ops.where(remains, ops.iota(count), count), "min", [1])
+        box = [ops.take_in_rows(edge, ops.minimum(first, count - 1)) for edge in edges]
+        is_out = ops.either(
+            ops.less(threshold, _overlap(box, edges)), ops.equal(ops.iota(count), first)
+        )
+        step, remains = ops.add(step, 1), ops.both(remains, ops.invert(is_out))
+        return [goes_on(step, remains), step, remains, ops.reshape(first, [rows])]
+
+    start = ops.scalar(0)
+    kept = ops.loop([goes_on(start, candidates), start, candidates], keep_first)[3]
+    kept = ops.with_length(ops.swap_axes(kept, 0, 1), 1, most, ops.scalar(count))
+    return ops.with_shape(kept, (rows, most), "the boxes that are kept")
+
+
+def _overlap(ours: Sequence[Value], theirs: Sequence[Value]) -> Value:
+    """Intersection over union."""
+
+    def side(low: int) -> Value:
+        start, stop = (
+            ops.maximum(ours[low], theirs[low]),
+            ops.minimum(ours[low + 1], theirs[low + 1]),
+        )
+        return ops.maximum(ops.sub(stop, start), 0)
+
+    areas = (ops.mul(ops.sub(box[1], box[0]), ops.sub(box[3], box[2])) for box in (ours, theirs))
+    shared = ops.mul(side(0), side(2))
+    return ops.div(shared, ops.sub(ops.add(*areas), shared))
 
 
 def unpack_results(graph: Graph) -> Graph:

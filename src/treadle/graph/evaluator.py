@@ -182,7 +182,9 @@ def _accumulate(op: Op, arrays: Sequence[Array], shape: tuple[int, ...], sizes: 
         case nodes.Sort() | nodes.Merge():
             run = op.run if isinstance(op, nodes.Sort) else 2 * int(arrays[1])
             runs = np.split(x, range(run, x.shape[1], run), 1) if run else [x]
-            return np.concatenate([np.sort(each) for each in runs], 1)
+            return np.concatenate([np.sort(each) for each in runs], 1)[:, : shape[1]]
+        case nodes.Suppress():
+            return _suppress(np.stack(arrays[:4], -1), arrays[4], arrays[5], shape)
         case nodes.Scan(reducer, axis):
             return _REDUCERS[reducer].accumulate(x, axis, dtype=x.dtype)
         case nodes.Reduce(reducer, axes):
@@ -299,3 +301,19 @@ def _conv(
     columns = np.stack(list(_taps(x, 0, window, shape[2:], sizes)), axis=2)
     columns = columns.reshape(shape[0], groups, depth, math.prod(shape[2:]))
     return np.asarray(weights.reshape(groups, shape[1] // groups, depth) @ columns).reshape(shape)
+
+
+def _suppress(boxes: Array, candidates: Array, threshold: Array, shape: tuple[int, ...]) -> Array:
+    result = np.full(shape, candidates.shape[1], np.int64)
+    for kept, row, remains in zip(result, boxes, candidates.copy(), strict=True):
+        lows, highs = row[:, ::2], row[:, 1::2]
+        areas = (highs - lows).prod(1)
+        for slot in range(len(kept)):
+            if not remains.any():
+                break
+            best = kept[slot] = remains.argmax()
+            sides = np.minimum(highs[best], highs) - np.maximum(lows[best], lows)
+            shared = np.maximum(sides, 0).prod(1)
+            remains &= ~(threshold < shared / (areas[best] + areas - shared))
+            remains[best] = False
+    return result

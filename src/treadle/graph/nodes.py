@@ -173,6 +173,8 @@ class Gather(Op):
     """(x, i64 indices) -> `numpy.take(x, indices, axis)`, for indices in [0, size)."""
 
     axis: int
+    #: A hint that x is read so often that it is worth a copy, if it is not row-major.
+    is_thorough: bool = False
 
 
 @dataclass(frozen=True)
@@ -203,9 +205,21 @@ class Update(InPlace):
 
 @dataclass(frozen=True)
 class Sort(Op):
-    """(i64 x [n, m]) -> x with each row ascending, or each run of `run` elements in a row."""
+    """(i64 x [n, m]) -> x with each row ascending, or each run of `run` elements in a row.
+
+    Without `run` the result may be [n, k], and is then the least k of each row.
+    """
 
     run: int | None = None
+
+
+@dataclass(frozen=True)
+class Suppress(Op):
+    """(top, bottom, left, right, bool candidates: each [n, m]; scalar threshold) -> i64 [n, k].
+
+    Goes along each row of boxes, and keeps a candidate unless its intersection over union with one
+    that was kept is above the threshold. It gives the positions of the first k kept, and then m.
+    """
 
 
 @dataclass(frozen=True)

@@ -13,14 +13,14 @@ from treadle.errors import Error, InputError, InternalError
 #: In order. Each has a result that can be printed.
 PASSES = (
     *("import", "recognize", "regroup", "widen", "decompose", "decoders", "masks", "quantize"),
-    *("divide", "relayout", "sort", "late-checks", "project", "plan", "kernels", "legalize"),
-    *("emit", "llvm"),
+    *("divide", "rows", "relayout", "sort", "late-checks", "project", "plan", "kernels"),
+    *("legalize", "emit", "llvm"),
 )
 #: The passes, and the parts of passes, without which a model is only slower.
 OPTIONAL = (
     *("recognize", "gelu", "normalize", "softmax", "attention", "fold-padding"),
     *("regroup", "fold-affine", "reciprocal", "decoders", "masks", "divide", "quantize"),
-    *("relayout", "late-checks", "project", "epilogues", "chains", "concats", "in-place"),
+    *("rows", "relayout", "late-checks", "project", "epilogues", "chains", "concats", "in-place"),
     "winograd",
 )
 

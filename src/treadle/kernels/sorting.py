@@ -1,9 +1,14 @@
-"""Merge sort of i64 rows: the step that every target takes, and a whole row in one task."""
+"""Merge sort of i64 rows, an element at a time, and how to sort less where few are wanted."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
+from treadle.graph import nodes as g
+from treadle.graph import ops
+from treadle.graph.nodes import Graph, Node, Value
+from treadle.graph.rewrite import rewrite
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir.builder import Builder
@@ -11,6 +16,56 @@ from treadle.ir.dtypes import DType
 from treadle.ir.index import Index
 from treadle.ir.nodes import Expr
 from treadle.kernels.frame import Frame
+
+#: From this length on, it pays to rule out most of a row before sorting the rest.
+_LONG_ROW = 512
+#: The length of a chunk where the sizes that would choose it are symbolic.
+_USUAL_CHUNK = 32
+
+
+def sort_whole_rows(graph: Graph) -> Graph:
+    """For kernels that sort all that they are given. The least k are in the k least chunks."""
+    return rewrite(graph, _among_chunks)
+
+
+def _among_chunks(node: Node) -> Value | None:
+    if node.op != g.Sort() or node.inputs[0].shape == node.outputs[0].shape:
+        return None
+    (keys,), (rows, k) = node.inputs, node.outputs[0].shape
+    length = keys.shape[1]
+    if ix.at_most(length, _LONG_ROW) or ix.at_most(length, 8 * k):
+        return _least(keys, k)
+    size = (
+        math.isqrt(length // k) if isinstance(length, int) and isinstance(k, int) else _USUAL_CHUNK
+    )
+    count = ix.ceildiv(length, size)
+    keys = ops.with_length(keys, 1, count * size, ops.scalar(DType.i64.highest))
+    bests = ops.reshape(
+        ops.reduce(ops.reshape(keys, (rows, count, size)), "min", [2]), (rows, count)
+    )
+    kept = ix.minimum(k, count)
+    chunks = ops.unsqueeze(_places(bests, kept), [2])
+    among = ops.reshape(ops.add(ops.mul(chunks, size), ops.iota(size)), (rows, kept * size))
+    return _least(ops.take_in_rows(keys, among), k)
+
+
+def _places(keys: Value, k: Index) -> Value:
+    """Where the least k of each row are. There may be ties."""
+    count = keys.shape[1]
+    last = ops.reduce(_least(keys, k), "max", [1])
+    lateness = ops.add(*(ops.cast(f(last, keys), DType.i64) for f in (ops.less, ops.less_equal)))
+    places = _least(ops.add(ops.mul(lateness, count), ops.iota(count)), k)
+    return ops.where(ops.less(places, count), places, ops.sub(places, count))
+
+
+def _least(keys: Value, k: Index) -> Value:
+    return ops.slice_axis(ops.emit(g.Sort(), [keys], keys.dtype, keys.shape), 1, 0, k)
+
+
+def takes_left(b: Builder, left: tuple[Expr, Index, Expr], right: tuple[Expr, Index, Expr]) -> Expr:
+    """Which run a merge goes on with. Each is its next position, its end and the key there."""
+    is_less = ex.apply("and", ex.apply("lt", *left[:2]), ex.apply("le", left[2], right[2]))
+    return b.let(ex.apply("or", is_less, ex.apply("le", right[1], right[0])), "is_left")
 
 
 def merge(
@@ -26,8 +81,7 @@ def merge(
     with b.loop("position", results[1], results[0]) as position:
         first = b.let(load(b.symbol(ex.apply("min", left, middle - 1), "left")))
         second = b.let(load(b.symbol(ex.apply("min", right, end - 1), "right")))
-        is_less = ex.apply("and", ex.apply("lt", left, middle), ex.apply("le", first, second))
-        is_left = b.let(ex.apply("or", is_less, ex.apply("le", end, right)), "is_left")
+        is_left = takes_left(b, (left, middle, first), (right, end, second))
         store(position, ex.select(is_left, first, second))
         b.assign(left, ex.select(is_left, ex.add(left, 1), left))
         b.assign(right, ex.select(is_left, right, ex.add(right, 1)))
@@ -56,5 +110,5 @@ def sort_rows(frame: Frame) -> None:
         b.assign(sorted_length, 2 * run)
         b.assign(half, 1 - old)
     last = b.symbol(half, "last", 0, 1)
-    with b.loop("position", length) as position:
+    with b.loop("position", frame.result.shape[1]) as position:
         frame.write((row, position), halves.load(last, position))

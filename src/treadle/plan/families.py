@@ -25,7 +25,9 @@ from treadle.kernels.cpu import (
     matmul,
     relayout,
     rowwise,
+    sorting,
     spans,
+    suppression,
     turning,
     window,
     winograd,
@@ -48,6 +50,7 @@ from treadle.kernels.gpu.deep import divide_deep_products
 from treadle.kernels.gpu.scatter import divide_scatters
 from treadle.kernels.gpu.sorting import divide_sorts
 from treadle.kernels.group import Chain, Group
+from treadle.kernels.sorting import sort_whole_rows
 from treadle.kernels.ve import attention as ve_attention
 from treadle.kernels.ve import linear as ve_linear
 from treadle.kernels.ve import rowwise as ve_rowwise
@@ -57,6 +60,7 @@ from treadle.plan.layout import KeepsLayout
 from treadle.plan.masks import add_spans, mask_formulas
 from treadle.plan.reductions import divide_long_reductions
 from treadle.plan.relayouts import add_relayouts
+from treadle.plan.rows import across_rows
 from treadle.plan.scans import divide_long_scans
 from treadle.targets import families
 from treadle.targets.target import Target
@@ -154,6 +158,10 @@ def _choose_for_cpu(group: Group, machine: Machine) -> Choice | None:
         return "pool_chain" if has_pool else "depthwise_chain", chain.build
     if isinstance(node.op, g.KeySpans):
         return "key_spans", spans.build
+    if isinstance(node.op, g.Sort):
+        return "sort", sorting.build
+    if isinstance(node.op, g.Suppress) and node.inputs[0].dtype is DType.f32:
+        return "suppress", suppression.build
     if is_byte_product(node):
         if isinstance(node.op, g.MatMul):
             return "matmul_i8", matmul.build
@@ -239,6 +247,7 @@ _CPU = Planning(
         "masks": lambda machine, graph: graph if machine.math == "strict" else add_spans(graph),
         "quantize": _quantize,
         "divide": lambda _, graph: divide_context(graph, decoding.parts_of),
+        "rows": lambda machine, graph: across_rows(graph, machine.math),
         "relayout": lambda _, graph: add_relayouts(graph),
     },
     conv_keeps_layout=pixels.suits,
@@ -255,7 +264,7 @@ _GPU = Planning(
     passes={
         "quantize": _quantize_for_gpu,
         "divide": _divide,
-        "sort": lambda _, graph: divide_sorts(graph),
+        "sort": lambda _, graph: divide_sorts(sort_whole_rows(graph)),
         "late-checks": lambda _, graph: check_late(graph),
         "project": _project,
     },
@@ -269,5 +278,11 @@ _PLANNINGS = {
     families.CPU: _CPU,
     families.AMD: _GPU,
     families.NVIDIA: _GPU,
-    families.VECTOR_ENGINE: Planning(_choose_for_ve, generic.build, ve_linear.matmul, scalar=_CPU),
+    families.VECTOR_ENGINE: Planning(
+        _choose_for_ve,
+        generic.build,
+        ve_linear.matmul,
+        passes={"sort": lambda _, graph: sort_whole_rows(graph)},
+        scalar=_CPU,
+    ),
 }

@@ -16,10 +16,13 @@ from treadle.graph import nodes as g
 from treadle.graph.nodes import Graph, Node, Value
 from treadle.ir import index as ix
 from treadle.ir.index import Shape
+from treadle.ir.operations import OPERATIONS
+from treadle.kernels.axes import memory_order
 from treadle.kernels.elements import regroups
 from treadle.kernels.group import Group
+from treadle.kernels.nests import SHORT_ROW
 from treadle.plan import indexing
-from treadle.plan.layout import axis_after_reshape
+from treadle.plan.layout import axis_after_reshape, transposed_table
 
 VIEWS = g.Reshape, g.Transpose, g.Slice, g.Broadcast
 #: Nodes whose elements cost nothing to make again.
@@ -70,6 +73,7 @@ class _Fusion:
     def steps(self, epilogues: bool) -> list[Group | Node]:
         self._grow_epilogues(epilogues)
         self._widen_where_read()
+        self._store_for_gathers()
         self._store_shared_values()
         self._store_large_expressions()
         self._store_costly_views()
@@ -152,6 +156,32 @@ class _Fusion:
                         epilogue.remove(node)
                         del self.place[result]
 
+    def _store_for_gathers(self) -> None:
+        """What is slow to read, if a gather would read it again and again."""
+        scattered: set[Value] = set()
+        for node in self.graph.nodes:
+            if isinstance(node.op, g.Elementwise | g.Cast) and not scattered.isdisjoint(
+                node.inputs
+            ):
+                scattered.update(node.outputs)
+            if not isinstance(node.op, g.Gather):
+                continue
+            (x, indices), (result,), axis = node.inputs, node.outputs, node.op.axis
+            if x in scattered and not ix.at_most(ix.product(indices.shape), x.shape[axis]):
+                self.stored.add(x)
+            if (table := transposed_table(node)) and table.node and self._reorders(table.node):
+                self.stored.add(table)
+            if self.minor[x] == axis or ix.at_most(x.shape[self.minor[x]], SHORT_ROW):
+                scattered.add(result)
+
+    def _reorders(self, transpose: Node) -> bool:
+        """Whether its result, as it is laid out, differs in memory from its operand."""
+        assert isinstance(transpose.op, g.Transpose)
+        (x,), (result,), order = transpose.inputs, transpose.outputs, transpose.op.order
+        before, after = (memory_order(len(order), self.minor[each]) for each in (x, result))
+        moved = [order[axis] for axis in after if result.shape[axis] != 1]
+        return moved != [axis for axis in before if x.shape[axis] != 1]
+
     def _store_shared_values(self) -> None:
         """From the last node to the first, so that each knows the kernels that will read it."""
         kernels: dict[Node, set[Node]] = {}
@@ -167,13 +197,31 @@ class _Fusion:
             is_free = (
                 isinstance(node.op, FREE) or match.widened(result) or result in self.recomputed
             )
-            if not is_free and (len(kernels[node]) > 1 or result in repeated):
+            is_shared = len(kernels[node]) > 1 and not self._is_cheaper_again(node, kernels[node])
+            if not is_free and (is_shared or result in repeated):
                 self.stored.add(result)
             if result in self.stored:
                 kernels[node] = {node}
             elif result in repeated:
                 repeated.update(node.inputs)
             repeated.update(_read_repeatedly(node))
+
+    def _is_cheaper_again(self, node: Node, kernels: set[Node]) -> bool:
+        """Whether reductions read it, and it is one step from a tensor that is stored anyway."""
+        if not isinstance(node.op, g.Elementwise) or OPERATIONS[node.op.function].approximate:
+            return False
+        roots = [type(kernel.op) for kernel in kernels]
+        if g.Reduce not in roots or not {g.Reduce, *INLINABLE}.issuperset(roots):
+            return False
+        whole = {x for x in node.inputs if not match.made_by(x, g.Broadcast)}
+        if len(whole) != 1:
+            return False
+        (x,) = whole
+        while x not in self.stored and x not in self.place:
+            if not (inner := match.made_by(x, g.Reshape) or match.made_by(x, g.Transpose)):
+                return False
+            (x,) = inner
+        return True
 
     def _store_large_expressions(self) -> None:
         size: dict[Value, int] = {}
@@ -251,6 +299,8 @@ def _read_repeatedly(node: Node) -> tuple[Value, ...]:
             return node.inputs
         case g.MatMul():
             return node.inputs[1:]
+        case g.Gather(axis) if ix.product(node.inputs[0].shape[:axis]) != 1:
+            return node.inputs[1:] if ix.product(node.inputs[1].shape) != 1 else ()
         case g.Conv(window):
             return node.inputs[1:] if set(window.taps) == {1} else node.inputs
     return ()

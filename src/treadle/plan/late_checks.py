@@ -77,4 +77,4 @@ def _gather_clipped(node: Node, values: dict[Value, Value]) -> None:
     current().sources = node.sources
     if not (bounds and ix.at_most(0, bounds[0]) and ix.at_most(bounds[1], last)):
         indices = ops.clip(indices, 0, last)
-    values[node.outputs[0]] = ops.take(x, indices, node.op.axis)
+    values[node.outputs[0]] = ops.take(x, indices, node.op.axis, is_thorough=node.op.is_thorough)

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeAlias
 
+from treadle.graph import match
 from treadle.graph import nodes as g
 from treadle.graph.nodes import Graph, Node, Value
 from treadle.ir import index as ix
@@ -34,6 +35,8 @@ def choose_layouts(
             shared.update(node.inputs)
         elif isinstance(node.op, g.InPlace):
             shared.add(node.inputs[0])
+        elif table := transposed_table(node):
+            shared.add(table)
     for position, node in enumerate(graph.nodes, 1):
         for value in node.outputs:
             axis = None if value in shared else _inherited(node, minor, age, *keeping)
@@ -42,6 +45,14 @@ def choose_layouts(
             is_fixed = isinstance(node.op, g.Broadcast | g.Constant | g.Packed)
             age[value] = -1 if is_fixed else position
     return minor
+
+
+def transposed_table(node: Node) -> Value | None:
+    """The transpose that a thorough gather reads, perhaps in another shape."""
+    if not (isinstance(node.op, g.Gather) and node.op.is_thorough):
+        return None
+    (table,) = match.made_by(node.inputs[0], g.Reshape) or node.inputs[:1]
+    return table if match.made_by(table, g.Transpose) else None
 
 
 def _inherited(
@@ -68,6 +79,10 @@ def _inherited(
             return minor[node.inputs[0]]
         case g.Transpose(order) if order:
             return order.index(minor[node.inputs[0]])
+        case g.Gather(axis) if len(node.inputs[0].shape) > 2:
+            x, indices = node.inputs
+            is_dropped = minor[x] == axis and not indices.shape
+            return None if is_dropped else minor[x] + (len(indices.shape) - 1) * (minor[x] >= axis)
         case g.Reshape():
             (x,), (result,) = node.inputs, node.outputs
             return axis_after_reshape(x.shape, minor[x], result.shape)

@@ -23,7 +23,7 @@ OnBuilt: TypeAlias = Callable[[Function], None]
 
 
 def can_keep_whole(node: Node, machine: Machine) -> bool:
-    """Whether a softmax, a normalization or an attention has a template. No other kernel can."""
+    """Whether a softmax, or another composite, has a template. No other kernel can build it."""
     minor = {value: row_major(value.shape) for value in (*node.inputs, *node.outputs)}
     alone = Group(node, (), (), node.inputs, node.outputs, minor)
     return planning_for(machine.target).choose(alone, machine) is not None

@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from treadle.graph import ops
 from treadle.graph.nodes import Reducer, Value
 from treadle.ir.dtypes import DType
-from treadle.ir.index import Index, minimum, product
+from treadle.ir.index import Index, at_most, minimum, product
 
 #: Beyond any image, and far from overflowing when an offset is added.
 _FAR = 1 << 50
+#: With more channels, a vector takes a pixel. With fewer, it takes one channel of many samples.
+_FEW_CHANNELS = 7
 
 
 def linear_weight(distance: Value) -> Value:
@@ -29,7 +31,7 @@ def cubic_weight(distance: Value, a: float) -> Value:
 
 @dataclass(frozen=True)
 class Taps:
-    """What some samples read along one axis. The last axis of each tensor counts the taps."""
+    """What some samples read along one axis. Each tensor broadcasts to [taps, *samples]."""
 
     positions: Value
     weights: Value
@@ -39,10 +41,11 @@ class Taps:
 
 def taps_around(at: Value, mode: str) -> tuple[Value, Value]:
     """The i64 positions that "nearest", "linear" or "cubic" interpolation reads, and weights."""
-    at = ops.unsqueeze(at, [-1])
+    at = ops.unsqueeze(at, [0])
     if mode == "nearest":
         return _position(ops.elementwise("round", at)), ops.full(at.shape, 1, at.dtype)
-    offsets = ops.iota(2) if mode == "linear" else ops.sub(ops.iota(4), 1)
+    reach = 1 if mode == "linear" else 2
+    offsets = ops.sub(ops.iota(2 * reach, 0, len(at.shape)), reach - 1)
     distances = ops.sub(ops.cast(offsets, at.dtype), ops.sub(at, ops.floor(at)))
     weights = linear_weight(distances) if mode == "linear" else cubic_weight(distances, -0.75)
     return ops.add(_position(ops.floor(at)), offsets), weights
@@ -66,21 +69,24 @@ def sample(x: Value, images: Value, axes: Sequence[Taps], reducer: Reducer = "ad
     count, channels, *space = x.shape
     for size in space:
         ops.require(minimum(count * channels, 1), "le", size, "the image ", x.shape, " is empty")
-    rank = len(space)
+    rank, samples = len(space), len(images.shape)
 
     def spread(tensor: Value, axis: int) -> Value:
-        taps = ops.replaced([1] * rank, axis, tensor.shape[-1])
-        return ops.reshape(tensor, (*tensor.shape[:-1], *taps))
+        taps, *rest = (1,) * (1 + samples - len(tensor.shape)) + tensor.shape
+        return ops.reshape(tensor, (*ops.replaced([1] * rank, axis, taps), *rest))
 
-    coordinates = [ops.reshape(images, (*images.shape, *[1] * rank))]
-    coordinates += [spread(ops.clip(a.positions, 0, space[n] - 1), n) for n, a in enumerate(axes)]
+    coordinates = [spread(ops.clip(a.positions, 0, space[n] - 1), n) for n, a in enumerate(axes)]
+    places, pixels = ops.ravel([images, *coordinates], (count, *space)), count * product(space)
     weights = functools.reduce(ops.mul, (spread(a.weights, n) for n, a in enumerate(axes)))
     counts = functools.reduce(ops.both, (spread(a.counts, n) for n, a in enumerate(axes)))
-    pixels = ops.reshape(ops.move_axis(x, 1, -1), (count * product(space), channels))
-    values = ops.take(pixels, ops.ravel(coordinates, (count, *space)), 0)
-    values = ops.mul(values, ops.unsqueeze(ops.cast(weights, x.dtype), [-1]))
-    values = ops.where(
-        ops.unsqueeze(counts, [-1]), values, 0 if reducer == "add" else x.dtype.lowest
-    )
-    tap_axes = range(-1 - rank, -1)
-    return ops.squeeze(ops.reduce(values, reducer, tap_axes), tap_axes)
+    if at_most(channels, _FEW_CHANNELS):
+        planes = ops.reshape(ops.swap_axes(x, 0, 1), (channels, pixels))
+        values, along = ops.take(planes, places, 1, is_thorough=True), 0
+    else:
+        rows = ops.reshape(ops.move_axis(x, 1, -1), (pixels, channels))
+        values, along = ops.take(rows, places, 0, is_thorough=True), -1
+    values = ops.mul(values, ops.unsqueeze(ops.cast(weights, x.dtype), [along]))
+    left_out = 0 if reducer == "add" else x.dtype.lowest
+    values = ops.where(ops.unsqueeze(counts, [along]), values, left_out)
+    taps = range(along + 1, along + 1 + rank)
+    return ops.move_axis(ops.squeeze(ops.reduce(values, reducer, taps), taps), along, -1)

@@ -8,6 +8,12 @@ from treadle.graph.nodes import Value
 from treadle.ir.dtypes import DType
 from treadle.ir.operations import FLOATS, NUMBERS
 
+#: Of x^3, x^5 and so on. With x itself they give atan(x) on [0, 1], within a factor of 1 ± 2e-8.
+_ARCTANGENT = (
+    *(-0.3333315274, 0.1999377281, -0.1421105506, 0.1066600353),
+    *(-0.07552211644, 0.04321182648, -0.01636790503, 0.002920686038),
+)
+
 
 def is_inf(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
     ops.common_dtype([x], FLOATS, "IsInf")
@@ -49,9 +55,12 @@ def tan(x: Value) -> Value:
 def _angle(sine: Value, cosine: Value) -> Value:
     """The angle in [0, pi/2] whose sine and cosine are in this ratio. Neither is negative."""
     ratio = ops.div(ops.minimum(sine, cosine), ops.maximum(sine, cosine))
-    # The first guess is within 0.005, and each step cubes the error.
-    angle = ops.div(ratio, ops.add(ops.mul(ops.square(ratio), 0.28), 1))
-    for _ in range(2 if ratio.dtype is DType.f64 else 1):
+    square, tail = ops.square(ratio), ops.scalar(_ARCTANGENT[-1], ratio.dtype)
+    for coefficient in reversed(_ARCTANGENT[:-1]):
+        tail = ops.add(ops.mul(tail, square), coefficient)
+    angle = ops.add(ops.mul(ops.mul(tail, square), ratio), ratio)
+    if ratio.dtype is DType.f64:
+        # This step cubes the error.
         s, c = ops.elementwise("sin", angle), ops.elementwise("cos", angle)
         step = ops.div(ops.sub(ops.mul(ratio, c), s), ops.add(c, ops.mul(ratio, s)))
         angle = ops.add(angle, step)

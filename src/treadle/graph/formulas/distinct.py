@@ -21,6 +21,9 @@ def first_differences(rows: Value, a: Value, b: Value) -> tuple[Value, Value]:
 
 def lexical_order(rows: Value) -> Value:
     """Of equal rows, the earlier is first."""
+    if rows.shape[1] == 1:
+        numbers = ops.cast(rows, DType.u8) if rows.dtype is DType.bool_ else rows
+        return ops.squeeze(ops.top_k(numbers, rows.shape[0], 0, largest=False)[1], [1])
 
     def precedes(a: Sequence[Value], b: Sequence[Value]) -> Value:
         below, above = first_differences(rows, a[0], b[0])

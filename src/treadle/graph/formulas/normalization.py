@@ -7,11 +7,11 @@ from treadle.ir.operations import FLOATS
 
 
 def log_softmax(x: Value, *, axis: int = -1) -> Value:
-    shifted = ops.sub(x, ops.reduce(x, "max", [axis]))
+    peak = ops.reduce(x, "max", [axis])
+    shifted = ops.sub(x, peak)
     # The peak's own 1 stays out of the sum, where it would round away a small remainder.
-    is_peak = ops.equal(shifted, 0)
-    ties = ops.sub(ops.reduce(ops.cast(is_peak, x.dtype), "add", [axis]), 1)
-    others = ops.reduce(ops.where(is_peak, 0, ops.exp(shifted)), "add", [axis])
+    ties = ops.sub(ops.reduce(ops.cast(ops.equal(x, peak), x.dtype), "add", [axis]), 1)
+    others = ops.reduce(ops.where(ops.equal(shifted, 0), 0, ops.exp(shifted)), "add", [axis])
     return ops.sub(shifted, ops.elementwise("log1p", ops.add(others, ties)))
 
 

@@ -82,7 +82,15 @@ from treadle.graph.ops.reductions import (
     scan,
     softmax,
 )
-from treadle.graph.ops.sorting import is_below, position_of, sort_by, sort_pairs, top_k
+from treadle.graph.ops.sorting import (
+    is_below,
+    position_of,
+    ranking,
+    sort_by,
+    sort_pairs,
+    take_in_rows,
+    top_k,
+)
 from treadle.graph.ops.views import (
     broadcast_shapes,
     broadcast_to,

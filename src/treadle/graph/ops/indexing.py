@@ -129,12 +129,12 @@ def checked_within(x: Value, high: Index, what: str) -> Value:
     return x
 
 
-def take(x: Value, indices: Value, axis: int) -> Value:
+def take(x: Value, indices: Value, axis: int, *, is_thorough: bool = False) -> Value:
     """As `numpy.take`. The caller makes sure that the i64 indices lie in [0, size)."""
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     if product(indices.shape) == 1 and (known := indices_of(indices)):
         return reshape(slice_axis(x, axis, known[0], 1), shape)
-    return emit(Gather(axis), [x, indices], x.dtype, shape)
+    return emit(Gather(axis, is_thorough), [x, indices], x.dtype, shape)
 
 
 def gather(x: Value, indices: Value, axis: int) -> Value:

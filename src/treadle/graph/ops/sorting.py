@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from treadle.graph.folding import emit, full
+from treadle.graph.folding import emit
 from treadle.graph.nodes import Reducer, Sort, Value
 from treadle.graph.ops.arithmetic import (
     add,
@@ -34,23 +33,14 @@ from treadle.graph.ops.views import (
     flatten,
     move_axis,
     reshape,
-    slice_axis,
-    unsqueeze,
-    with_length,
 )
 from treadle.ir.dtypes import DType
-from treadle.ir.index import Index, at_most, ceildiv, minimum
+from treadle.ir.index import Index, at_most
 from treadle.ir.operations import NUMBERS
 
 #: Whether the items of one list of tensors come before those of another. There must be no ties.
 Order: TypeAlias = Callable[[Sequence[Value], Sequence[Value]], Value]
 
-#: In rows this short, comparing all pairs in one kernel costs less than sorting.
-_SHORT_ROW = 32
-#: From this length on, it pays to rule out most of a row before sorting the rest.
-_LONG_ROW = 512
-#: The length of a chunk where the sizes that would choose it are symbolic.
-_USUAL_CHUNK = 32
 #: A key of `Sort` has a signed digit above a position, each of this many bits.
 _DIGIT_BITS = 32
 
@@ -102,20 +92,52 @@ def top_k(x: Value, k: Index, axis: int, *, largest: bool) -> list[Value]:
     x = move_axis(x, axis, -1)
     require(k, "le", x.shape[-1], "k is ", k, ", but the axis has ", x.shape[-1], " elements")
     rows = flatten(x, -1)
-    length = rows.shape[1]
-    if at_most(length, _LONG_ROW) or at_most(length, 8 * k):
-        positions = _first_positions(rows, None, k, largest)
+    if x.dtype.size < 8:
+        positions = _halves(_least(_keys(rows, largest), k))[1]
     else:
-        positions = _first_positions(*_candidates(rows, k, largest), k, largest)
+        positions = _first_of_wide(rows, k, largest)
     shape = (*x.shape[:-1], k)
-    found = _take_in_rows(rows, positions), positions
+    found = take_in_rows(rows, positions), positions
     return [move_axis(reshape(each, shape), -1, axis) for each in found]
+
+
+def ranking(scores: Value, counts: Value, k: Index) -> tuple[Value, Value]:
+    """In each row of f32 scores, the positions of the best k among those that count.
+
+    The second result says which are real. The others, in a row that has too few, come last.
+    """
+    none = DType.i64.highest
+    keys = _least(where(counts, _keys(scores, largest=True), none), k)
+    return _halves(keys)[1], less(keys, none)
 
 
 def sort_pairs(digits: Value, positions: Value) -> tuple[Value, Value]:
     """Sorts the rows of i64 matrices by digits in i32's range, and then by positions in u32's."""
-    keys = elementwise("or", elementwise("shl", digits, _DIGIT_BITS), positions)
-    return _halves(emit(Sort(), [keys], keys.dtype, keys.shape))
+    keys = _joined(digits, positions)
+    return _halves(_least(keys, keys.shape[1]))
+
+
+def take_in_rows(rows: Value, positions: Value) -> Value:
+    count, length = rows.shape
+    return take(reshape(rows, [count * length]), add(mul(iota(count, 0, 2), length), positions), 0)
+
+
+def _least(keys: Value, k: Index) -> Value:
+    return emit(Sort(), [keys], keys.dtype, (keys.shape[0], k))
+
+
+def _keys(rows: Value, largest: bool) -> Value:
+    return _joined(_ordinals(rows, largest), _positions(rows))
+
+
+def _positions(rows: Value) -> Value:
+    length = rows.shape[1]
+    require(length, "le", 1 << _DIGIT_BITS, "at most 2^32 elements can be sorted, not ", length)
+    return broadcast_to(iota(length), rows.shape)
+
+
+def _joined(digits: Value, positions: Value) -> Value:
+    return elementwise("or", elementwise("shl", digits, _DIGIT_BITS), positions)
 
 
 def _halves(keys: Value) -> tuple[Value, Value]:
@@ -134,57 +156,16 @@ def _ordinals(x: Value, largest: bool) -> Value:
     return cast(invert(x) if largest else x, DType.i64)
 
 
-def _first_positions(rows: Value, among: Value | None, k: Index, largest: bool) -> Value:
-    """Of the elements at the positions `among`, or of all."""
-    keys = _take_in_rows(rows, among) if among else rows
-    slots = broadcast_to(iota(keys.shape[1]), keys.shape)
-    if at_most(keys.shape[1], _SHORT_ROW):
-        return _first_by_rank(keys, among or slots, k, largest)
-    length = rows.shape[1]
-    require(length, "le", 1 << _DIGIT_BITS, "at most 2^32 elements can be sorted, not ", length)
-    if keys.dtype.size < 8:
-        return slice_axis(sort_pairs(_ordinals(keys, largest), among or slots)[1], 1, 0, k)
+def _first_of_wide(rows: Value, k: Index, largest: bool) -> Value:
+    """Numbers of 64 bits leave no room in a key for their positions."""
+    numbers, among = _ordinals(rows, largest), _positions(rows)
+    if not at_most(rows.shape[1], 2 * k):
+        # Those before the last that is wanted, and the earliest of those that equal it.
+        last = reduce(_least(numbers, k), "max", [1])
+        keys = _joined(cast(equal(numbers, last), DType.i64), among)
+        among = _halves(_least(where(less(last, numbers), DType.i64.highest, keys), k))[1]
+        numbers = _ordinals(take_in_rows(rows, among), largest)
     # By the lower half of each number, and then stably by the upper.
-    lower = sub(_halves(_ordinals(keys, largest))[1], 1 << _DIGIT_BITS - 1)
-    order = sort_pairs(lower, among or slots)[1]
-    upper = _halves(_ordinals(_take_in_rows(rows, order), largest))[0]
-    return _take_in_rows(order, slice_axis(sort_pairs(upper, slots)[1], 1, 0, k))
-
-
-def _first_by_rank(keys: Value, positions: Value, k: Index, largest: bool) -> Value:
-    def precedes(a: Sequence[Value], b: Sequence[Value]) -> Value:
-        low, high = (b[0], a[0]) if largest else (a[0], b[0])
-        return either(is_below(low, high), both(invert(is_below(high, low)), less(a[1], b[1])))
-
-    across, down = ([unsqueeze(each, [axis]) for each in (keys, positions)] for axis in (1, 2))
-    ranks = reduce(cast(precedes(down, across), DType.i64), "add", [1])
-    chosen = where(equal(ranks, iota(k, 1, 3)), across[1], 0)
-    return reshape(reduce(chosen, "add", [2]), (keys.shape[0], k))
-
-
-def _candidates(rows: Value, k: Index, largest: bool) -> tuple[Value, Value]:
-    """The rows in whole chunks, and the positions in the k chunks that hold the k best."""
-    (count, length), dtype = rows.shape, rows.dtype
-    size = _USUAL_CHUNK
-    if isinstance(length, int) and isinstance(k, int):
-        size = math.isqrt(length // max(k, 1))
-    chunks = ceildiv(length, size)
-    worst = dtype.lowest if largest else math.nan if dtype.is_float else dtype.highest
-    rows = with_length(rows, 1, chunks * size, full((), worst, dtype))
-    best = reshape(_best(reshape(rows, (count, chunks, size)), largest), (count, chunks))
-    kept = minimum(k, chunks)
-    chosen = _first_positions(best, None, kept, largest)
-    positions = reshape(add(mul(unsqueeze(chosen, [2]), size), iota(size)), (count, kept * size))
-    return rows, positions
-
-
-def _best(chunks: Value, largest: bool) -> Value:
-    if largest or not chunks.dtype.is_float:
-        return reduce(chunks, "max" if largest else "min", [2])
-    least = reduce(where(is_nan(chunks), math.inf, chunks), "min", [2])
-    return where(reduce(is_nan(chunks), "min", [2]), math.nan, least)
-
-
-def _take_in_rows(rows: Value, positions: Value) -> Value:
-    count, length = rows.shape
-    return take(reshape(rows, [count * length]), add(mul(iota(count, 0, 2), length), positions), 0)
+    order = sort_pairs(sub(_halves(numbers)[1], 1 << _DIGIT_BITS - 1), among)[1]
+    upper = _halves(_ordinals(take_in_rows(rows, order), largest))[0]
+    return take_in_rows(order, _halves(_least(_joined(upper, _positions(order)), k))[1])

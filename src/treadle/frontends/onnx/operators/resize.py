@@ -34,10 +34,8 @@ _TRANSFORMS = (
 _ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
 #: What opsets before 11 do: down when enlarging, and up when shrinking.
 _BY_DIRECTION = "floor_or_ceil"
-#: Sizes times a scale in this range stay exact as index arithmetic.
+#: Sizes times a ratio of numbers up to this are exact in f32, and so can be index arithmetic.
 _MAX_SCALE = 1 << 12
-#: With this many channels, gathering whole pixels beats gathering along rows.
-_MANY_CHANNELS = 8
 
 
 @dataclass(frozen=True)
@@ -81,11 +79,13 @@ def _by_scale(size: Index, scale: Value, region: tuple[Value, Value] | None) -> 
     valid = ops.read_size(ops.cast(is_positive, DType.i64), "valid", 0, 1)
     ops.require(valid, "eq", 1, "a scale must be finite and greater than 0")
     factor = ops.mul(scale, ops.sub(region[1], region[0])) if region else scale
-    known = match.uniform(factor)
-    if not region and known and 1 / _MAX_SCALE <= known <= _MAX_SCALE:
-        length = size * Fraction(known).numerator // Fraction(known).denominator
+    ratio = Fraction(known) if (known := match.uniform(factor)) and not region else None
+    if ratio and max(ratio.numerator, ratio.denominator) <= _MAX_SCALE:
+        length = size * ratio.numerator // ratio.denominator
     else:
-        length = _whole(ops.mul(factor, size), "a scaled size")
+        # Rounded to f32, as in ONNX's shape inference: 480 times the f32 nearest 0.35 is 168.
+        scaled = ops.mul(factor, size)
+        length = _whole(scaled if region else ops.cast(scaled, DType.f32), "a scaled size")
     return _Axis(length, scale, _real(1), region)
 
 
@@ -207,13 +207,12 @@ def _resample(x: Value, axes: dict[int, _Axis], how: _Method) -> Value:
     }
     ops.checked_shape([axes[n].length if n in axes else size for n, size in enumerate(x.shape)])
     rank = len(x.shape)
-    order = list(range(rank))
-    if rank > 3 and 1 not in axes and at_most(_MANY_CHANNELS, x.shape[1]):
-        order.append(order.pop(1))
-    y = ops.transpose(x if how.mode == "nearest" or not axes else as_float(x), order)
+    y = x if how.mode == "nearest" or not axes else as_float(x)
     outside = ops.scalar(False, DType.bool_)
-    for number, axis in sorted(axes.items()):
-        size, along = x.shape[number], order.index(number)
+    # The last axis is slowest to resize, so its turn is when the tensor is smallest.
+    shrinks = how.antialias or all(at_most(axes[n].length, x.shape[n]) for n in axes)
+    for along in sorted(axes, reverse=not shrinks):
+        size, axis = x.shape[along], axes[along]
         positions = _source_positions(size, axis, how.transform)
         y = _resize_axis(y, along, axis, positions, how)
         if axis.region:
@@ -224,7 +223,7 @@ def _resample(x: Value, axes: dict[int, _Axis], how: _Method) -> Value:
     y = ops.where(outside, ops.cast(_real(how.extrapolation), y.dtype), y)
     if y.dtype.is_float and not x.dtype.is_float:
         y = ops.elementwise("round", y)
-    return ops.transpose(ops.cast(y, x.dtype), [order.index(axis) for axis in range(rank)])
+    return ops.cast(y, x.dtype)
 
 
 def _unless_empty(x: Value | None) -> Value | None:

@@ -93,22 +93,22 @@ def _align(
     rois = _checked_regions(x, rois, 4)
     count = rois.shape[0]
     images = checked_lengths(images, count, x.shape[0] - 1, "batch_indices")
-    corners = ops.reshape(ops.sub(ops.mul(rois, spatial_scale), 0.5 * shifted), (count, 1, 1, 1, 4))
+    corners = ops.reshape(ops.sub(ops.mul(rois, spatial_scale), 0.5 * shifted), (1, count, 1, 1, 4))
     axes, samples = [], []
     for axis, size in enumerate(x.shape[2:]):
         start = ops.pick(corners, -1, 1 - axis)
         extent = ops.sub(ops.pick(corners, -1, 3 - axis), start)
         pitch = ops.div(extent if shifted else ops.maximum(extent, 1), bins[axis])
-        own = ops.scalar(ratio, x.dtype) if ratio else ops.maximum(ops.ceil(pitch), 0)
+        own = ops.full((1, 1, 1, 1), ratio, x.dtype) if ratio else ops.maximum(ops.ceil(pitch), 0)
         # Every region gets room for the most samples that any has.
         most = ops.reduce_all(ops.cast(own, DType.i64), "max")
-        steps = ops.cast(ops.iota(ops.read_count(ops.maximum(most, 1), "samples")), x.dtype)
-        first = ops.add(start, ops.mul(ops.cast(ops.iota(bins[axis], 1 + axis, 4), x.dtype), pitch))
+        steps = ops.cast(ops.iota(ops.read_count(ops.maximum(most, 1), "samples"), 0, 4), x.dtype)
+        first = ops.add(start, ops.mul(ops.cast(ops.iota(bins[axis], 2 + axis, 4), x.dtype), pitch))
         at = ops.add(first, ops.div(ops.mul(ops.add(steps, 0.5), pitch), ops.maximum(own, 1)))
         axes.append(_bin_taps(at, ops.less(steps, own), size))
         samples.append(own)
     y = sample(x, ops.reshape(images, (count, 1, 1)), axes, "add" if mode == "avg" else "max")
-    total = ops.mul(*samples)
+    total = ops.move_axis(ops.mul(*samples), 0, -1)
     y = ops.where(ops.less(0, total), ops.div(y, total) if mode == "avg" else y, 0)
     return ops.move_axis(y, -1, 1)
 
@@ -144,9 +144,9 @@ def _checked_regions(x: Value, rois: Value, columns: int) -> Value:
 def _bin_taps(at: Value, is_used: Value, size: Index) -> Taps:
     """The taps of all of a bin's samples. A sample over a pixel away from the image is zero."""
     positions, weights = taps_around(ops.clip(at, 0, size - 1), "linear")
-    is_far = ops.unsqueeze(ops.either(ops.less(at, -1), ops.less(size, at)), [-1])
-    parts = positions, ops.where(is_far, 0, weights), ops.unsqueeze(is_used, [-1])
-    shape = (*at.shape[:-1], 2 * at.shape[-1])
+    is_far = ops.either(ops.less(at, -1), ops.less(size, at))
+    parts = positions, ops.where(is_far, 0, weights), is_used
+    shape = (2 * at.shape[0], *at.shape[1:])
     return Taps(*(ops.reshape(ops.broadcast_to(each, weights.shape), shape) for each in parts))
 
 
@@ -160,7 +160,7 @@ def max_roi_pool(
     count = rois.shape[0]
     images = ops.cast(ops.pick(rois, 1, 0), DType.i64)
     images = checked_lengths(images, count, x.shape[0] - 1, "the regions' first column")
-    scaled = ops.reshape(ops.mul(rois, spatial_scale), (count, 1, 1, 1, 5))
+    scaled = ops.reshape(ops.mul(rois, spatial_scale), (1, count, 1, 1, 5))
     away_from_zero = ops.where(ops.less(scaled, 0), ops.sub(scaled, 0.5), ops.add(scaled, 0.5))
     corners = ops.elementwise("trunc", away_from_zero)
     axes, is_empty = [], ops.scalar(False, DType.bool_)
@@ -169,15 +169,15 @@ def max_roi_pool(
         pitch = ops.div(
             ops.maximum(ops.add(ops.sub(ops.pick(corners, -1, 4 - axis), start), 1), 1), bins
         )
-        numbers = ops.cast(ops.iota(bins, 1 + axis, 4), x.dtype)
+        numbers = ops.cast(ops.iota(bins, 2 + axis, 4), x.dtype)
         edges = ops.floor(ops.mul(numbers, pitch)), ops.ceil(ops.mul(ops.add(numbers, 1), pitch))
         low, high = (ops.clip(ops.cast(ops.add(e, start), DType.i64), 0, size) for e in edges)
         widest = ops.maximum(ops.reduce_all(ops.sub(high, low), "max"), 1)
-        positions = ops.add(low, ops.iota(ops.read_count(widest, "a bin's size")))
+        positions = ops.add(low, ops.iota(ops.read_count(widest, "a bin's size"), 0, 4))
         axes.append(Taps(positions, ops.full((1,), 1, x.dtype), ops.less(positions, high)))
         is_empty = ops.either(is_empty, ops.less_equal(high, low))
     y = sample(x, ops.reshape(images, (count, 1, 1)), axes, "max")
-    return ops.move_axis(ops.where(is_empty, 0, y), -1, 1)
+    return ops.move_axis(ops.where(ops.move_axis(is_empty, 0, -1), 0, y), -1, 1)
 
 
 @operator("DeformConv", since=19, in_f32=True)

@@ -142,8 +142,18 @@ def _pad(x: Value, pads: Sequence[Index], axes: Sequence[int], mode: str, fill: 
         if shape[axis] != size:
             ops.require(minimum(shape[axis], 1), "le", size, f"axis {axis} has nothing to repeat")
             positions = ops.sub(ops.iota(shape[axis]), before[axis])
-            x = ops.take(x, _folded_inside(positions, size, mode), axis)
+            x = _bordered(x, _folded_inside(positions, size, mode), before[axis], axis)
     return x
+
+
+def _bordered(x: Value, positions: Value, before: Index, axis: int) -> Value:
+    """Along the last axis only the borders are gathered, as that goes an element at a time."""
+    if axis < len(x.shape) - 1:
+        return ops.take(x, positions, axis)
+    end = before + x.shape[axis]
+    spans = (0, before), (end, positions.shape[0] - end)
+    first, last = (ops.take(x, ops.slice_axis(positions, 0, *span), axis) for span in spans)
+    return ops.concat([first, x, last], axis)
 
 
 def _folded_inside(positions: Value, size: Index, mode: str) -> Value:
