@@ -70,6 +70,8 @@ def _inherited(
             return 0
         case g.Concat(axis) if len(node.inputs) == 1:
             return axis
+        case g.Concat(axis) if wide := [x for x in node.inputs if x.shape[axis] != 1]:
+            return minor[max(wide, key=age.__getitem__)]
         case g.Elementwise() | g.Concat():
             # The newest operand is the one whose kernel this node may be fused into.
             return minor[max(node.inputs, key=age.__getitem__)]

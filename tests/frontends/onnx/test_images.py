@@ -164,3 +164,8 @@ def test_deformable_convolution_in_groups():
         normal(2, 8, 2, 3),
     )
     compare_node(node, *inputs, opset=19, oracle=reference)
+
+
+@pytest.mark.parametrize("scales", ["s = Constant<value=float[1]{0.35}>()", "s = Identity(b)"])
+def test_a_scale_that_f32_holds_a_little_short(scales):
+    compare_node(f'{scales} y = Resize(a, "", s)', np.ones(480, "f4"), floats(0.35), symbolic=True)

@@ -34,7 +34,7 @@ _TRANSFORMS = (
 _ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
 #: What opsets before 11 do: down when enlarging, and up when shrinking.
 _BY_DIRECTION = "floor_or_ceil"
-#: Sizes times a ratio of numbers up to this are exact in f32, and so can be index arithmetic.
+#: Sizes times a scale in this range stay exact as index arithmetic.
 _MAX_SCALE = 1 << 12
 
 
@@ -79,11 +79,14 @@ def _by_scale(size: Index, scale: Value, region: tuple[Value, Value] | None) -> 
     valid = ops.read_size(ops.cast(is_positive, DType.i64), "valid", 0, 1)
     ops.require(valid, "eq", 1, "a scale must be finite and greater than 0")
     factor = ops.mul(scale, ops.sub(region[1], region[0])) if region else scale
-    ratio = Fraction(known) if (known := match.uniform(factor)) and not region else None
-    if ratio and max(ratio.numerator, ratio.denominator) <= _MAX_SCALE:
+    known = match.uniform(factor)
+    if not region and known and 1 / _MAX_SCALE <= known <= _MAX_SCALE:
+        # The f32 nearest 0.35 is a little less, but 480 times it is meant to be 168.
+        simple = Fraction(known).limit_denominator(_MAX_SCALE)
+        ratio = simple if np.float32(simple) == known else Fraction(known)
         length = size * ratio.numerator // ratio.denominator
     else:
-        # Rounded to f32, as in ONNX's shape inference: 480 times the f32 nearest 0.35 is 168.
+        # Rounded to f32 for the same reason, as in ONNX's shape inference.
         scaled = ops.mul(factor, size)
         length = _whole(scaled if region else ops.cast(scaled, DType.f32), "a scaled size")
     return _Axis(length, scale, _real(1), region)
