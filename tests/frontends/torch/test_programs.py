@@ -204,6 +204,7 @@ def test_sizes_from_data():
         y, count = x.clone(), (x > 0).sum().item()
         y[x < 0] = x[x < 0].cumsum(0)
         repeated = x[0].repeat_interleave((x[1] > 0) * 2)
+        y = y + x.view(-1)[count - 9 : -count : 2].sum() + x[count % 4 - 2]
         return y, x.nonzero(), x[x[:, 0] > 0] * count, x.masked_select(x > 1), repeated, count + 1
 
     check(function, [normal(4, 6).relu() - normal(6, 4).t().relu()], [torch.zeros(4, 6)])

@@ -120,6 +120,29 @@ def _unique_consecutive(
     return aten.unique_consecutive(x, inverse, counts, dim + x.ndim)
 
 
+def _embedding_renorm(table: Tensor, indices: Tensor, most: float, p: float) -> Tensor:
+    rows = table[indices.flatten()]
+    norms = torch.linalg.vector_norm(rows, p, 1, keepdim=True)
+    rows = torch.where(norms > most, rows * (most / (norms + 1e-7)), rows)
+    return table.index_put([indices.flatten()], rows)
+
+
+def _rrelu(
+    x: Tensor,
+    noise: Tensor,
+    lower: float = 1 / 8,
+    upper: float = 1 / 3,
+    training: bool = False,
+    generator: Any = None,
+) -> Any:
+    if generator is not None:
+        return NotImplemented
+    if not training:
+        return functional.leaky_relu(x, (lower + upper) / 2), noise.clone()
+    slopes = torch.where(x <= 0, aten.uniform(x, lower, upper), 1)
+    return x * slopes, slopes
+
+
 def _max_pool_backward(gradient: Tensor, x: Tensor, *settings: Any) -> Tensor:
     planes, places = torch.zeros_like(x).flatten(-2), settings[-1].flatten(-2)
     return planes.scatter_add(-1, places, gradient.flatten(-2)).view(x.shape)
@@ -181,8 +204,10 @@ _OWN = {
     aten.avg_pool2d_backward.default: _average_pool_backward,
     aten.convolution.default: _fix_window,
     aten.convolution_backward.default: _convolution_backward,
+    aten.embedding_renorm.default: _embedding_renorm,
     aten.max_pool2d_with_indices_backward.default: _max_pool_backward,
-    aten.unique_consecutive.default: _unique_consecutive,
     aten.resize.default: _resize,
     aten.resize_as.default: lambda x, like, **named: _resize(x, like.shape, **named),
+    aten.rrelu_with_noise_functional.default: _rrelu,
+    aten.unique_consecutive.default: _unique_consecutive,
 }

@@ -226,6 +226,8 @@ class _Importer:
         if not isinstance(example := node.meta["val"], torch.Tensor):
             raise ModelError("only results that are tensors are supported")
         self.sizes.learn(example.shape, value.shape)
+        if "unbacked_bindings" in node.meta:
+            self.sizes.disregard(example.storage_offset())
         result = self._result(node)
         return ops.with_shape(ops.cast(value, result.dtype), result.shape, "its result")
 

@@ -60,6 +60,8 @@ SIZED_BY_DATA = frozenset(
         "masked_select.default",
         "nonzero.default",
         "repeat_interleave.Tensor",
+        "select.int",
+        "slice.Tensor",
         "unique_consecutive.default",
         "unique_dim.default",
     )

@@ -75,6 +75,7 @@ class Sizes:
         self._known: dict[Any, Index] = {}
         self._unread: dict[Any, Value] = {}
         self._reals: dict[Any, Value] = {}
+        self._offsets: set[Any] = set()
 
     def declare(self, sizes: Any) -> Shape:
         """An input's shape. Each symbolic size becomes a named dimension."""
@@ -105,6 +106,11 @@ class Sizes:
         for size, found in zip(sizes, shape, strict=False):
             if not self.knows([size]):
                 self._known[expression_of(size)] = found
+
+    def disregard(self, offset: Any) -> None:
+        """Data decide where in its storage a view starts, which means nothing to a value."""
+        if not self.knows([offset]):
+            self._offsets.add(expression_of(offset))
 
     def _is_new(self, expression: Any) -> bool:
         is_met = expression in self._known or expression in self._unread
@@ -176,7 +182,7 @@ class Sizes:
     def require(self, claim: Any) -> None:
         """Checks on every run what the export assumed of the sizes."""
         kind = type(claim).__name__
-        if kind == "BooleanTrue":
+        if kind == "BooleanTrue" or claim.free_symbols & self._offsets:
             return
         message = f"the model was exported for sizes with {claim}"
         if not claim.is_Relational or not all(side.is_integer for side in claim.args):

@@ -9,7 +9,7 @@ from treadle.graph import ops
 from treadle.graph.nodes import Value
 from treadle.graph.ops import Operand
 from treadle.graph.sizes import is_less
-from treadle.ir.index import Index, maximum, product, total
+from treadle.ir.index import Index, ceildiv, maximum, minimum, product, total
 
 
 @aten(
@@ -75,7 +75,13 @@ def slice_(
     step: int = 1,
 ) -> Value:
     dim = ops.checked_axis(dim, len(x.shape))
-    start, count = _from_the_front(start, x.shape[dim]), result.shape[dim]
+    start, size = _from_the_front(start, x.shape[dim]), x.shape[dim]
+    if not result.shape:  # data decide it
+        end = size if end is None else minimum(_from_the_front(end, size), size)
+        return ops.slice_axis(
+            x, dim, minimum(start, size), ceildiv(maximum(end - start, 0), step), step
+        )
+    count = result.shape[dim]
     # PyTorch's size may rest on a guard, which an exported program no longer checks.
     last = start + (count - 1) * step
     ops.require(is_less(0, count) * (last + 1), "le", x.shape[dim], "a slice exceeds ", x.shape)
