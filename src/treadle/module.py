@@ -83,7 +83,7 @@ class Module:
         self._loading = threading.Lock()
         self._asked_threads = threads
         self._threads = resolve_threads(threads, artifact.manifest.target)
-        self._signature = Signature(artifact.manifest.inputs)
+        self._signature = Signature(artifact.manifest.inputs, self.target.family.reads_unaligned)
         self._executable: Loaded | None = None
         self._is_model = bool(artifact.manifest.entry)
         self._has_state = bool(artifact.manifest.state)

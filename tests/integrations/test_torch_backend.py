@@ -51,6 +51,25 @@ def test_a_bert_takes_any_batch_and_length_after_one_compile(caplog):
     assert compiles(caplog) == 1
 
 
+def test_weights_at_odd_addresses_are_read_in_place(monkeypatch):
+    """So they lie in many published safetensors files, which Transformers maps."""
+    model = nn.Sequential(nn.Embedding(9, 20), nn.Conv2d(16, 32, 3), nn.Linear(18, 40)).eval()
+    for weight in model.parameters():
+        memory = bytearray(2) + weight.detach().numpy().tobytes()
+        weight.data = torch.frombuffer(memory, dtype=torch.float, offset=2).view(weight.shape)
+    monkeypatch.setattr("treadle.runtime.inputs._copy", None)
+    compiled = torch.compile(model, backend="treadle", options={"fallback": False})
+    check(compiled, model, torch.randint(9, (1, 16, 5)))
+
+
+def test_a_jagged_tensor():
+    def function(x):
+        return (x.sin() + 1).values()
+
+    x = torch.nested.nested_tensor([torch.randn(2, 3), torch.randn(4, 3)], layout=torch.jagged)
+    check(torch.compile(function, backend="treadle"), function, x)
+
+
 def test_the_fused_layers_of_torch_nn():
     layer = nn.TransformerEncoderLayer(8, 2, 12, batch_first=True).eval()
 

@@ -28,7 +28,7 @@ def ours(caught):
 def test_the_rest_is_compiled_and_one_warning_names_the_operators(recwarn, caplog):
     def function(x, total):
         y = airy_ai(x.sin().t()[1:])
-        spectrum = torch.fft.rfft(y * x.shape[0], 4)
+        spectrum = torch.fft.rfft(y * x.shape[0])
         total += (spectrum / 99).sinh().abs().sum()
         values = torch.linalg.svd(y + 1).U.square().sum(0)
         return values * 2, y[1], y, spectrum, x[1:], x.shape[1] + 1
@@ -40,7 +40,10 @@ def test_the_rest_is_compiled_and_one_warning_names_the_operators(recwarn, caplo
         torch.testing.assert_close((actual, first), (expected, second), check_stride=True)
         assert actual[1].data_ptr() == actual[2][1].data_ptr()
     (message,) = ours(recwarn)
-    assert all(name in message for name in ("airy_ai", "sinh.default of complex", "svd"))
+    assert all(
+        name in message
+        for name in ("airy_ai", "sinh.default of complex", "svd", "lengths that vary")
+    )
     assert "aten.sin.default" not in message
     assert compiles(caplog) == 4
 

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import fx
 from torch._inductor import config as inductor
+from torch.fx.experimental.symbolic_shapes import is_nested_int
 from torch.utils._pytree import tree_leaves
 
 from treadle.driver.compiler import compile
@@ -66,7 +67,7 @@ class CompiledGraph:
         #: The position of each input, and the order of its axes unless it is a number.
         self._inputs: dict[str, tuple[int, tuple[int, ...] | None]] = {}
         for n, node in enumerate(self._placeholders):
-            if isinstance(node.meta["val"], torch.SymInt):
+            if isinstance(node.meta["val"], torch.SymInt) and not is_nested_int(node.meta["val"]):
                 self._inputs[node.name] = n, None
             elif n in used and n not in self._frozen and isinstance(node.meta["val"], torch.Tensor):
                 self._inputs[node.name] = n, memory_order(node.meta["val"])
@@ -105,7 +106,7 @@ class CompiledGraph:
         """Where a check fails, PyTorch either raises its own error or shows that there is none."""
         try:
             return self._run(module, arguments)
-        except InputError as error:
+        except Exception as error:
             if not self._fallback.is_allowed:
                 raise
             refusal = error

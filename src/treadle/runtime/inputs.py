@@ -22,7 +22,9 @@ class DimensionError(InputError):
 
 
 class Signature:
-    def __init__(self, inputs: Sequence[TensorInfo]) -> None:
+    def __init__(self, inputs: Sequence[TensorInfo], reads_unaligned: bool = False) -> None:
+        """Tensors that are mapped from a file, as PyTorch's weights are, may start at any byte."""
+        self._reads_unaligned = reads_unaligned
         self._inputs = tuple((info, info.dtype.numpy) for info in inputs)
         #: The shapes that last passed, and their dimensions. Most calls repeat them.
         self._last: tuple[list[tuple[int, ...]] | None, dict[str, int]] = None, {}
@@ -32,7 +34,7 @@ class Signature:
     def bind(
         self, given: Mapping[str, Any], on_device: bool = False
     ) -> tuple[list[Any], dict[str, int]]:
-        """The inputs in order, row-major and aligned, and the size of each named dimension.
+        """The inputs in order, row-major and readable, and the size of each named dimension.
 
         They are NumPy's arrays, but for each `DeviceArray` of a run that may be `on_device`.
         """
@@ -56,7 +58,7 @@ class Signature:
                 array = _as_array(info, array)
             shapes.append(array.shape)
             flags = array.flags
-            if not (flags.c_contiguous and flags.aligned):
+            if not (flags.c_contiguous and (self._reads_unaligned or flags.aligned)):
                 self._match_shape(info, array.shape, {})  # before it costs a copy
                 array = _copy(info, array)
             arrays.append(array)

@@ -17,6 +17,8 @@ class Family:
     has_own_memory: bool = False
     #: Its kernels can run in the simulator, so a launch says how large each of its buffers is.
     has_simulator: bool = False
+    #: Its loads take any address, so an input that is not aligned needs no copy.
+    reads_unaligned: bool = False
     #: Shared memory serves lanes 0-3 of a wide load together with lanes 20-23.
     pairs_distant_lanes: bool = False
     #: What `precision=` may round the operands of f32 products to.
@@ -25,7 +27,7 @@ class Family:
     byte_dot: str | None = None
 
 
-CPU = Family("cpu")
+CPU = Family("cpu", reads_unaligned=True)
 AMD = Family(
     "amd",
     has_own_memory=True,

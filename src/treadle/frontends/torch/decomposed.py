@@ -70,21 +70,11 @@ def decompositions() -> dict[Any, Any]:
     return {target: rule for target, rule in table.items() if not find_operator(target)} | _OWN
 
 
-def _fix(*sizes: Any) -> Any:
-    """PyTorch guards the sizes that are read here, and keeps the operator."""
-    for size in tree_leaves(sizes):
+def _fix_window(x: Tensor, weights: Tensor, bias: Tensor | None, *settings: Any) -> Any:
+    """A kernel is compiled for one window. PyTorch guards the sizes that are read here."""
+    for size in tree_leaves([list(weights.shape[2:]), settings]):
         int(size)
     return NotImplemented
-
-
-def _fix_window(x: Tensor, weights: Tensor, bias: Tensor | None, *settings: Any) -> Any:
-    """A kernel is compiled for one window."""
-    return _fix(list(weights.shape[2:]), settings)
-
-
-def _fix_lengths(x: Tensor, dims: Sequence[int], *settings: Any) -> Any:
-    """A Fourier transform takes quadratic time unless the factors of its length are known."""
-    return _fix([x.shape[axis] for axis in dims], settings)
 
 
 def _addbmm(x: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
@@ -196,9 +186,6 @@ def _convolution_backward(
 
 
 _OWN = {
-    aten._fft_c2c.default: _fix_lengths,
-    aten._fft_c2r.default: _fix_lengths,
-    aten._fft_r2c.default: _fix_lengths,
     aten._trilinear.default: _trilinear,
     aten.addbmm.default: _addbmm,
     aten.avg_pool2d_backward.default: _average_pool_backward,

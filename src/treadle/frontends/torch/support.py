@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import optimization_hint
+from torch.fx.experimental.symbolic_shapes import is_concrete_int, optimization_hint
 from torch.utils._pytree import tree_leaves
 
 from treadle.errors import ModelError
@@ -105,22 +105,24 @@ def is_on_complex(node: fx.Node) -> bool:
     return any(map(holds_complex, (node, *node.all_input_nodes)))
 
 
+def _slowness(node: fx.Node) -> str | None:
+    """What makes the node slower here than in PyTorch."""
+    shapes = [getattr(each.meta.get("val"), "shape", ()) for each in node.all_input_nodes]
+    if str(node.target).startswith("aten._fft_"):
+        # Without its factors, a transform takes quadratic time.
+        lengths = (shape[n] for shape in (shapes[0], node.meta["val"].shape) for n in node.args[1])
+        return None if all(map(is_concrete_int, lengths)) else "lengths that vary"
+    if getattr(find_operator(node.target), "__module__", "") == operators.linalg.__name__:
+        orders = (min(map(optimization_hint, shape[-2:])) for shape in shapes if len(shape) > 1)
+        return "large matrices" if max(orders) > _LARGEST_FACTORED else None
+    return None
+
+
 def refuse_slow(nodes: Sequence[fx.Node]) -> None:
     """Refuses what Treadle can compile, but PyTorch runs faster."""
-
-    def is_large(operand: fx.Node) -> bool:
-        shape = getattr(operand.meta.get("val"), "shape", ())
-        return len(shape) > 1 and min(map(optimization_hint, shape[-2:])) > _LARGEST_FACTORED
-
-    slow = [
-        node
-        for node in nodes
-        if getattr(find_operator(node.target), "__module__", "") == operators.linalg.__name__
-        and any(map(is_large, node.all_input_nodes))
-    ]
-    if slow:
-        reasons = [f"{node.target} (it is faster there for large matrices)" for node in slow]
-        raise RefusedError(*reasons, nodes=slow, reasons=reasons)
+    if slow := {node: cause for node in nodes if (cause := _slowness(node))}:
+        reasons = [f"{node.target} (it is faster there for {why})" for node, why in slow.items()]
+        raise RefusedError(*reasons, nodes=list(slow), reasons=reasons)
 
 
 def refuse_unsupported(nodes: Sequence[fx.Node]) -> None:

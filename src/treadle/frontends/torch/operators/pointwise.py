@@ -56,6 +56,7 @@ _PROMOTING: dict[str, Callable[..., Value]] = {
         ops.is_nan(x), x, ops.mul(ops.cast(ops.less(x, 0), x.dtype), math.pi)
     ),
     "exp2": lambda x: ops.elementwise("pow", 2, x),
+    "fma": lambda a, b, c: ops.add(ops.mul(a, b), c),
     "fmax": _skipping_nan("max"),
     "fmin": _skipping_nan("min"),
     "hypot": hypot,
