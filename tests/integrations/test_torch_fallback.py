@@ -45,7 +45,7 @@ def test_the_rest_is_compiled_and_one_warning_names_the_operators(recwarn, caplo
         for name in ("airy_ai", "sinh.default of complex", "svd", "lengths that vary")
     )
     assert "aten.sin.default" not in message
-    assert compiles(caplog) == 4
+    assert compiles(caplog) == 5
 
 
 def test_sizes_from_data_cross_between_the_parts(recwarn):

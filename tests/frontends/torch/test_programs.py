@@ -118,7 +118,9 @@ def test_core_aten_is_covered():
     lacking = {
         op.overloadpacket.__name__
         for op in every
-        if torch.Tag.core in op.tags and op not in known and not find_operator(op)
+        if torch.Tag.core in op.tags
+        and op not in known
+        and not (find_operator(op) or find_operator(op, is_complex=True))
     }
     assert lacking == {
         "_local_scalar_dense",
@@ -150,10 +152,12 @@ def test_factorizations():
     def function(a, b):
         positive, (factors, pivots) = a @ a.mT + torch.eye(4), linalg.lu_factor(a)
         lower = linalg.cholesky(positive)
+        hollow = torch.cat([a, a.mT * (1 - torch.eye(4)), a.flip(1), a.flip(2)])
         return {
             "lu": (pivots, linalg.lu_solve(factors, pivots, b.mT, left=False), *linalg.slogdet(a)),
             "failures": linalg.cholesky_ex(positive - 3 * torch.eye(4)).info,
             "cholesky": torch.cholesky_solve(b, lower),
+            "ldl": (*linalg.ldl_factor(hollow), linalg.ldl_solve(*linalg.ldl_factor(hollow), b)),
             "qr": tuple(linalg.qr(b)),
             "values": (linalg.eigvalsh(a), linalg.pinv(b[:, [0, 1, 0]]), linalg.matrix_exp(a)),
         }

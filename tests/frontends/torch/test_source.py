@@ -43,13 +43,17 @@ def test_an_exported_program_keeps_its_open_dimensions_and_their_limits():
 
 class Unusual(nn.Module):
     def forward(self, x):
-        return x.igamma(x).igamma(x) + x.igammac(x)
+        return torch.special.airy_ai(torch.special.airy_ai(x)) + torch.linalg.eigvals(x.diag()).real
 
 
 @pytest.mark.parametrize(
     ("model", "example", "message"),
     [
-        (Unusual(), torch.ones(2), r"igamma.default: node 'igamma' and 1 more\n.*igammac"),
+        (
+            Unusual(),
+            torch.ones(2),
+            r"airy_ai.default: node 'special_airy_ai' and 1 more\n.*linalg_eig",
+        ),
         (nn.Dropout(), torch.ones(2), r"model.eval\(\)"),
         (nn.BatchNorm1d(2), torch.ones(3, 2), r"model.eval\(\)"),
         (nn.Identity(), torch.ones(2, dtype=torch.complex64), "is complex, but a module"),

@@ -46,21 +46,26 @@ def triangle(a: Value, *, upper: bool) -> Value:
     )
 
 
-def _row(a: Value, k: Value) -> Value:
+def symmetric(a: Value) -> Value:
+    """From its lower triangle."""
+    return ops.where(ops.less(*grid(*a.shape[-2:])), transposed(a), a)
+
+
+def row_at(a: Value, k: Value) -> Value:
     return ops.take(a, ops.reshape(k, [1]), len(a.shape) - 2)
 
 
-def _column(a: Value, k: Value) -> Value:
+def column_at(a: Value, k: Value) -> Value:
     return ops.take(a, ops.reshape(k, [1]), len(a.shape) - 1)
 
 
-def _beside(b: Value, *others: Value) -> Value:
+def beside(b: Value, *others: Value) -> Value:
     """b, for each matrix of the others' batches too."""
     batch = ops.broadcast_shapes(*(each.shape[:-2] for each in (b, *others)))
     return ops.broadcast_to(b, (*batch, *b.shape[-2:]))
 
 
-def _sweep(
+def sweep(
     steps: Index,
     state: Sequence[Value],
     step: Callable[..., Sequence[Value]],
@@ -77,14 +82,14 @@ def _sweep(
 
 def permuted(a: Value, order: Value) -> Value:
     """`order` is a column that says which row of `a` each row of the result is."""
-    a, order = _beside(a, order), _beside(order, a)
+    a, order = beside(a, order), beside(order, a)
     *batch, rows, columns = a.shape
     count = ix.product(batch)
     positions = ops.add(ops.reshape(order, (count, rows)), ops.mul(ops.iota(count, 0, 2), rows))
     return ops.reshape(ops.take(ops.reshape(a, (count * rows, columns)), positions, 0), a.shape)
 
 
-def _exchanged(a: Value, k: Value, other: Value) -> Value:
+def exchanged(a: Value, k: Value, other: Value) -> Value:
     rows = ops.iota(a.shape[-2], 0, 2)
     return permuted(
         a, ops.where(ops.equal(rows, k), other, ops.where(ops.equal(rows, other), k, rows))
@@ -97,27 +102,27 @@ def lu(a: Value) -> tuple[Value, Value]:
     (rows, columns), steps = grid(height, width), ix.minimum(height, width)
 
     def eliminate(k: Value, a: Value, pivots: Value) -> list[Value]:
-        sizes = ops.where(ops.less(rows, k), -1, ops.absolute(_column(a, k)))
+        sizes = ops.where(ops.less(rows, k), -1, ops.absolute(column_at(a, k)))
         largest = ops.position_of(sizes, "max", -2)
-        a = _exchanged(a, k, largest)
-        pivot = _row(column := _column(a, k), k)
+        a = exchanged(a, k, largest)
+        pivot = row_at(column := column_at(a, k), k)
         shares = ops.where(ops.equal(pivot, 0), column, ops.div(column, pivot))
-        rest = ops.where(ops.equal(columns, k), shares, ops.sub(a, ops.mul(shares, _row(a, k))))
+        rest = ops.where(ops.equal(columns, k), shares, ops.sub(a, ops.mul(shares, row_at(a, k))))
         a = ops.where(ops.both(ops.less(k, rows), ops.less_equal(k, columns)), rest, a)
         return [a, ops.where(ops.equal(ops.iota(steps, 0, 2), k), largest, pivots)]
 
-    factors, pivots = _sweep(steps, [a, ops.full((*batch, steps, 1), 0, DType.i64)], eliminate)
+    factors, pivots = sweep(steps, [a, ops.full((*batch, steps, 1), 0, DType.i64)], eliminate)
     return factors, pivots
 
 
 def order_of(pivots: Value, height: Index, *, undone: bool = False) -> Value:
     """What all the exchanges come to, as `permuted` takes it."""
-    first = _beside(ops.iota(height, 0, 2), pivots)
+    first = beside(ops.iota(height, 0, 2), pivots)
 
     def exchange(k: Value, order: Value) -> list[Value]:
-        return [_exchanged(order, k, _row(pivots, k))]
+        return [exchanged(order, k, row_at(pivots, k))]
 
-    return _sweep(pivots.shape[-2], [first], exchange, backward=undone)[0]
+    return sweep(pivots.shape[-2], [first], exchange, backward=undone)[0]
 
 
 def solve_triangular(a: Value, b: Value, *, upper: bool, unit: bool = False) -> Value:
@@ -125,13 +130,13 @@ def solve_triangular(a: Value, b: Value, *, upper: bool, unit: bool = False) -> 
     rows = ops.iota(a.shape[-2], 0, 2)
 
     def substitute(k: Value, b: Value) -> list[Value]:
-        column = _column(a, k)
-        known = _row(b, k) if unit else ops.div(_row(b, k), _row(column, k))
+        column = column_at(a, k)
+        known = row_at(b, k) if unit else ops.div(row_at(b, k), row_at(column, k))
         is_ahead = ops.less(rows, k) if upper else ops.less(k, rows)
         b = ops.where(is_ahead, ops.sub(b, ops.mul(column, known)), b)
         return [ops.where(ops.equal(rows, k), known, b)]
 
-    return _sweep(a.shape[-2], [_beside(b, a)], substitute, backward=upper)[0]
+    return sweep(a.shape[-2], [beside(b, a)], substitute, backward=upper)[0]
 
 
 def solve_lu(factors: Value, pivots: Value, b: Value, *, transpose: bool = False) -> Value:
@@ -148,12 +153,12 @@ def cholesky(a: Value) -> Value:
     columns = ops.iota(a.shape[-1], 1, 2)
 
     def eliminate(k: Value, a: Value) -> list[Value]:
-        column = _column(a, k)
-        column = ops.div(column, ops.sqrt(_row(column, k)))
+        column = column_at(a, k)
+        column = ops.div(column, ops.sqrt(row_at(column, k)))
         a = ops.where(ops.less(k, columns), ops.sub(a, ops.mul(column, transposed(column))), a)
         return [ops.where(ops.equal(columns, k), column, a)]
 
-    return triangle(_sweep(a.shape[-1], [a], eliminate)[0], upper=False)
+    return triangle(sweep(a.shape[-1], [a], eliminate)[0], upper=False)
 
 
 def _scale_of(a: Value, axes: Sequence[int]) -> Value:
@@ -180,8 +185,8 @@ def qr(a: Value) -> tuple[Value, Value]:
     (rows, columns), steps = grid(height, width), ix.minimum(height, width)
 
     def reflect(k: Value, a: Value, taus: Value) -> list[Value]:
-        column = ops.where(ops.less(rows, k), 0, _column(a, k))
-        head, scale = _row(column, k), _scale_of(column, [-2])
+        column = ops.where(ops.less(rows, k), 0, column_at(a, k))
+        head, scale = row_at(column, k), _scale_of(column, [-2])
         length = ops.mul(ops.sqrt(_dot(*[ops.div(column, scale)] * 2)), scale)
         is_done = ops.reduce(ops.either(ops.equal(column, 0), ops.equal(rows, k)), "min", [-2])
         new = ops.where(ops.less(ops.div(1, head), 0), length, ops.neg(length))
@@ -192,15 +197,15 @@ def qr(a: Value) -> tuple[Value, Value]:
         a = ops.where(ops.both(ops.equal(columns, k), ops.less_equal(k, rows)), stored, a)
         return [a, ops.where(ops.equal(ops.iota(steps, 0, 2), k), tau, taus)]
 
-    factors, taus = _sweep(steps, [a, ops.full((*batch, steps, 1), 0, a.dtype)], reflect)
+    factors, taus = sweep(steps, [a, ops.full((*batch, steps, 1), 0, a.dtype)], reflect)
     return factors, taus
 
 
 def times_q(factors: Value, taus: Value, b: Value, *, transpose: bool = False) -> Value:
     def reflect(k: Value, b: Value) -> list[Value]:
-        return [_reflected(b, k, _column(factors, k), _row(taus, k))]
+        return [_reflected(b, k, column_at(factors, k), row_at(taus, k))]
 
-    return _sweep(taus.shape[-2], [_beside(b, factors)], reflect, backward=not transpose)[0]
+    return sweep(taus.shape[-2], [beside(b, factors)], reflect, backward=not transpose)[0]
 
 
 def orthogonalized(a: Value, follower: Value | None = None) -> tuple[Value, Value, Value]:
@@ -211,7 +216,7 @@ def orthogonalized(a: Value, follower: Value | None = None) -> tuple[Value, Valu
     """
     axis, height, scale = len(a.shape) - 1, a.shape[-2], _scale_of(a, [-2, -1])
     half, a = ix.ceildiv(a.shape[-1], 2), ops.div(a, scale)
-    a = ops.concat([a, _beside(follower, a)], -2) if follower else a
+    a = ops.concat([a, beside(follower, a)], -2) if follower else a
     a = ops.with_length(a, axis, 2 * half, ops.scalar(0, a.dtype))
     # A round robin: the last column stays, and the others move round. Opposite ones are a pair.
     seats, rounds = ops.iota(2 * half), 2 * half - 1
@@ -260,7 +265,7 @@ def norm_of(a: Value) -> Value:
 
 def exponential(a: Value) -> Value:
     """Halves the matrix until Taylor's series is short, and then squares the sum as often."""
-    norm, one = norm_of(a), identity(*a.shape[-2:], dtype=a.dtype)
+    norm, one = norm_of(a), identity(a.shape[-1], a.shape[-1], a.dtype)
     is_finite = ops.less(norm, math.inf)
     halvings = ops.ceil(ops.div(ops.log(ops.maximum(ops.mul(norm, 2), 1)), math.log(2)))
     halvings = ops.where(is_finite, ops.minimum(halvings, 1025), 0)
@@ -272,6 +277,6 @@ def exponential(a: Value) -> Value:
     def square(k: Value, x: Value) -> list[Value]:
         return [ops.where(ops.less(ops.cast(k, a.dtype), halvings), ops.matmul(x, x), x)]
 
-    total = _sweep(_TERMS, [_beside(one, a)], add_term, backward=True)
+    total = sweep(_TERMS, [beside(one, a)], add_term, backward=True)
     most = ops.maximum(ops.reduce_all(ops.cast(halvings, DType.i64), "max"), 0)
-    return ops.where(is_finite, _sweep(ops.read_size(most, "most", 0), total, square)[0], math.nan)
+    return ops.where(is_finite, sweep(ops.read_size(most, "most", 0), total, square)[0], math.nan)

@@ -5,6 +5,7 @@ from treadle.frontends.torch.operators import (  # noqa: F401
     bessel,
     bits,
     complex,
+    counting,
     indexing,
     layers,
     linalg,

@@ -12,7 +12,7 @@ import numpy as np
 from treadle.errors import ModelError
 from treadle.frontends.torch.registry import Result, aten, require_all
 from treadle.graph import ops
-from treadle.graph.formulas import linear
+from treadle.graph.formulas import indefinite, linear
 from treadle.graph.formulas.linear import transposed
 from treadle.graph.nodes import Value
 from treadle.ir.dtypes import DType
@@ -187,6 +187,25 @@ def cholesky_inverse(result: Result, factor: Value, upper: bool = False) -> Valu
     return cholesky_solve(result, _one(*factor.shape[-2:]), factor, upper)
 
 
+@aten("linalg_ldl_factor_ex")
+def ldl_factor(
+    result: Result, a: Value, hermitian: bool = False, check_errors: bool = False
+) -> list[Value]:
+    factors, pivots = indefinite.factor(linear.symmetric(_wide(a)))
+    pivots = ops.squeeze(pivots, [-1])
+    fails = ops.both(ops.equal(linear.diagonal(factors), 0), ops.less(0, pivots))
+    return [factors, pivots, _info(fails, "singular", check_errors)]
+
+
+@aten("linalg_ldl_solve")
+def ldl_solve(
+    result: Result, factors: Value, pivots: Value, b: Value, hermitian: bool = False
+) -> Value:
+    rows = ops.add(_exchanges(ops.absolute(pivots), factors.shape[-1]), 1)
+    pivots = ops.where(ops.less(ops.unsqueeze(pivots, [-1]), 0), ops.neg(rows), rows)
+    return indefinite.solve(_wide(factors), pivots, _wide(b))
+
+
 @aten("geqrf")
 def reflectors(result: Result, a: Value) -> list[Value]:
     factors, taus = linear.qr(_wide(a))
@@ -232,11 +251,6 @@ def _singular_values(a: Value) -> Value:
     return ops.top_k(ops.squeeze(lengths, [-2]), minimum(*a.shape[-2:]), -1, largest=True)[0]
 
 
-def _symmetric(a: Value) -> Value:
-    """From its lower triangle."""
-    return ops.where(ops.less(*linear.grid(*a.shape[-2:])), transposed(a), a)
-
-
 @aten("_linalg_svd")
 def svd(result: Result, a: Value, *settings: object, driver: object = None) -> list[Value | None]:
     return [None, _singular_values(a)]
@@ -247,7 +261,7 @@ def eigh(result: Result, a: Value, triangle: str = "L", vectors: bool = True) ->
     """A shift leaves no eigenvalue negative, and so makes them the singular values."""
     if 0 in a.shape:
         return [ops.full(result.shape, 0, a.dtype)]
-    shift = linear.norm_of(a := _symmetric(_turned(a, triangle.upper() == "U")))
+    shift = linear.norm_of(a := linear.symmetric(_turned(a, triangle.upper() == "U")))
     values = _singular_values(ops.add(a, ops.mul(_one(*a.shape[-2:]), shift)))
     return [ops.sub(ops.flip(values, len(values.shape) - 1), ops.squeeze(shift, [-1]))]
 
@@ -267,7 +281,7 @@ def pseudoinverse(
         ops.scalar(maximum(*a.shape[-2:]), DType.f64), float(np.finfo(a.dtype.numpy).eps)
     )
     rtol = _wide(rtol or ops.where(ops.less(0, atol), 0, usual))
-    tall = _turned(_finite(_symmetric(a) if hermitian else a), _is_wide(a))
+    tall = _turned(_finite(linear.symmetric(a) if hermitian else a), _is_wide(a))
     lengths, u, v = linear.orthogonalized(tall, _one(tall.shape[-1], tall.shape[-1]))
     atol, rtol = (ops.reshape(each, (*each.shape, 1, 1)) for each in (atol, rtol))
     least = ops.maximum(atol, ops.mul(rtol, ops.reduce(lengths, "max", [-1])))
