@@ -13,6 +13,7 @@ from tests.support.graphs import assert_close, normal
 from tests.support.linear import linear
 from tests.support.needs import missing
 from treadle.artifact import cache
+from treadle.codegen.processes import Process
 from treadle.driver import compilation
 from treadle.targets import host
 
@@ -66,6 +67,18 @@ def test_the_cache_tells_models_and_options_apart(monkeypatch, tmp_path):
     monkeypatch.setattr(compilation, "Workers", None)
     hit = treadle.compile(model.SerializeToString(), threads=1)
     assert_close(hit.run({"x": x})["y"], np.abs(x))
+
+
+def test_what_is_compiled_while_planning_is_what_the_artifact_needs(monkeypatch):
+    names, ask = [], Process.ask
+
+    def noting(process, call):
+        names.append((compiled := ask(process, call)).name)
+        return compiled
+
+    monkeypatch.setattr(Process, "ask", noting)
+    treadle.compile(parse("(float[n, 37] x, float[37, m] w) => (y) { y = MatMul(x, w) }"))
+    assert "matmul_0" in names and len(names) == len(set(names))
 
 
 def test_compiling_again_gives_the_same_bytes(module, monkeypatch, tmp_path):

@@ -10,6 +10,7 @@ from treadle.codegen.gathers import without_gather, without_scatters
 from treadle.codegen.halves import HALVES
 from treadle.codegen.math import expand, is_math_function
 from treadle.codegen.split import split_vectors
+from treadle.codegen.subnormals import with_flushing
 from treadle.codegen.whole import without_rounding
 from treadle.ir import expr as ex
 from treadle.ir import nodes as ir
@@ -21,6 +22,7 @@ from treadle.targets.target import MathMode, Target
 
 
 def legalize_for_cpu(function: Function, target: Target, math: MathMode) -> Function:
+    function = with_flushing(function, target)
     function = split_vectors(function, target.most_lanes)
     function = legalize(function, target, math, load=lambda load: without_gather(load, target))
     function = replace(function, body=without_scatters(function.body, target))

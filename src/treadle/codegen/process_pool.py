@@ -45,22 +45,16 @@ class ProcessPool:
             self._idle.append(process := spares.take())
             self._processes.add(process)
 
-    def submit(self, call: bytes, future: Future[Any], leaves_a_core: bool = False) -> Future[Any]:
+    def submit(self, call: bytes, future: Future[Any]) -> Future[Any]:
         """Returns at once. The future gets what `answer` gives."""
         with self._lock:
             if self.is_closed:
                 future.set_result(STOPPED)
                 return future
             self._waiting.put((-len(call), next(self._serials), call, future))
-            if len(self._threads) < self._count - (leaves_a_core and self._count > 1):
+            if len(self._threads) < self._count:
                 self._threads.append(in_background(self._serve))
         return future
-
-    def use_every_core(self) -> None:
-        """For the calls that wait, though they were to leave a core."""
-        with self._lock:
-            if not self.is_closed and len(self._threads) < self._count and self._waiting.qsize():
-                self._threads.append(in_background(self._serve))
 
     def answer(self, call: bytes) -> Any:
         """The result of an encoded call, or a `Failure`."""

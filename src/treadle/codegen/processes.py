@@ -18,7 +18,15 @@ from treadle.codegen import protocol
 from treadle.codegen.protocol import Failure
 from treadle.system.calls import after_fork
 
-_PROGRAM = "import sys; sys.path += sys.argv[1:]; from treadle.codegen.worker import serve; serve()"
+#: All else waits for the thread that plans and packs. At this priority two workers weigh as much as
+#: it does, so they share a core before either takes its own.
+_PROGRAM = """
+import os, sys
+os.nice(3)
+sys.path += sys.argv[1:]
+from treadle.codegen.worker import serve
+serve()
+"""
 #: LLVM frees nearly all that it allocates for each function, and wants it again for the next.
 _MALLOC = "glibc.malloc.tcache_count=4000:glibc.malloc.top_pad=16777216"
 #: To start a worker takes several times as long as to compile a small model.

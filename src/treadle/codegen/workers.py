@@ -112,11 +112,11 @@ class Workers(Compiler):
         self._pool.close(keeps_idle=kind is None or issubclass(kind, Exception))
 
     def start_early(self, functions: Sequence[Function], target: Target, math: MathMode) -> None:
-        """For what will be submitted later. It leaves a core to the caller, who is still busy."""
+        """For what will be submitted later."""
         jobs = (Job(each, target, math, False) for each in functions)
         new = [job for job in jobs if job not in self._started and not self._remembered(job)]
         self._started |= {job: Future() for job in new}
-        self._send({self._started[job]: job for job in new}, leaves_a_core=True)
+        self._send({self._started[job]: job for job in new})
 
     def start(self, jobs: Jobs) -> None:
         new: Jobs = {}
@@ -127,11 +127,10 @@ class Workers(Compiler):
                 started.add_done_callback(partial(_pass_on, future))
             else:
                 new[future] = job
-        self._pool.use_every_core()
         if new:
             in_background(self._send, new)
 
-    def _send(self, jobs: Jobs, leaves_a_core: bool = False) -> None:
+    def _send(self, jobs: Jobs) -> None:
         for future, job in jobs.items():
             try:
                 compile_it = partial(job.compile, self._known)
@@ -141,7 +140,7 @@ class Workers(Compiler):
             else:
                 if self._known:
                     future.add_done_callback(partial(_remember, job))
-                self._pool.submit(call, future, leaves_a_core)
+                self._pool.submit(call, future)
 
     def _remembered(self, job: Job) -> CompiledObject | None:
         settings = job.target, job.math, job.want_text

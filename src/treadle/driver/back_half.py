@@ -11,7 +11,6 @@ from treadle.codegen.families import host_of, rules_of
 from treadle.codegen.objects import CompiledObject
 from treadle.codegen.polls import kernel_with_polls, with_polls
 from treadle.codegen.reproducer import verify_program
-from treadle.codegen.subnormals import with_flushing
 from treadle.codegen.support import support_functions
 from treadle.codegen.workers import Compiler, Workers
 from treadle.driver import foreign
@@ -79,10 +78,12 @@ def start_early(workers: Workers, target: Target, math: MathMode, function: Func
 def host_and_device_functions(
     program: Program, target: Target
 ) -> tuple[list[Function], list[Function]]:
-    """As they are compiled, which is with polls."""
+    """As they are compiled, which is with polls. Any other change belongs in a family's `legalize`,
+    or what `start_early` compiled would go unused.
+    """
     polls = program.is_whole and rules_of(target).polls
     functions = with_polls(program) if polls else program.functions
-    on_host = [with_flushing(each, target) for each in functions if each.workgroup is None]
+    on_host = [each for each in functions if each.workgroup is None]
     return on_host, [each for each in functions if each.workgroup is not None]
 
 
