@@ -201,6 +201,17 @@ def test_a_pool_takes_in_its_neighbours(reducer, window, target):
     assert check(stem, ("n", 3, 141, 205), sizes=sizes, target=target) == ["pool_chain"]
 
 
+def test_a_chain_takes_images_of_any_size():
+    def block(x):
+        wide = conv(x, 40, (3, 3), stride=2, pads=(1, 1))
+        return conv(conv(wide, 40, (3, 3), groups=40, pads=(1, 1)), 20, (1, 1))
+
+    sizes = [
+        dict(zip("nhw", x, strict=True)) for x in ((2, 9, 700), (1, 1, 1), (1, 0, 4), (1, 33, 5))
+    ]
+    assert check(block, ("n", 3, "h", "w"), sizes=sizes) == ["depthwise_chain"]
+
+
 def test_a_tensor_that_is_read_elsewhere_is_not_chained_away():
     def block(x):
         wide = conv(x, 88, (1, 1))

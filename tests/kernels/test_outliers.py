@@ -11,6 +11,9 @@ from tests.support.graphs import artifact_of, model_of, normal, runners
 from tests.support.processors import LEVELS
 from treadle.graph import ops
 from treadle.kernels.cpu import outliers, winograd
+from treadle.kernels.cpu.pieces import Pieces
+from treadle.plan.program import plan
+from treadle.targets import parse_target
 
 SHAPE = 2, 37, 14, 17
 WEIGHTS = normal(70, 37, 3, 3, seed=1)
@@ -111,9 +114,28 @@ def test_only_a_sum_that_overflows_is_infinite():
 def test_a_weight_reaches_only_its_own_filter(value):
     weights, x = WEIGHTS.copy(), normal(*SHAPE).clip(-1, 1)
     weights[5, 7, 0, 2], x[1] = value, 0
-    y = compiled(lambda x: convolve(x, weights), SHAPE)(x)
+    both = model_of(lambda x: (convolve(x, WEIGHTS), convolve(x, weights)), SHAPE)
+    y = runners(artifact_of(both), [2])[0]({"x0": x})["y1"]
     assert_direct(y, x, weights)
     assert_direct(y[:, 6:], x, weights[6:])
+
+
+@pytest.mark.parametrize("taps", [(3, 3), (5, 5), (1, 7), (6, 11)])
+def test_zero_and_tiny_weights_meet_an_infinity_as_they_are(taps, monkeypatch):
+    patch = winograd.Patch(*(1 if n == 1 else 7 - n for n in Pieces.of(taps).taps))
+    monkeypatch.setattr(winograd, "choose_patch", lambda *_: patch)
+    weights, x = normal(20, 32, *taps), normal(1, 32, 20, 30)
+    weights[::3, :, :, 1::2] *= 1e-12
+    weights[1::3, :, taps[0] // 2, 1:4] = 0
+    x[0, 4, 9, 9], x[0, 31, 17, 25] = np.inf, 1e7
+    assert_direct(compiled(lambda x: convolve(x, weights), x.shape)(x), x, weights)
+
+
+def test_the_original_weights_are_not_stored(monkeypatch):
+    monkeypatch.setattr(winograd, "choose_patch", lambda *_: winograd.Patch(2, 2))
+    weights = normal(64, 64, 3, 3)
+    model = model_of(lambda x: convolve(x, weights), (1, 64, 8, 8))
+    assert plan(model, parse_target("cpu"), "default").weight_bytes < 1.9 * weights.nbytes
 
 
 def test_a_large_channel_with_small_weights_hides_no_outlier():
@@ -180,13 +202,13 @@ def test_a_residual_sum_in_place_is_added_once(precision, monkeypatch):
 
 
 def test_ordinary_inputs_are_not_computed_directly(monkeypatch):
-    """Original weights of NaN mark every output that is."""
-    panels = outliers._in_panels
-    monkeypatch.setattr(outliers, "_in_panels", lambda *given: panels(*given) * np.nan)
+    """Signs of zero make 0 of every output that is."""
+    signs = outliers.pack_signs
+    monkeypatch.setattr(outliers, "pack_signs", lambda *given: signs(*given) * 0)
     run = compiled(lambda x: convolve(x, WEIGHTS), SHAPE)
     sparse = np.maximum(normal(*SHAPE) - 0.5, 0) ** 2
     flat, masked = sparse.copy(), sparse.copy()
     flat[:, :, 4:, 6:], masked[:, :, 4:, 6:] = sparse[:, :, :1, :1], 0
     for x in (normal(*SHAPE), sparse, flat, masked, np.zeros(SHAPE, np.float32)):
         assert_direct(run(x), x)
-    assert np.isnan(run(spotted(1e7))).any()
+    assert (run(spotted(1e7)) == 0).any()

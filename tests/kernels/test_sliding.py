@@ -5,11 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 
 from tests.kernels.test_conv import check, conv, window_of
 from tests.support.graphs import artifact_of, model_of, normal, runners, weights
 from treadle.graph import ops
 from treadle.graph.evaluator import evaluate
+from treadle.graph.nodes import Window
 from treadle.ir.dtypes import DType
 from treadle.targets import parse_target
 
@@ -65,6 +67,21 @@ def test_random_windows_stay_within_their_memory(across, seed):
 
     target = replace(parse_target("cpu"), debug=True)
     check(layers, laid_out(across, channels, *space), sizes=[{"n": 2}], target=target)
+
+
+def test_a_pool_visits_only_the_taps_in_its_image():
+    def pools(x):
+        x, huge = image(x, "channels"), Window((1 << 20,) * 2, (1 << 20,) * 2, (1, 1), (0, 0))
+        wide = window_of(x, (40, 30), stride=7, dilation=2, pads=(70, 75))
+        return ops.pool(x, "add", huge, (1, 1)), ops.pool(x, "max", *wide)
+
+    x = normal(1, 7, 90, 20)
+    (run,) = runners(artifact_of(model_of(pools, (1, "h", "w", 20))), [1])
+    total, peaks = run({"x0": x}).values()
+    np.testing.assert_allclose(total.ravel(), x.sum(axis=(0, 1, 2)), atol=1e-4)
+    padded = np.pad(np.moveaxis(x, 3, 1), [(0, 0)] * 2 + [(70, 75)] * 2, constant_values=-np.inf)
+    windows = sliding_window_view(padded, (79, 59), (2, 3))[:, :, ::7, ::7, ::2, ::2]
+    np.testing.assert_array_equal(peaks, windows.max(axis=(4, 5)))
 
 
 @LAYOUTS

@@ -16,7 +16,7 @@ from treadle.kernels import decoding, folds, forest, nests, sorting
 from treadle.kernels.axes import Axes, Usage, memory_order
 from treadle.kernels.frame import Frame
 from treadle.kernels.nests import Nest
-from treadle.kernels.windows import read_padded, under_tap
+from treadle.kernels.windows import read_padded, skip_padding, under_tap, useful_taps
 from treadle.loops.vectorize import vector_for
 from treadle.schedule.compute import Compute, Reduction
 
@@ -83,12 +83,13 @@ def describe(frame: Frame) -> Compute:
 
             reduction = reducing("add", weights.shape[1:])
         case g.Pool(reducer, window):
+            (x,) = node.inputs
 
             def term(i: Shape, r: Shape) -> Expr:
-                fill = identity(reducer, result.dtype)
-                return read_padded(frame, node.inputs[0], under_tap(window, i, r), fill)
+                at = under_tap(window, i, skip_padding(window, x, i, r))
+                return read_padded(frame, x, at, identity(reducer, x.dtype))
 
-            reduction = reducing(reducer, window.taps)
+            reduction = reducing(reducer, useful_taps(window, x))
         case g.Forest(reducer):
 
             def term(i: Shape, r: Shape) -> Expr:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 
@@ -10,12 +11,16 @@ from treadle.graph.nodes import Node, Value
 from treadle.graph.quantized import is_byte_product
 from treadle.ir import index as ix
 from treadle.ir.dtypes import DType
+from treadle.ir.index import Index
+from treadle.ir.sizes import Values, roots_of
 from treadle.kernels.cpu import chain, conv
 from treadle.kernels.group import Chain, Group
 from treadle.targets.target import Target
 
 #: With shorter lines than this, the tiles of a product are ragged and its calls short.
 _SHORTEST_LINE = 24
+#: Stands in for an image's height or width, where that is known only at run time.
+_USUAL_SIZE = 224
 
 
 def join_chains(
@@ -55,7 +60,7 @@ def _is_plain(group: Group) -> bool:
     node, (result, *_) = group.root, group.root.outputs
     if isinstance(group, Chain) or not isinstance(node.op, g.Conv | g.Pool):
         return False
-    is_fixed = all(isinstance(size, int) and size for size in result.shape[1:])
+    is_fixed = isinstance(result.shape[1], int) and 0 not in result.shape[1:]
     is_in_place = all(isinstance(each.op, g.Elementwise | g.Cast) for each in group.epilogue)
     has_template = result.dtype is DType.f32 or is_byte_product(node)
     is_constant = isinstance(node.op, g.Pool) or group.has_constant_weights
@@ -77,8 +82,12 @@ def _is_large_window(group: Group, target: Target) -> bool:
     if not _is_plain(group) or not chain.is_window(group):
         return False
     x, (result,) = group.root.inputs[0], group.root.outputs
-    is_large = ix.at_most(target.l2_bytes // 2, 4 * ix.product(x.shape[1:]))
-    return x.dtype is DType.f32 and is_large and ix.at_most(_SHORTEST_LINE, result.shape[3])
+    is_large = target.l2_bytes // 2 <= 4 * math.prod(map(_usual, x.shape[1:]))
+    return x.dtype is DType.f32 and is_large and _usual(result.shape[3]) >= _SHORTEST_LINE
+
+
+def _usual(size: Index) -> int:
+    return ix.evaluate(size, Values(dict.fromkeys(roots_of(size), _USUAL_SIZE)))
 
 
 def _is_small_enough(first: Group, second: Group, target: Target) -> bool:

@@ -13,6 +13,7 @@ from treadle.graph.quantized import weight_range
 from treadle.ir.nodes import Function
 from treadle.ir.sizes import spelled
 from treadle.kernels.choices import Tuning
+from treadle.kernels.cpu.recovery import has_extreme_weights
 from treadle.kernels.frame import Frame, Machine
 from treadle.kernels.group import Chain, Group, Kernel, constant_of
 from treadle.plan.families import Choice, planning_for
@@ -103,4 +104,4 @@ def _signature(group: Group, machine: Machine) -> Hashable:
 
     nodes = tuple((operator(n), *map(describe, (*n.inputs, *n.outputs))) for n in group.nodes)
     counts, tensors = (len(group.inlined), len(group.inputs)), tuple(map(describe, group.tensors))
-    return nodes, counts, tensors, weight_range(group.root)
+    return nodes, counts, tensors, weight_range(group.root), has_extreme_weights(group)

@@ -109,7 +109,9 @@ class _Band:
         """Enough that the inputs shared with the next block are a small part of the copy."""
         window = self._window
         per_pixel = self._pixel_words * math.prod((*window.strides[-2:], *window.taps[:-2]))
-        least = self._line * 2
+        least = self._line * ix.maximum(
+            (window.taps[-2] - 1) * (window.dilations[-2] - 1) // window.strides[-2], 2
+        )
         if self._height == 1:
             least = ix.maximum(window.reach(-1, 1) // window.strides[-1], _FEWEST_ROWS)
         return ix.maximum(ix.minimum(budget // per_pixel, 1024), least)
@@ -164,9 +166,28 @@ class _Band:
         def element(column: Index, channel: Index) -> Expr:
             return read_padded(frame, self._x, at(column, channel), 0)
 
+        def unguarded(column: Index, channel: Index) -> Expr:
+            return frame.read(self._x, at(column, channel))
+
+        def clear(first: Index, end: Index) -> None:
+            with b.loop("vector", ix.ceildiv((end - first) * self._pixel_words, frame.lanes)) as n:
+                b.write(
+                    line,
+                    [first, n * frame.lanes],
+                    ir.Const(ir.Type(self._dot.total, frame.lanes), 0),
+                )
+
+        *sizes, width = self._x.shape[2:]
         if not self._is_planar:
-            with b.loop("x", pixels) as x:
-                stage(frame, self._dot, line.address(x, 0), self._channels, partial(element, x))
+            skipped = named(b, ix.minimum(ix.maximum(-left, 0), pixels), "skipped")
+            inside = ex.as_expr(ix.maximum(ix.minimum(width - left, pixels), skipped))
+            end = b.symbol(
+                ex.select(ex.both(*map(ex.within, outer, sizes)), inside, skipped), "end"
+            )
+            clear(0, skipped)
+            with b.loop("x", end, skipped) as x:
+                stage(frame, self._dot, line.address(x, 0), self._channels, partial(unguarded, x))
+            clear(end, pixels)
             return
 
         def interleave(first: Index, read: Callable[[Index, Index], Expr]) -> None:
@@ -177,11 +198,8 @@ class _Band:
             for part in range(0, len(order), frame.lanes):
                 b.write(line, [first, part], picked(words, order[part : part + frame.lanes]))
 
-        def unguarded(column: Index, channel: Index) -> Expr:
-            return frame.read(self._x, at(column, channel))
-
         with b.loop("vector", ix.ceildiv(pixels, frame.lanes)) as vector:
-            first, (*sizes, width) = vector * frame.lanes, self._x.shape[2:]
+            first = vector * frame.lanes
             starts_inside = ex.both(*map(ex.within, outer, sizes), ex.less(-1, left + first))
             is_inside = ex.both(starts_inside, ex.less(left + first + frame.lanes - 1, width))
             with b.if_(is_inside):

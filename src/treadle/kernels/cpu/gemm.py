@@ -39,6 +39,8 @@ _DEEPEST_INLINED = 64
 _FEWEST_INLINED_TILES = 4
 #: With no more tiles than this, a product takes about as long as reading its weights.
 _FEW_TILES = 2
+#: The most of a line of unknown length that are taken at once.
+_RESIDENT_ROWS = 256
 #: Reading weights from the second-level cache takes as long as multiplying them by this many rows.
 _ROWS_PER_READ = 2
 
@@ -63,7 +65,8 @@ def build_rows(
         write=lambda _, row, column, total: product.write(batch, first + row, column, total),
     )
     reading = replace(reading, left=SomeRows(reading.left, batch, first))
-    blocking = replace(choose_blocking(frame, part, reading), resident_rows=ix.evaluate(count, {}))
+    rows = count if isinstance(count, int) else _RESIDENT_ROWS
+    blocking = replace(choose_blocking(frame, part, reading), resident_rows=rows)
     gemm = _Gemm(frame, part, reading, blocking)
     blocks, groups = gemm.share_out(1)
     with frame.b.loop("task", blocks * groups) as task:

@@ -4,7 +4,7 @@ The transforms mix all the inputs of a patch. So they would spread a NaN, and th
 a huge value, to outputs whose windows do not hold it. Sizes are compared as *energies*: sums of
 squares, with each channel scaled by its weights. An output is *spoiled* if its patch has far more
 energy than its own window, or so much that a transform might overflow. A spoiled output is 0 if
-its window is, and is otherwise computed directly, from the original weights.
+its window is, and is otherwise computed directly, with weights from `recovery`.
 
 The input's transform adds up a patch's energy in passing, and that of a few *cores*: pixels that
 the windows of two by two outputs all hold. A window has at least its core's energy, which shows
@@ -29,7 +29,7 @@ from treadle.ir.builder import Builder
 from treadle.ir.dtypes import Array, DType
 from treadle.ir.index import Index, Shape, Symbol
 from treadle.ir.nodes import Expr, Function, Type, Var
-from treadle.kernels.cpu.panels import pack_panels
+from treadle.kernels.cpu.recovery import pack_signs, recover_function, sign_planes
 from treadle.kernels.cpu.tiling import (
     MOST_ROWS,
     DeepSums,
@@ -83,8 +83,9 @@ class Footprint:
 class Tensors:
     """A convolution, seen as one of two dimensions without dilation."""
 
-    channels: int
-    #: Gives the weights as [filters, channels, taps down, taps across].
+    #: The transformed weights, as [panels, points, channels, width].
+    points: Buffer
+    #: Gives the original ones as [filters, channels, taps down, taps across].
     arrange: Callable[[Array], Array]
     #: Both take a patch's corner, a row and a column of the patch, and a channel or a filter.
     read: Callable[[Shape, Index, Index, Index], Expr]
@@ -105,10 +106,15 @@ class Outliers:
         self._frame, self._b, self._footprint = frame, frame.b, footprint
         self._multiplier, self._read, self._write = multiplier, tensors.read, tensors.write
         weights, width, arrange = frame.node.inputs[1], multiplier.width, tensors.arrange
-        self._channels = channels = tensors.channels
+        self._channels = channels = ix.evaluate(tensors.points.shape[2], {})
         self._scales = frame.packed(weights, [channels], lambda w: _squared_scales(arrange(w)))
-        panels = ix.evaluate(multiplier.panels, {}), math.prod(footprint.taps), channels, width
-        self._weights = frame.packed(weights, panels, lambda w: _in_panels(width, arrange(w)))
+        planes = ix.evaluate(multiplier.panels, {}), sign_planes(footprint.taps), channels, width
+        self._signs = frame.packed(
+            weights, planes, lambda w: pack_signs(arrange(w), width), DType.i8
+        )
+        #: The taps of one panel, and its number.
+        self._weights = frame.scratch("taps", [math.prod(footprint.taps), channels, width])
+        self._points, self._recovered = tensors.points, self._b.variable(ex.as_expr(-1), "panel")
         self._records = frame.scratch("records", [capacity, footprint.record_size], DType.i64)
         self._pixels = frame.scratch("pixels", [capacity, *footprint.pixels, channels])
         #: The energy in each column of a patch's pixels, in the rows of each core, and the rest.
@@ -180,6 +186,13 @@ class Outliers:
         spoiled, direct = (b.symbol(record.load(each), "count") for each in (_SPOILED, _DIRECT))
         columns, no_offset = multiplier.columns_of(panel), record.address(footprint.record_size - 1)
         nowhere = ex.reinterpret(no_offset, ir.pointer_to(DType.u8))
+        with b.if_(ex.both(ex.less(0, direct), ex.apply("ne", self._recovered, panel))):
+            b.call(
+                frame.callee(recover_function(footprint.outputs, footprint.taps, frame.lanes)),
+                *(each.address(panel, 0, 0, 0) for each in (self._points, self._signs)),
+                *(self._weights.strides[0], self._weights.pointer),
+            )
+            b.assign(self._recovered, panel)
         with b.loop("tile", ix.ceildiv(direct, height)) as tile, b.loop("tap", taps) as tap:
             own = sums.tile(tile * height * multiplier.width, height, columns)
             with in_calls(b, self._channels) as (call, k, depth):
@@ -190,7 +203,7 @@ class Outliers:
                     row_offsets=record.address(footprint.offsets_field + tile * height),
                     segment_offsets=no_offset,
                     depth=depth,
-                    weights=self._weights.address(panel, tap, k, 0),
+                    weights=self._weights.address(tap, k, 0),
                     sums=own,
                     accumulate=tap * calls + call,
                     ahead=[replace(each, pointer=nowhere, step=0) for each in like],
@@ -226,17 +239,9 @@ class Outliers:
 
 
 def _squared_scales(weights: Array) -> Array:
-    """By channel, the most energy that one filter's taps have.
-
-    A weight that is huge or not finite leaves no energy finite, and so makes every output direct.
-    """
-    with np.errstate(all="ignore"):
-        energies = np.einsum("fcyx,fcyx->fc", weights, weights)
+    """By channel, the most energy that one filter's taps have."""
+    energies = np.einsum("fcyx,fcyx->fc", weights, weights)
     return np.asarray(np.maximum(energies.max(axis=0), np.float32(_TINY)))
-
-
-def _in_panels(width: int, weights: Array) -> Array:
-    return pack_panels(weights.transpose(2, 3, 1, 0), width)
 
 
 @cache

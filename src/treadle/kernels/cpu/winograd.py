@@ -4,8 +4,7 @@ The output is cut into small patches. A task transforms the input under a block 
 multiplies each point of the transform as a matrix of its own, and transforms the products back,
 all within the second-level cache. In floats, `outliers` keeps one input from spoiling a patch.
 
-With dilation, a patch's pixels lie that far apart. A volume is transformed along its last two axes,
-and the planes under a filter count as further channels.
+With dilation, a patch's pixels lie that far apart. `pieces` cuts up long filters and volumes'.
 
 Bytes are transformed into 16-bit integers, and their results are exact. The transforms then have
 no fractions, and give a multiple of each result. That may wrap around, and is divided at the end.
@@ -35,6 +34,8 @@ from treadle.kernels.cpu.combine import combine
 from treadle.kernels.cpu.dots import F32, Dot, choose_dot, integer_dot
 from treadle.kernels.cpu.outliers import Footprint, Outliers, Tensors
 from treadle.kernels.cpu.panels import pack_panels
+from treadle.kernels.cpu.pieces import Pieces
+from treadle.kernels.cpu.recovery import has_extreme_weights
 from treadle.kernels.cpu.tiling import Multiplier, Runs, Stream, named
 from treadle.kernels.frame import Frame, Machine
 from treadle.kernels.group import Group
@@ -51,6 +52,8 @@ STREAMING_TILES = 9
 USUAL_SIZE = 56
 #: The same for an image of one line.
 USUAL_LENGTH = 512
+#: What cutting a long filter into runs must gain, since its weights grow the most.
+_GAIN_OF_RUNS = 1.3
 
 
 @dataclass(frozen=True)
@@ -73,15 +76,15 @@ def choose_patch(group: Group, machine: Machine) -> Patch | None:
     op, weights = group.root.op, group.constant_weights
     assert isinstance(op, g.Conv)
     window, lanes = op.window, machine.lanes()
-    taps, is_plain = window.taps[-2:], op.groups == 1 and window.strides[-2:] == (1, 1)
-    if weights is None or not is_plain or taps == (1, 1) or max(taps) >= toom_cook.MOST_POINTS:
+    pieces, is_plain = Pieces.of(window.taps), op.groups == 1 and window.strides[-2:] == (1, 1)
+    if weights is None or not is_plain or pieces.taps == (1, 1):
         return None
     images, _, *planes, height, width = group.root.outputs[0].shape
     usual = USUAL_LENGTH if height == 1 else USUAL_SIZE
     space = [size if isinstance(size, int) else usual for size in (height, width)]
     count = math.prod(size if isinstance(size, int) else 1 for size in (images, *planes))
-    depth, vectors = math.prod(window.taps[:-2]), -(-len(weights) // lanes)
-    channels = int(weights.shape[1]) * depth
+    taps, vectors = pieces.taps, -(-len(weights) // lanes)
+    channels = int(weights.shape[1]) * pieces.count
     if weights.shape[1] < lanes or 4 * len(weights) <= lanes:
         return None
     if not ix.at_most(tiling.count_calls(channels), tiling.CALLS_PER_CARRY):
@@ -92,13 +95,15 @@ def choose_patch(group: Group, machine: Machine) -> Patch | None:
     transformed, of_bytes = _dot_for(group, machine), weight_range(group.root)
     # Where bytes have an instruction of their own, 16-bit operands would lose what Winograd gains.
     is_suitable = transformed.left is DType.i16 if of_bytes else machine.math != "strict"
-    if not is_suitable or (depth > 1 and weights.shape[1] % (lanes * transformed.group)):
+    if not is_suitable or (of_bytes and pieces.are_runs) or has_extreme_weights(group):
+        return None
+    if pieces.count > 1 and weights.shape[1] % (lanes * transformed.group):
         return None
 
     def is_possible(patch: Patch) -> bool:
         if of_bytes is None:
             return True
-        both = _transforms(patch, window, is_whole=True)
+        both = _transforms(patch, taps, is_whole=True)
         return both is not None and _twos(both[0].scale * both[1].scale) <= of_bytes.spare_bits
 
     def cycles(patch: Patch | None) -> float:
@@ -108,11 +113,15 @@ def choose_patch(group: Group, machine: Machine) -> Patch | None:
         patches = count * ix.evaluate(ix.product(grid), {})
         dot = transformed if patch else direct
         words = channels / dot.group
+        if patch is None:
+            points, words = math.prod(window.taps), words / pieces.count
         arithmetic = points * patches * words * vectors * dot.cycles
         memory = points * words * vectors * lanes * 4 / MEMORY_BYTES_PER_CYCLE
         transforms = points * patches * (channels / lanes + vectors) * TRANSFORM_CYCLES
         overlapped = max(arithmetic, memory) + min(arithmetic, memory) / 4
-        return overlapped + (transforms if patch else 0)
+        if patch is None:
+            return overlapped
+        return (overlapped + transforms) * (_GAIN_OF_RUNS if pieces.are_runs else 1)
 
     sizes = [range(1, toom_cook.MOST_POINTS - each + 2 if each > 1 else 2) for each in taps]
     patches = filter(is_possible, itertools.starmap(Patch, itertools.product(*sizes)))
@@ -129,11 +138,11 @@ def _dot_for(group: Group, machine: Machine) -> Dot:
 
 
 def _transforms(
-    patch: Patch, window: g.Window, *, is_whole: bool
+    patch: Patch, taps: tuple[int, int], *, is_whole: bool
 ) -> tuple[toom_cook.Transforms, toom_cook.Transforms] | None:
     """Down and across."""
     make = toom_cook.whole_transforms if is_whole else toom_cook.transforms
-    down, across = make(patch.height, window.taps[-2]), make(patch.width, window.taps[-1])
+    down, across = make(patch.height, taps[0]), make(patch.width, taps[1])
     return (down, across) if down and across else None
 
 
@@ -143,11 +152,6 @@ def _count_patches(size: Index, outputs: int, dilation: int) -> Index:
     if dilation == 1:
         return ix.ceildiv(size, run)
     return size // run * dilation + ix.minimum(size % run, dilation)
-
-
-def _as_2d(weights: Array) -> Array:
-    """The planes of a filter, one after another, as its channels."""
-    return np.moveaxis(weights, 1, -3).reshape(len(weights), -1, *weights.shape[-2:])
 
 
 def _twos(number: int) -> int:
@@ -161,12 +165,13 @@ class _Winograd:
         self.frame, self.b, self.patch, self.window = frame, frame.b, patch, op.window
         self.x, self.weights = frame.node.inputs
         self.filters, self.channels = (ix.evaluate(size, {}) for size in self.weights.shape[:2])
-        self.channels *= math.prod(op.window.taps[:-2])
+        self.pieces = Pieces.of(op.window.taps)
+        self.channels *= self.pieces.count
         self.outputs, self.gaps = (patch.height, patch.width), op.window.dilations[-2:]
         self.dot = _dot_for(frame.group, frame.machine)
         #: The channels, counted in the dot's words.
         self.depth = -(-self.channels // self.dot.group)
-        both = _transforms(patch, op.window, is_whole=self.dot is not F32)
+        both = _transforms(patch, self.pieces.taps, is_whole=self.dot is not F32)
         assert both
         self.down, self.across = both
         self.points = len(self.down.input), len(self.across.input)
@@ -204,13 +209,13 @@ class _Winograd:
         inputs = self._planes("inputs", capacity, ix.round_up(self.depth, frame.lanes))
         products = self._planes("products", capacity, width)
         row_offsets = tiling.strided_table(frame, shape.rows, inputs.strides[1])
-        if self.dot is F32:
-            footprint = Footprint(self.outputs, (self.window.taps[-2], self.window.taps[-1]))
-            tensors = Tensors(self.channels, _as_2d, self._read, self._write)
-            self.outliers = Outliers(frame, footprint, capacity, multiplier, tensors)
         packed = frame.packed(
             self.weights, [panels, points, self.depth, width], self._pack(width), self.dot.total
         )
+        if self.dot is F32:
+            footprint = Footprint(self.outputs, self.pieces.taps)
+            tensors = Tensors(packed, self.pieces.arrange, self._read, self._write)
+            self.outliers = Outliers(frame, footprint, capacity, multiplier, tensors)
 
         def next_point(panel: Index, point: Index) -> list[Stream]:
             """The streamed weights push the transformed inputs out of the cache too."""
@@ -287,17 +292,16 @@ class _Winograd:
 
     def _pack(self, width: int) -> Callable[[Array], Array]:
         both = np.kron(self.down.filter, self.across.filter).astype(np.float32)
-        dot = self.dot
+        dot, pieces = self.dot, self.pieces
 
         def pack(weights: Array) -> Array:
-            panels = pack_panels(_as_2d(weights).transpose(2, 3, 1, 0), width)
+            panels = pack_panels(pieces.arrange(weights).transpose(2, 3, 1, 0), width)
             # In products so small that BLAS starts no threads, which would spin beside LLVM.
             columns = math.gcd(weights.shape[1], 4) * width
             taps = panels.reshape(len(panels), both.shape[1], -1, columns)
             points = np.empty((len(panels), len(both), *taps.shape[2:]), np.result_type(both, taps))
-            # Whole numbers of this size are exact in f32. What is not finite, no output will use.
-            with np.errstate(all="ignore"):
-                np.matmul(both, taps.swapaxes(1, 2), out=points.swapaxes(1, 2))
+            # Whole numbers of this size are exact in f32.
+            np.matmul(both, taps.swapaxes(1, 2), out=points.swapaxes(1, 2))
             return dot.right.pack(points.reshape(len(panels), len(both), -1, width))
 
         return pack
@@ -317,8 +321,11 @@ class _Winograd:
 
     def _read(self, corner: Shape, row: Index, column: Index, channel: Index) -> Expr:
         """One of the inputs of a patch."""
-        *taps, channel = ix.unravel(channel, (*self.window.taps[:-2], self.weights.shape[1]))
-        at = under_tap(self.window, (corner[0], channel, *corner[1:]), (*taps, row, column))
+        piece, channel = ix.unravel(channel, (self.pieces.count, self.weights.shape[1]))
+        *taps, top, left = self.pieces.first_tap(piece)
+        at = under_tap(
+            self.window, (corner[0], channel, *corner[1:]), (*taps, top + row, left + column)
+        )
         return read_padded(self.frame, self.x, at, 0)
 
     def _write(self, corner: Shape, row: Index, column: Index, filter_: Index, total: Expr) -> None:

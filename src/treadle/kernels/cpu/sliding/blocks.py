@@ -111,6 +111,10 @@ class Sliding(ABC):
         """Sets memory aside, and gives the band. Its axes are depth, space, and any others."""
 
     @abstractmethod
+    def channel(self, unit: Index, k: Index) -> Index:
+        """The input's first channel at this depth of a unit."""
+
+    @abstractmethod
     def begin(self, unit: Index) -> None:
         """Comes before the rest of a unit's work."""
 
@@ -133,7 +137,7 @@ class Sliding(ABC):
     def write_line(self, line: Shape, at: Shape, count: Index) -> None:
         """Takes a line of the block's sums through the epilogue, to the outputs from `at` on."""
 
-    def build(self, inputs: Sequence[int], *, units_first: bool) -> None:
+    def build(self, inputs: Sequence[int]) -> None:
         """`inputs` is about how many a block should read, beside its margins, along each axis."""
         frame, b, axes = self.frame, self.b, range(len(self.space))
         block = [self._block_size(axis, inputs[axis]) for axis in axes]
@@ -142,11 +146,11 @@ class Sliding(ABC):
         work = ix.product(map(ix.minimum, self.space, block)) * steps
         per_task = ix.minimum(_TASK_STEPS * self.pixels // ix.maximum(work, 1) + 1, 64)
         blocks, runs = list(map(ix.ceildiv, self.space, block)), ix.ceildiv(self.units, per_task)
-        counts = [frame.result.shape[0], *([runs, *blocks] if units_first else [*blocks, runs])]
+        counts = [frame.result.shape[0], *blocks, runs]
         task = frame.split_into(ix.product(counts))
         grid = [named(b, count, "count") for count in counts]
-        image, *place = (named(b, each, "part") for each in ix.unravel(task, grid))
-        run, per_task = place.pop(0 if units_first else -1), named(b, per_task, "units")
+        image, *place, run = (named(b, each, "part") for each in ix.unravel(task, grid))
+        per_task = named(b, per_task, "units")
         spans = list(map(self._span, axes, place, block))
         *outer, last = spans
 
@@ -162,6 +166,7 @@ class Sliding(ABC):
             strips = [ix.ceildiv(spans[axis].count, self._strip_size(axis)) for axis in axes]
             with loops(b, strips) as strip:
                 corner = tuple(strip[axis] * self._strip_size(axis) for axis in axes)
+                self._prefetch((image, unit + 1), spans, corner)
                 slide = self._pool if self.is_pool else partial(self._convolve, unit)
                 self.keep(corner, slide(band, corner))
             with loops(b, [span.count for span in outer]) as row:
@@ -223,6 +228,33 @@ class Sliding(ABC):
         ):
             start = reduce(Buffer.__getitem__, line, band).offset + vector * lanes
             b.store(band.pointer, start, ir.Const(ir.Type(DType.f32, lanes), self.fill))
+
+    def _prefetch(self, following: Shape, spans: Sequence[Span], corner: Shape) -> None:
+        """Each strip asks for its share of the next unit's inputs, which arrive as it computes."""
+        frame, strides, axes = self.frame, self.window.strides, range(len(spans))
+        if ix.at_most(ix.product(self.x.shape) * self.x.dtype.size, frame.target.l2_bytes // 4):
+            return
+        per_line = max(frame.target.line_bytes // 4, self.pixels)
+        steps = [*(1 for _ in spans[1:]), per_line if self.pixels > 1 else 1]
+        counts = [-(-self._strip_size(axis) * strides[axis] // steps[axis]) for axis in axes]
+        with loops(self.b, [self.depth, *counts[: self.axis], *counts[self.axis + 1 :]]) as (
+            k,
+            *nth,
+        ):
+            for n in range(counts[self.axis]):
+                moves = zip(
+                    spans,
+                    corner,
+                    strides,
+                    (*nth[: self.axis], n, *nth[self.axis :]),
+                    steps,
+                    strict=True,
+                )
+                at = (
+                    span.start + span.skipped + i * stride + j * step
+                    for span, i, stride, j, step in moves
+                )
+                frame.prefetch(self.x, (following[0], self.channel(following[1], k), *at))
 
     def _unrolled(self, most: int) -> int:
         taps = self.window.taps[self.axis]

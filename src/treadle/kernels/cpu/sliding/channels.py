@@ -64,7 +64,7 @@ class _AcrossChannels(Sliding):
             inputs = 1, max(256 // self.depth, 32)
         else:
             inputs = 14 if self.depth == 1 and rank == 2 else 8, 28
-        self.build((*[4] * (rank - 2), *inputs), units_first=False)
+        self.build((*[4] * (rank - 2), *inputs))
 
     def allocate(self, block: Sequence[int], reach: Shape) -> Buffer:
         """A strip's last vector of sums spills into the strips after it, which are stored later."""
@@ -73,6 +73,9 @@ class _AcrossChannels(Sliding):
             frame.scratch("sums", [math.prod(shape) + frame.lanes]).pointer, shape
         )
         return frame.scratch("band", [self.depth, *reach, frame.lanes])
+
+    def channel(self, unit: Index, k: Index) -> Index:
+        return unit * self._groups * self.channels + k * self.frame.lanes
 
     def begin(self, unit: Index) -> None:
         """Lays the unit's weights out by vector, tap, filter and lane."""
@@ -99,15 +102,13 @@ class _AcrossChannels(Sliding):
             Lanes(b, frame.lanes).run(copy)
 
     def stage_line(self, line: Expr, at: Shape, count: Index, k: Index) -> None:
-        b, (image, unit, *outer, left), width = self.b, at, self._groups * self.channels
-        first = unit * width + k * self.frame.lanes
+        b, (image, unit, *outer, left) = self.b, at
+        first = self.channel(unit, k)
 
         def copy(lanes: Lanes) -> None:
             with b.loop("x", count) as x:
                 vector = lanes.map(lambda c: self.read((image, first + c, *outer, left + x)))
                 b.store(line, x * lanes.count, ex.select(lanes.mask, vector, 0))
-                # One line of each pixel is a pattern that no processor foresees.
-                self.frame.prefetch(self.x, (image, first + lanes.count, *outer, left + x))
 
         if self._groups == 1:
             self._in_vector(self.channels, k, copy)

@@ -53,7 +53,7 @@ class _AcrossPixels(Sliding):
             )
         is_flat = self.depth == 1 and rank == 2
         inputs = (1, 2048 if is_flat else 512) if is_line else (32 if is_flat else 8, 128)
-        self.build((*[4] * (rank - 2), *inputs), units_first=True)
+        self.build((*[4] * (rank - 2), *inputs))
 
     def allocate(self, block: Sequence[int], reach: Shape) -> Buffer:
         """A line's last vector may be stored, or loaded, from any of its pixels on."""
@@ -62,6 +62,9 @@ class _AcrossPixels(Sliding):
         width = ix.round_up(reach[-1], frame.lanes) + frame.lanes
         return frame.scratch("band", [self.depth, *reach[:-1], width])
 
+    def channel(self, unit: Index, k: Index) -> Index:
+        return unit * self.channels + k
+
     def begin(self, unit: Index) -> None:
         pass
 
@@ -69,7 +72,7 @@ class _AcrossPixels(Sliding):
         image, unit, *outer, left = at
 
         def copy(lanes: Lanes) -> None:
-            channel = unit * self.channels + k
+            channel = self.channel(unit, k)
             vector = lanes.map(lambda x: self.read((image, channel, *outer, left + x)))
             padded = ex.select(lanes.mask, vector, self.fill)
             self.b.store(line, lanes.first, padded)
