@@ -21,7 +21,7 @@ from treadle.errors import (
 )
 
 if TYPE_CHECKING:
-    from treadle import gemm, onnx_backend, te, tir, zoo
+    from treadle import gemm, nd, onnx_backend, target, te, testing, tir, transform, zoo
     from treadle.driver.compiler import compile
     from treadle.driver.scheduled import build, lower
     from treadle.integrations.io_binding import IOBinding, OrtValue
@@ -40,7 +40,9 @@ if TYPE_CHECKING:
     )
     from treadle.llm.model import LanguageModel
     from treadle.module import Module, State, load
+    from treadle.nd import cpu, cuda, device, rocm
     from treadle.runtime.device_array import DeviceArray
+    from treadle.runtime.registry import get_global_func, register_func
     from treadle.tuning import tune, tune_schedule
 
 __all__ = [
@@ -65,17 +67,27 @@ __all__ = [
     "TargetError",
     "build",
     "compile",
+    "cpu",
+    "cuda",
+    "device",
     "disable_telemetry_events",
     "gemm",
     "get_available_providers",
     "get_device",
+    "get_global_func",
     "load",
     "lower",
+    "nd",
     "onnx_backend",
+    "register_func",
     "replace_onnxruntime",
+    "rocm",
     "set_default_logger_severity",
+    "target",
     "te",
+    "testing",
     "tir",
+    "transform",
     "tune",
     "tune_schedule",
     "zoo",
@@ -105,7 +117,10 @@ _HOMES = {
         ("disable_telemetry_events", "replace_onnxruntime", "set_default_logger_severity"),
         "integrations.replacement",
     ),
+    **dict.fromkeys(("cpu", "cuda", "device", "rocm"), "nd"),
+    **dict.fromkeys(("get_global_func", "register_func"), "runtime.registry"),
     **{name: name for name in ("gemm", "onnx_backend", "te", "tir", "zoo")},
+    **{name: name for name in ("nd", "target", "testing", "transform")},
 }
 
 

@@ -231,13 +231,16 @@ class Module:
         """Gives a function that takes the same arguments and times the call, after a warm one.
 
         A repeat makes `number` calls at a time, for at least `min_repeat_ms`. `dev` is unused.
-        On a GPU, the arrays are copied once, outside the time.
+        On a GPU, the arrays are copied once, outside the time. The simulator makes one call in all.
         """
         function = self._function(func_name)
         number, repeat = _count("number", number), _count("repeat", repeat)
 
         def evaluate(*given: Any) -> Timing:
-            with self._of_functions().repeatable(self._arguments(function, given)) as call:
+            arguments = self._arguments(function, given)
+            with self._of_functions().repeatable(arguments) as call:
+                if is_simulator(self._device):
+                    return Timing.of([seconds_of(call)] * repeat)
                 call()
                 batch = partial(seconds_of, call, number)
                 repeats = [sample(batch, 1, min_repeat_ms / 1000) for _ in range(repeat)]
@@ -246,12 +249,15 @@ class Module:
         return evaluate
 
     def save(self, path: StrPath) -> None:
-        """Writes an artifact for `treadle.load`."""
+        """Writes an artifact for `treadle.load`, or of named functions, an object file (.o)."""
+        if self.functions and os.fsdecode(_path(path)).endswith(".o"):
+            from treadle.export.library import export_object
+
+            return export_object(self._artifact, path)
         if found := OTHER_FORMAT.search(os.fsdecode(_path(path))):
-            other = "" if self.functions else " For a C library, use export_library."
             raise InputError(
                 f"cannot save as {os.fspath(path)!r}: save writes a Treadle artifact, not a "
-                f"{found[0]} file. End the name in .trd.{other}"
+                f"{found[0]} file. End the name in .trd. For a C library, use export_library."
             )
         self._artifact.save(path)
 
@@ -332,6 +338,13 @@ class Module:
     def _arguments(
         self, function: FunctionInfo[formula.Formula], given: Sequence[Any]
     ) -> Arguments:
+        from treadle.runtime.ndarray import NDArray  # A model loads sooner without it.
+
+        held = [each.device for each in given if isinstance(each, NDArray)]
+        if held and held[0].kind != "cpu" and not (self._device or self._executable):
+            check_device(held[0].kind, self.target)
+            self._device = held[0].name
+        given = [each.contents if isinstance(each, NDArray) else each for each in given]
         if self.target.family.has_own_memory and not is_simulator(self._device):
             driver = cast("Driver", self.device)
             borrower = _borrower(driver, driver.api.default_stream)

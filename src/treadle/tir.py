@@ -2,6 +2,12 @@
 
 from treadle.schedule.language import ir_builder
 from treadle.schedule.language.buffers import DeclaredBuffer, decl_buffer
+from treadle.schedule.language.fragments import (
+    tvm_fill_fragment,
+    tvm_load_matrix_sync,
+    tvm_mma_sync,
+    tvm_store_matrix_sync,
+)
 from treadle.schedule.language.functions import (
     all,
     any,
@@ -65,6 +71,7 @@ from treadle.schedule.language.mathematics import (
     tanh,
     trunc,
 )
+from treadle.schedule.language.packed import call_packed
 from treadle.schedule.language.reducers import comm_reducer, max, min, sum
 from treadle.schedule.language.statements import storage_sync as tvm_storage_sync
 from treadle.schedule.terms import Term
@@ -98,6 +105,7 @@ __all__ = [
     "call_intrin",
     "call_llvm_intrin",
     "call_llvm_pure_intrin",
+    "call_packed",
     "call_pure_extern",
     "ceil",
     "ceildiv",
@@ -150,7 +158,11 @@ __all__ = [
     "trunc",
     "truncdiv",
     "truncmod",
+    "tvm_fill_fragment",
+    "tvm_load_matrix_sync",
+    "tvm_mma_sync",
     "tvm_storage_sync",
+    "tvm_store_matrix_sync",
     "var",
 ]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import json
+import mmap
 import os
 import stat
 import struct
@@ -33,6 +34,8 @@ from treadle.system.snapshots import Snapshot
 #: A member's local header: its signature, and the lengths of its name and its extra field.
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _SIGNATURE = b"PK\x03\x04"
+#: A library of named functions holds its artifact, after this mark and its length in 8 bytes.
+_ELF, _MARK = b"\x7fELF", b"\0treadle embedded artifact\0"
 _COPY_BYTES = 8 << 20
 #: What `zipfile` and `json` raise for bytes that are not as they should be.
 _MALFORMED = (
@@ -78,6 +81,8 @@ class Artifact:
             if not stat.S_ISREG(os.stat(name).st_mode):
                 raise ArtifactError(f"cannot read {name}: it is not a file. Name a .trd file.")
             with open(name, "rb") as file:
+                if file.read(len(_ELF)) == _ELF and (contents := _embedded_in(file, name)):
+                    return Artifact.from_bytes(contents, name)
                 return Artifact(file, name)
         except OSError as error:
             raise ArtifactError(f"cannot read {name}: {error.strerror}.") from error
@@ -192,3 +197,20 @@ def _read(archive: zipfile.ZipFile, name: str) -> bytes:
     if archive.getinfo(name).compress_type != zipfile.ZIP_STORED:
         raise ValueError(f"{name} has been compressed")
     return archive.read(name)
+
+
+def embedded(artifact: Artifact) -> bytes:
+    """What a library must hold for `Artifact.open` to take it."""
+    with artifact.contents() as contents:
+        return _MARK + len(contents).to_bytes(8, "little") + contents
+
+
+def _embedded_in(file: BinaryIO, name: str) -> bytes | None:
+    with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        if (mark := data.find(_MARK)) < 0:
+            return None
+        start = mark + len(_MARK) + 8
+        end = start + int.from_bytes(data[start - 8 : start], "little")
+        if data.find(_MARK, min(end, len(data))) >= 0:
+            raise ArtifactError(f"{name} holds several modules. Link each object file by itself.")
+        return data[start:end]

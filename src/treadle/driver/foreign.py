@@ -10,7 +10,7 @@ from treadle.codegen.objects import CompiledObject, ForeignCode
 from treadle.codegen.workers import Pending
 from treadle.errors import InternalError
 from treadle.ir import nodes as ir
-from treadle.ir import traverse
+from treadle.ir import packed, traverse
 from treadle.ir.program import Program
 from treadle.objects.linker import link
 from treadle.schedule.refusals import refusal
@@ -67,7 +67,7 @@ def _check_import(imported: CompiledObject, own: Sequence[CompiledObject], sourc
 
 def _check_symbols(program: Program, objects: Sequence[CompiledObject]) -> None:
     for name in link([each.code for each in objects]).imports:
-        if not c_function(name):
+        if not c_function(name) and not name.startswith(packed.PREFIX):
             raise refusal(
                 f"call {name}",
                 "The symbol is undefined: it is not in the C library, or in any imported LLVM IR.",

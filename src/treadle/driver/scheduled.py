@@ -39,6 +39,22 @@ class BuiltFunction(Module):
             objects = workers.submit(units, target, "default", want_text=True).result()
         return "\n".join(each.llvm_ir if fmt in ("", "ll") else each.assembly for each in objects)
 
+    @property
+    def imported_modules(self) -> list[DeviceCode]:
+        """For a GPU, one that has the kernels. Otherwise none."""
+        return [DeviceCode(self)] if self._artifact.kernels else []
+
+
+class DeviceCode:
+    """A built function's kernels."""
+
+    def __init__(self, function: BuiltFunction) -> None:
+        self._function = function
+
+    def get_source(self, fmt: str = "") -> str:
+        """The assembly, which for NVIDIA is PTX; or with "ll", the LLVM IR."""
+        return self._function.get_source("asm" if fmt in ("", "ptx") else fmt)
+
 
 def lower(
     inp: Schedule,

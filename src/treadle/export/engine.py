@@ -60,6 +60,18 @@ class Engine(ABC):
         """Runs the entry on the ABI's two lists. Gives its status, and its context."""
 
     @abstractmethod
+    def call_function(
+        self,
+        b: WordBuilder,
+        refuse: Refusals,
+        record: Index,
+        entry: str,
+        lists: tuple[Index, Index],
+        buffers: Sequence[tuple[Listed, bool]],
+    ) -> tuple[Index, Index]:
+        """As `call`, for a named function. Each buffer is the host's, and may be written."""
+
+    @abstractmethod
     def release_outputs(self, b: WordBuilder, record: Index, held: Index, stream: Index) -> None:
         """Frees the outputs before those of a run on this stream."""
 
@@ -113,7 +125,9 @@ class _Record(enum.IntEnum):
     RUNTIME = 0
     CONTEXT = 1
     OBJECTION = 2
-    WORDS = 3
+    #: Named functions may write to their weights, so a handle has its own.
+    GLOBALS = 3
+    WORDS = 4
 
 
 class ProcessorEngine(Engine):
@@ -130,11 +144,18 @@ class ProcessorEngine(Engine):
         record = b.result("calloc", int(_Record.WORDS), WORD)
         b.return_if(eq(record, 0))
         b.set(record, _Record.OBJECTION, processor.objection(b, self._texts, self.machine))
+        if size := bool(self._manifest.functions) * self._manifest.weight_bytes:
+            own = b.result("aligned_alloc", abi.ALIGNMENT, ix.round_up(size, abi.ALIGNMENT))
+            with b.if_(eq(own, 0)):
+                b.call("free", record)
+                b.return_(0)
+            b.set(record, _Record.GLOBALS, b.result("memmove", own, address_of(b, WEIGHTS), size))
         b.set(record, _Record.RUNTIME, runtime := b.result(abi.CREATE_RUNTIME, count, 0))
         with b.if_(ne(runtime, 0)):
             b.set(record, _Record.CONTEXT, b.result(abi.CREATE_CONTEXT, runtime, count))
         with b.if_(eq(b.get(record, _Record.CONTEXT), 0)):
             b.call("free", runtime)
+            b.call("free", b.get(record, _Record.GLOBALS))
             b.call("free", record)
             b.return_(0)
         return record
@@ -146,6 +167,7 @@ class ProcessorEngine(Engine):
         b.call(abi.DESTROY_CONTEXT, b.get(record, _Record.CONTEXT))
         memory.free_spares(b, runtime)
         b.call("free", runtime)
+        b.call("free", b.get(record, _Record.GLOBALS))
         b.call("free", record)
 
     def objection(self, b: WordBuilder, record: Index) -> tuple[Index, Index]:
@@ -166,6 +188,20 @@ class ProcessorEngine(Engine):
         entry, weights = address_of(b, self._manifest.entry), address_of(b, WEIGHTS)
         counts = address_of(b, constants.SYMBOL) + self._texts.words([len(ranks), *ranks])
         return b.result(abi.CALL, context, entry, weights, *lists, counts, 0), context
+
+    def call_function(
+        self,
+        b: WordBuilder,
+        refuse: Refusals,
+        record: Index,
+        entry: str,
+        lists: tuple[Index, Index],
+        buffers: Sequence[tuple[Listed, bool]],
+    ) -> tuple[Index, Index]:
+        context, weights = b.get(record, _Record.CONTEXT), b.get(record, _Record.GLOBALS)
+        no_outputs = address_of(b, constants.SYMBOL) + self._texts.words([0])
+        code = address_of(b, entry)
+        return b.result(abi.CALL, context, code, weights, *lists, no_outputs, 0), context
 
     def release_outputs(self, b: WordBuilder, record: Index, held: Index, stream: Index) -> None:
         for start in starts_of(self._manifest.outputs)[:-1]:

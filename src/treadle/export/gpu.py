@@ -106,6 +106,28 @@ class GpuEngine(Engine):
                     blocks.hand_over(b, queue, each.address)
         return status, queue
 
+    def call_function(
+        self,
+        b: WordBuilder,
+        refuse: Refusals,
+        record: Index,
+        entry: str,
+        lists: tuple[Index, Index],
+        buffers: Sequence[tuple[Listed, bool]],
+    ) -> tuple[Index, Index]:
+        queue, moves = self._queue_for(b, refuse, record, ON_HOST), _Moves(b, len(buffers))
+        for each, _ in buffers:
+            moves.add(each.word, each.address, each.size, 0)
+        weights = b.get(b.get(record, _Record.CARD), Card.WEIGHTS)
+        status = queues.run(b, queue, address_of(b, entry), weights, *lists, moves.address, 0)
+        with b.if_(eq(status, abi.OK)):
+            back = _Moves(b, len(buffers))
+            for each in (each for each, is_written in buffers if is_written):
+                back.add(each.address, b.get(lists[0], each.word), each.size, 0)
+            queues.deliver(b, queue, back.address)
+        self._refuse_if_failed(b, refuse, queue)
+        return status, queue
+
     def release_outputs(self, b: WordBuilder, record: Index, held: Index, stream: Index) -> None:
         for each in listed(b, held, self._manifest.outputs):
             with b.if_(ne(b.get(record, _Record.HAS_DEVICE_OUTPUTS), 0)):

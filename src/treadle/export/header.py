@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from string import Template
 
-from treadle.artifact import Manifest
+from treadle.artifact import Manifest, formula
+from treadle.export.functions import calls_of, tensors_of
 from treadle.export.records import DTYPE_CODES, OPEN, Status
 from treadle.export.sequences import Sequences
 from treadle.ir import abi
 from treadle.ir.interface import STRING
-from treadle.ir.program import TensorInfo
+from treadle.ir.program import FunctionInfo, TensorInfo
 
 _HEADER = Template("""\
 /* A model that Treadle compiled for $triple.
@@ -69,14 +72,22 @@ ${name}_model *${name}_create(int64_t threads);
 /* Ends the model's threads, waits for them, and frees its memory. NULL is allowed. */
 void ${name}_destroy(${name}_model *model);
 
+/* Why the last call failed, in UTF-8, or "". It lasts until the next call. */
+const char *${name}_error(const ${name}_model *model);
+$more
+#ifdef __cplusplus
+}
+#endif
+
+#endif
+""")
+
+_RUN = Template("""
 /* Checks the inputs, which it only reads, runs the model and fills in `outputs`. Both lists are in
  * the order above. The outputs' data and shapes are the model's, and last until its next run has
  * succeeded, so they may be that run's inputs. Gives TREADLE_OK, or else leaves `outputs` as they
  * were, and the model usable. */
 int ${name}_run(${name}_model *model, const treadle_tensor *inputs, treadle_tensor *outputs);
-
-/* Why the last run failed, in UTF-8, or "". It lasts until the next run. */
-const char *${name}_error(const ${name}_model *model);
 
 int64_t ${name}_input_count(void);
 int64_t ${name}_output_count(void);
@@ -87,20 +98,21 @@ int ${name}_output_info(int64_t index, treadle_tensor_info *info);
 
 /* The name or formula of a size that may differ, or NULL. Equal names mean equal sizes. */
 const char *${name}_dimension_name(const treadle_tensor_info *info, int64_t axis);
-$more
-#ifdef __cplusplus
-}
-#endif
-
-#endif
 """)
+
+_CALLS = """
+/* Each call takes a tensor for each argument above, in order, with no axes for a number. It writes
+ * in place, though `data` is const. Gives TREADLE_OK, or else the error says why. */
+"""
 
 _GPU = Template("""
 /* The kernels are for $chip. `create` takes the first GPU, whatever `threads` is, and uploads the
  * weights. This takes another, by its number. If that fails, each run says why, and gives
  * TREADLE_WRONG_PROCESSOR. */
 ${name}_model *${name}_create_on(int64_t gpu);
+""")
 
+_STREAM = Template("""
 /* As `run`, but the data of both lists are in the GPU's memory, and the work is only put on the
  * stream, which is a CUstream or a hipStream_t. Inputs that are aligned to $alignment bytes are not
  * copied. Use the outputs on that stream, or wait for it. A change of stream waits for the GPU. */
@@ -202,6 +214,31 @@ $inputs
 }
 """)
 
+_CALLING = Template("""\
+/* Calls the first function on zeros, with 1 for each open size. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "$header"
+
+int main(void) {
+$declarations
+    treadle_tensor arguments[$input_room] = {
+$inputs
+    };
+
+    ${name}_model *model = ${name}_create(0);
+    int status = ${name}_$call(model, arguments);
+    if (status != TREADLE_OK)
+        fprintf(stderr, "%s\\n", ${name}_error(model));
+
+    ${name}_destroy(model);
+    for (size_t i = 0; i < sizeof arguments / sizeof *arguments; i++)
+        free((void *)arguments[i].data);
+    return status;
+}
+""")
+
 
 def header(name: str, manifest: Manifest, sequences: Sequences | None = None) -> str:
     def listing(side: str, tensors: Sequence[TensorInfo], first: int = 0) -> list[str]:
@@ -209,10 +246,17 @@ def header(name: str, manifest: Manifest, sequences: Sequences | None = None) ->
 
     tensors = listing("Input", manifest.inputs)
     tensors += listing("State, as input", manifest.state, len(tensors))
-    more = _STATE.substitute(name=name) if manifest.state else ""
+    more = _CALLS if manifest.functions else _RUN.substitute(name=name)
+    for call, function in calls_of(manifest).items():
+        tensors += f" * {name}_{call}:", *listing("  Argument", tensors_of(function))
+        more += f"int {name}_{call}({name}_model *model, const treadle_tensor *arguments);\n"
+    if manifest.state:
+        more += _STATE.substitute(name=name)
     target = manifest.target
     if manifest.host_triple:
-        more += _GPU.substitute(name=name, chip=_in_comment(target.name), alignment=abi.ALIGNMENT)
+        more += _GPU.substitute(name=name, chip=_in_comment(target.name))
+    if manifest.host_triple and not manifest.functions:
+        more += _STREAM.substitute(name=name, alignment=abi.ALIGNMENT)
     if sequences:
         more += _SEQUENCES.substitute(
             name=name, vocabulary=sequences.vocabulary, context=sequences.context
@@ -240,7 +284,8 @@ def example(
     if sequences:
         return _GENERATING.substitute(name=name, header=header_file)
     declarations, inputs = [], []
-    for n, info in enumerate(manifest.inputs + manifest.state):
+    call, function = next(iter(calls_of(manifest).items()), ("", None))
+    for n, info in enumerate(_smallest(function) if function else manifest.inputs + manifest.state):
         sizes = [str(size if isinstance(size, int) else 1) for size in info.shape]
         declarations.append(f"    /* {_described(info)} */")
         if sizes:
@@ -249,7 +294,8 @@ def example(
         dtype, shape = f"TREADLE_{str(info.dtype).upper()}", f"shape{n}" if sizes else "NULL"
         inputs.append(f"        {{{data}, {dtype}, {len(sizes)}, {shape}}},")
     # C has no empty arrays.
-    return _EXAMPLE.substitute(
+    return (_CALLING if function else _EXAMPLE).substitute(
+        call=call,
         name=name,
         header=header_file,
         declarations="\n".join(declarations),
@@ -257,6 +303,16 @@ def example(
         input_room=max(len(inputs), 1),
         output_room=max(len(manifest.outputs), 1),
     )
+
+
+def _smallest(function: FunctionInfo[formula.Formula]) -> list[TensorInfo]:
+    """Its tensors where each size is 1, apart from those that an integer argument of 0 gives."""
+    sizes = defaultdict(lambda: 1, {x.name: 0 for x in function.parameters if x.shape is None})
+    infos = tensors_of(function)
+    for n, each in enumerate(function.parameters):
+        shape = tuple(max(formula.evaluate(size, sizes), 0) for size in each.shape or ())
+        infos[n] = replace(infos[n], shape=shape)
+    return infos
 
 
 def _labels(manifest: Manifest) -> list[str]:

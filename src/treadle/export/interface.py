@@ -1,8 +1,7 @@
-"""The functions of a library's header, in loop IR."""
+"""The functions of a model's header, in loop IR."""
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,52 +9,33 @@ from functools import partial
 from treadle.artifact import Manifest
 from treadle.codegen.support.words import WORD, Routine, WordBuilder, eq, lt, ne
 from treadle.export import constants
-from treadle.export.constants import Constants, Refusals, address_of, format_message
+from treadle.export.constants import Constants, Refusals, address_of
 from treadle.export.engine import ON_HOST, STATE_IN_PLACE, Engine, starts_of
+from treadle.export.handles import Handle, Handles
 from treadle.export.records import DTYPE_CODES, OPEN, Info, Status, Tensor
 from treadle.export.sequences import Sequences
 from treadle.ir import abi
 from treadle.ir import expr as ex
-from treadle.ir.dtypes import DType
 from treadle.ir.index import Index
-from treadle.ir.nodes import Function
 from treadle.ir.program import TensorInfo
 from treadle.targets.drivers import PER_THREAD_STREAM
 
 
-class _Handle(enum.IntEnum):
-    #: The engine's own record.
-    ENGINE = 0
-    #: Whether a run is under way, and whether another has been refused since it began.
-    IS_BUSY = 1
-    HAS_REFUSED = 2
-    #: The outputs of the last run that succeeded, as `ir.abi` lists them. The message follows.
-    OUTPUTS = 3
-
-
-class Interface:
+class Interface(Handles):
     def __init__(
         self, manifest: Manifest, texts: Constants, engine: Engine, sequences: Sequences | None
     ) -> None:
         # To C, the state is the last inputs.
         manifest = replace(manifest, inputs=manifest.inputs + manifest.state)
-        self._manifest, self.constants, self._engine = manifest, texts, engine
-        self._input_starts, self._output_starts = map(
-            starts_of, (manifest.inputs, manifest.outputs)
-        )
-        self._message = _Handle.OUTPUTS + self._output_starts[-1]
+        super().__init__(manifest, texts, engine)
+        self._input_starts = starts_of(manifest.inputs)
         self._run_alone = Routine("library_run_alone", self._check_and_run)
-        helpers = [self._run_alone, format_message, *engine.routines]
+        helpers = [self._run_alone]
         if sequences:
             extend = Routine("library_extend_alone", partial(self._extend_alone, on=sequences))
             helpers += extend, sequences.resize
-        # First, because `create` must make room for their messages.
-        private = [each.build(engine.machine) for each in helpers]
         bodies: dict[str, Callable[..., None]] = {
             "run": self._run,
-            "create": self._create,
-            "destroy": self._destroy,
-            "error": self._error,
             "input_count": partial(_count, tensors=manifest.inputs),
             "output_count": partial(_count, tensors=manifest.outputs),
             "input_info": partial(self._describe, tensors=manifest.inputs),
@@ -63,52 +43,12 @@ class Interface:
             "dimension_name": _dimension_name,
         }
         if engine.takes_streams:
-            bodies |= {"create_on": self._create_on, "run_on_stream": self._run_on_stream}
+            bodies["run_on_stream"] = self._run_on_stream
         if manifest.state:
             bodies["state_count"] = partial(_count, tensors=manifest.state)
         if sequences:
             bodies |= sequences.public | {"sequence_extend": partial(self._extend, alone=extend)}
-        routines = [Routine(f"library_{name}", body) for name, body in bodies.items()]
-        #: For each public function, what follows the library's prefix in its name.
-        self.public = {each.name: name for each, name in zip(routines, bodies, strict=True)}
-        self.functions: list[Function] = [
-            *(each.build(engine.machine) for each in routines),
-            *private,
-        ]
-
-    def _create(self, b: WordBuilder, threads: Index) -> None:
-        b.return_if(ex.apply("or", lt(threads, 0), lt(abi.MAX_THREADS, threads)))
-        self._handle_for(b, self._engine.create(b, threads, 0))
-
-    def _create_on(self, b: WordBuilder, gpu: Index) -> None:
-        b.return_if(ex.apply("or", lt(gpu, 0), lt(DType.i32.highest, gpu)))
-        self._handle_for(b, self._engine.create(b, 0, gpu))
-
-    def _handle_for(self, b: WordBuilder, record: Index) -> None:
-        handle = b.result("calloc", self._message * WORD + self.constants.message_bytes, 1)
-        with b.if_(ne(handle, 0)):
-            b.set(handle, _Handle.ENGINE, record)
-            b.return_(handle)
-        nothing = self.constants.words([0] * self._output_starts[-1])
-        self._engine.destroy(b, record, address_of(b, constants.SYMBOL) + nothing)
-
-    def _destroy(self, b: WordBuilder, handle: Index) -> None:
-        b.return_if(eq(handle, 0))
-        self._engine.destroy(b, b.get(handle, _Handle.ENGINE), handle + _Handle.OUTPUTS * WORD)
-        b.call("free", handle)
-
-    def _error(self, b: WordBuilder, handle: Index) -> None:
-        text = self.constants.text(
-            f"the model is NULL: create takes 0 to {abi.MAX_THREADS} threads, and needs memory."
-        )
-        b.return_if(eq(handle, 0), address_of(b, constants.SYMBOL) + text)
-        text = self.constants.text(
-            "the model serves one call at a time, and another was under way. "
-            "Create a model for each thread."
-        )
-        has_refused = ne(b.atomic("load", handle, _Handle.HAS_REFUSED), 0)
-        b.return_if(has_refused, address_of(b, constants.SYMBOL) + text)
-        b.return_(handle + self._message * WORD)
+        self._build(bodies, helpers)
 
     def _run(self, b: WordBuilder, handle: Index, inputs: Index, outputs: Index) -> None:
         self._exclusively(b, self._run_alone, handle, inputs, outputs, ON_HOST)
@@ -147,26 +87,8 @@ class Interface:
         def run(inputs: Index, outputs: Index) -> Index:
             return self._run_alone(b, handle, inputs, outputs, STATE_IN_PLACE)
 
-        record = b.get(handle, _Handle.ENGINE)
+        record = b.get(handle, Handle.ENGINE)
         on.extend(b, self._begin(b, handle), record, run, (sequence, ids, count, logits))
-
-    def _exclusively(self, b: WordBuilder, alone: Routine, handle: Index, *rest: Index) -> None:
-        b.return_if(eq(handle, 0), Status.BAD_INPUT.value)
-        is_busy = b.atomic("exchange", handle, _Handle.IS_BUSY, 1)
-        b.atomic("exchange", handle, _Handle.HAS_REFUSED, is_busy)
-        b.return_if(ne(is_busy, 0), Status.BAD_INPUT.value)
-        status = alone(b, handle, *rest)
-        b.atomic("exchange", handle, _Handle.IS_BUSY, 0)
-        b.return_(status)
-
-    def _begin(self, b: WordBuilder, handle: Index) -> Refusals:
-        """Clears the message, and refuses a machine that cannot run the kernels."""
-        b.set(handle, self._message, 0)
-        refuse = Refusals(b, self.constants, handle + self._message * WORD)
-        objection, numbers = self._engine.objection(b, b.get(handle, _Handle.ENGINE))
-        with b.if_(ne(objection, 0)):
-            refuse.with_text(objection, numbers, Status.WRONG_PROCESSOR)
-        return refuse
 
     def _check_and_run(
         self, b: WordBuilder, handle: Index, inputs: Index, outputs: Index, stream: Index
@@ -179,17 +101,17 @@ class Interface:
         given, results = b.local(self._input_starts[-1]), b.local(starts[-1])
         sizes: dict[str, tuple[Index, str]] = {}
         for n, info in enumerate(manifest.inputs):
-            words = _checked_input(b, refuse, info, inputs + n * Tensor.WORDS * WORD, sizes)
+            words = checked_input(b, refuse, info, inputs + n * Tensor.WORDS * WORD, sizes)
             for position, word in enumerate(words, self._input_starts[n]):
                 b.set(given, position, word)
 
-        record = b.get(handle, _Handle.ENGINE)
+        record = b.get(handle, Handle.ENGINE)
         status, context = self._engine.call(b, refuse, record, (given, results), stream)
         with b.if_(ne(status, abi.OK)):
             self._fail(b, handle, context, status)
 
         # Only now, because the last run's outputs may have been this one's inputs.
-        held = handle + _Handle.OUTPUTS * WORD
+        held = handle + Handle.OUTPUTS * WORD
         self._engine.release_outputs(b, record, held, stream)
         b.call("memmove", held, results, starts[-1] * WORD)
         for n, info in enumerate(manifest.outputs):
@@ -198,22 +120,6 @@ class Interface:
             b.set(tensor, Tensor.DTYPE, DTYPE_CODES[info.dtype])
             b.set(tensor, Tensor.RANK, len(info.shape))
             b.set(tensor, Tensor.SHAPE, held + (starts[n] + 1) * WORD)
-
-    def _fail(self, b: WordBuilder, handle: Index, context: Index, status: Index) -> None:
-        out_of_memory = (
-            "out of memory: the model's tensors do not fit for these inputs. "
-            "Use smaller inputs, or free some memory.",
-        )
-        messages = [self.constants.text(*each) for each in (out_of_memory, *self._manifest.checks)]
-        base, is_fault = address_of(b, constants.SYMBOL), lt(status, 0)
-        fault = ex.as_expr(abi.FIRST_FAULT - status)
-        check = b.word(ex.select(is_fault, fault, status - abi.FIRST_CHECK))
-        text = base + b.get(base + self.constants.words(messages), check + 1)
-        numbers = context + abi.Context.FIRST_DETAIL * WORD
-        format_message(b, handle + self._message * WORD, text, numbers)
-        b.return_if(is_fault, Status.INTERNAL_ERROR.value)
-        b.return_if(eq(status, abi.OUT_OF_MEMORY), Status.OUT_OF_MEMORY.value)
-        b.return_(Status.BAD_INPUT.value)
 
     def _describe(
         self, b: WordBuilder, index: Index, record: Index, *, tensors: Sequence[TensorInfo]
@@ -244,18 +150,19 @@ def _dimension_name(b: WordBuilder, info: Index, axis: Index) -> None:
     b.return_if(ne(distance, 0), shape + distance)
 
 
-def _checked_input(
+def checked_input(
     b: WordBuilder,
     refuse: Refusals,
     info: TensorInfo,
     tensor: Index,
     sizes: dict[str, tuple[Index, str]],
+    nouns: tuple[str, str] = ("input", "model"),
 ) -> list[Index]:
     """An input's address and dimensions. `sizes` has each named one so far, and its place."""
-    name, code = f"input {info.name!r}", DTYPE_CODES[info.dtype]
-    takes = f", but the model takes [{', '.join(map(str, info.shape))}]."
+    name, taker, code = f"{nouns[0]} {info.name!r}", nouns[1], DTYPE_CODES[info.dtype]
+    takes = f", but the {taker} takes [{', '.join(map(str, info.shape))}]."
     data, dtype, rank, shape = (b.get(tensor, field) for field in range(Tensor.WORDS))
-    wanted = f", but the model takes {info.dtype.value}, which is {code}."
+    wanted = f", but the {taker} takes {info.dtype.value}, which is {code}."
     refuse.when(ne(dtype, code), f"{name} has dtype ", dtype, wanted)
     refuse.when(ne(rank, len(info.shape)), f"{name} has ", rank, f" axes{takes}")
     if info.shape:
@@ -269,7 +176,7 @@ def _checked_input(
             known, other = sizes[expected]
             refuse.when(
                 ne(size, known),
-                *(f"the inputs disagree on the dimension {expected!r}: it is ", known),
+                *(f"the {nouns[0]}s disagree on the dimension {expected!r}: it is ", known),
                 *(f" in {other}, but ", size, f" in {place}. Give both the same size."),
             )
     is_missing = ex.both(eq(data, 0), *(ne(size, 0) for size in dimensions))

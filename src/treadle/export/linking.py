@@ -57,6 +57,15 @@ class Linker:
         naming = [f"-soname={output.name}", "-o", f"./{output.name}"]
         self._run([*shared, *options, *objects, *needed, *naming], folder)
 
+    def combine(self, members: Sequence[Member], output: Path) -> None:
+        """Makes one object file of them, as `link` does a library."""
+        objects = [output.with_name(f"{n}.part") for n in range(len(members))]
+        for path, member in zip(objects, members, strict=True):
+            with open(path, "wb") as file:
+                member.write(file)
+        options = ["-r", "-nostdlib"] if self.is_driver else ["-r"]
+        self._run([*self.command, *options, *map(str, objects), "-o", str(output)])
+
     def _run(self, command: Sequence[str], folder: Path | None = None) -> None:
         try:
             run_tool(command, folder)

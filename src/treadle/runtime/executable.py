@@ -149,13 +149,17 @@ class Executable:
         inputs = (ctypes.c_int64 * len(arguments.words))(*arguments.words)
         outputs = (ctypes.c_int64 * len(function.results))()
         entry = self._library.address(function.entry)
+        raised = self._library.raised if isinstance(self._library, Library) else {}
         try:
             status = self._support.call(
                 context.address, entry, self._weights, inputs, outputs, _NO_BLOCKS, None
             )
+            if context.address in raised:
+                raise raised[context.address]
             if status != abi.OK:
                 raise failure(self._artifact.manifest, status, context.details())
         finally:
+            raised.pop(context.address, None)
             self._idle.append(context)
             if context.largest.value > sweeper.LARGE:
                 sweeper.look_after(self, self._support)

@@ -9,7 +9,7 @@ from typing import TypeAlias
 from treadle.ir import expr as ex
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Shape
-from treadle.ir.nodes import Expr
+from treadle.ir.nodes import Expr, Type
 from treadle.ir.operations import identity
 
 #: One element of each result. Most computations have one result, and an argmax has two.
@@ -25,8 +25,8 @@ class Reduction:
     shape: Shape
 
     @property
-    def dtypes(self) -> Sequence[DType]:
-        return [self.dtype]
+    def types(self) -> Sequence[Type]:
+        return [Type(self.dtype)]
 
     def initial(self, i: Shape) -> Values:
         return [ex.as_expr(identity(self.operation, self.dtype), self.dtype)]
@@ -42,7 +42,7 @@ class Reduction:
 class Fold:
     """A reduction of any number of results, by any commutative and associative function."""
 
-    dtypes: Sequence[DType]
+    types: Sequence[Type]
     shape: Shape
     initial: Callable[[Shape], Values]
     combine: Callable[[Values, Values], Values]

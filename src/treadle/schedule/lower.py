@@ -297,7 +297,7 @@ class Lowering:
             self._store(place, [b.let(total) for total in totals])
 
         def in_arrays(place: Place) -> None:
-            read, write = self._totals(tile, map(Type, reduction.dtypes))
+            read, write = self._totals(tile, reduction.types)
             self._aside(tile, place, lambda p: write(p, first(p)))
             self.walk(loops, with_terms(place), lambda p: self._step(p, read, write))
             self._aside(tile, place, lambda p: self._store(p, read(p)))

@@ -75,9 +75,10 @@ class Stage:
             raise refusal(action, "It needs either a factor or nparts.", "Give exactly one.")
         given = nparts if factor is None else factor
         count = given if isinstance(given, IndexExpr) else as_index(given, action)
-        if not ix.at_most(1, count) or axis_symbols(count):
-            cause = f"{count} is not sure to be a positive size."
-            raise refusal(action, cause, "Use a positive number, or te.max(size, 1).")
+        if ix.at_most(count, 0) or axis_symbols(count):
+            cause = f"{count} is not a positive size."
+            raise refusal(action, cause, "Use a positive number, or a variable that is no axis.")
+        count = ix.maximum(count, 1)
         other = ix.ceildiv(parent.extent, count)
         extents = (count, other) if factor is None else (other, count)
         outer = Axis.over(f"{parent.name}.outer", extents[0], parent.is_reduction)

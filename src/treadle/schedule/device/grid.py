@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from treadle.ir import index as ix
 from treadle.ir.index import Index
-from treadle.schedule.device.matrix import instruction_of
+from treadle.schedule.device.matrix import runs_by_waves
 from treadle.schedule.device.sharing import BLOCK_TAGS, LANE_TAG, THREAD_TAGS, tag_of
 from treadle.schedule.nest import Loop
 from treadle.schedule.program.placement import Placed
@@ -50,7 +50,7 @@ def _fault(placed: Placed, position: int, tag: str, other: Loop | None) -> tuple
     if placed.stage.intrinsic and (position >= _tile_depth(placed) or loop.axis.is_reduction):
         cause = f"The stage is tensorized at {placed.stage.intrinsic.source}."
         return cause, "Bind only loops that are outside the tile, and are not reduced."
-    if tag == LANE_TAG and instruction_of(placed.stage):
+    if tag == LANE_TAG and runs_by_waves(placed.stage):
         cause = "That axis counts the lanes of the wave that runs the matrix instruction."
         return cause, "Bind the tiles to threadIdx.y or threadIdx.z."
     return None
@@ -64,7 +64,7 @@ def grid_extents(root: Placed, gpu: Gpu) -> dict[str, Index]:
             if tag not in longest or ix.at_most(longest[tag].extent, loop.extent):
                 longest[tag] = loop
     extents = {tag: loop.extent for tag, loop in longest.items()}
-    if any(instruction_of(each.stage) for each in stages_in(root)):
+    if any(runs_by_waves(each.stage) for each in stages_in(root)):
         lanes, extents[LANE_TAG] = longest.get(LANE_TAG), gpu.wave_size
         if lanes and lanes.mark and not ix.at_most(lanes.extent, gpu.wave_size):
             raise refusal(

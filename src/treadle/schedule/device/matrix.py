@@ -15,6 +15,7 @@ from treadle.schedule.axis import reduce_axis
 from treadle.schedule.language import ir_builder, reducers
 from treadle.schedule.language.buffers import DeclaredBuffer, decl_buffer
 from treadle.schedule.language.declared import DeclaredIntrinsic, decl_tensor_intrin
+from treadle.schedule.language.fragments import has_fragment_steps
 from treadle.schedule.language.functions import var
 from treadle.schedule.language.stages import TensorStage
 from treadle.schedule.language.statements import Statement
@@ -76,6 +77,19 @@ def matrix_intrin(target: str, kind: str = "float16") -> MatrixIntrinsic:
 def instruction_of(stage: TensorStage) -> MatrixInstruction | None:
     intrinsic = stage.intrinsic.what if stage.intrinsic else None
     return intrinsic.instruction if isinstance(intrinsic, MatrixIntrinsic) else None
+
+
+def uses_fragments(stage: TensorStage) -> bool:
+    intrinsic = stage.intrinsic.what if stage.intrinsic else None
+    if not isinstance(intrinsic, DeclaredIntrinsic):
+        return False
+    code = [x for x in (intrinsic.whole, intrinsic.reset, intrinsic.update) if x is not None]
+    return has_fragment_steps(code)
+
+
+def runs_by_waves(stage: TensorStage) -> bool:
+    """Whether all the lanes of a wave run each of its tiles together."""
+    return bool(instruction_of(stage)) or uses_fragments(stage)
 
 
 def load_fragment(tile: Buffer, layout: Layout, axes: str, lane: Index) -> Expr:

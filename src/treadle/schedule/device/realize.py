@@ -16,16 +16,23 @@ from treadle.ir.nodes import Expr
 from treadle.loops.lockstep import interleaved
 from treadle.schedule.device.grid import bound_loops, free_loops, grid_extents, stages_in
 from treadle.schedule.device.lower import ThreadLowering, WaveTile
-from treadle.schedule.device.matrix import instruction_of, load_fragment, store_fragment
+from treadle.schedule.device.matrix import (
+    instruction_of,
+    load_fragment,
+    runs_by_waves,
+    store_fragment,
+    uses_fragments,
+)
 from treadle.schedule.device.sharing import BLOCK_TAGS, LANE_TAG, THREAD_TAGS, Sharing, tag_of
 from treadle.schedule.device.workspace import DeviceWorkspace, Grid
 from treadle.schedule.language import statements as st
 from treadle.schedule.language.buffers import ExternOp
+from treadle.schedule.language.fragments import FRAGMENT_AXES
 from treadle.schedule.language.tensor import ComputeOp, Tensor
 from treadle.schedule.lower import Place, Positions, Surroundings
 from treadle.schedule.nest import Loop
 from treadle.schedule.program.placement import Placed, Placement, unenforced
-from treadle.schedule.program.realize import Realizer
+from treadle.schedule.program.realize import Realizer, Tile
 from treadle.schedule.program.translate import Translator
 from treadle.schedule.ranges import span
 from treadle.schedule.refusals import refusal
@@ -88,6 +95,7 @@ class DeviceRealizer(Realizer):
                 self._lower(placed, op, own, {**at, **spread}, copies)
 
     def _lower(self, placed: Placed, op: ComputeOp, grid: Grid, at: Positions, copies: int) -> None:
+        self._check_fragments(placed, op)
         bound = bound_loops(placed, self._sharing.home(placed.stage) == "global")
         self._concurrent.update(loop.symbol for loop in bound.values())
         # A thread beyond a short loop follows the last one, as far as the next barrier.
@@ -103,9 +111,8 @@ class DeviceRealizer(Realizer):
             return (bound[tag].extent if tag in bound else 1) - 1 - grid.positions.get(tag, 0)
 
         # Of the threads that could compute an element in common memory, only the first does.
-        owners = [
-            t for t in THREAD_TAGS if t not in reduced and not (instruction and t == LANE_TAG)
-        ]
+        together = [*reduced, *[LANE_TAG] * runs_by_waves(placed.stage)]
+        owners = [tag for tag in THREAD_TAGS if tag not in together]
         virtual = [x for x in placed.path if self._sharing.is_interleaved(placed.stage, x)]
         limits = *map(within, owners), *(-at[loop.symbol] for loop in virtual)
         meetings = [x for x in loops if any(map(self._meets, placed.inside.get(loops[x], ())))]
@@ -131,9 +138,27 @@ class DeviceRealizer(Realizer):
         else:
             lowering.run()
 
+    def _check_fragments(self, placed: Placed, op: ComputeOp) -> None:
+        """Ordinary code cannot find an element among the lanes."""
+        stage = placed.stage
+        held = [
+            x for x in (*stage.tensors, *op.input_tensors) if self._scopes.get(x) in FRAGMENT_AXES
+        ]
+        if stage.scope in FRAGMENT_AXES and self._sharing.home(stage) == "global":
+            cause = "Only a wave can hold fragments, and it is a kernel of its own."
+            raise refusal(
+                f"keep {stage.name} in {stage.scope}", cause, "Use compute_at.", op.source
+            )
+        if held and not uses_fragments(stage):
+            cause = f"{held[0].name} is in fragments, and no intrinsic of {stage.name} takes those."
+            remedy = "Tensorize it with one that calls tvm_load_matrix_sync or the like."
+            raise refusal(f"compute {stage.name}", cause, remedy, op.source)
+        if held:
+            _check_whole(self._tile(placed, op), "the fragments' shape")
+
     def _has_threads(self, placed: Placed) -> bool:
         is_bound = any(tag_of(loop) in THREAD_TAGS for loop in placed.nest.loops)
-        return is_bound or bool(instruction_of(placed.stage))
+        return is_bound or runs_by_waves(placed.stage)
 
     def _is_shared(self, placed: Placed) -> bool:
         return self._sharing.home(placed.stage) == "shared"
@@ -155,7 +180,8 @@ class DeviceRealizer(Realizer):
 
     def _memory(self, placed: Placed, tensor: Tensor, count: Index, at: Positions) -> Expr:
         dtype, home = tensor.type.dtype, self._sharing.home(placed.stage)
-        scope = "local" if home == "private" else home
+        own = placed.stage.scope if placed.stage.scope in FRAGMENT_AXES else "local"
+        scope = own if home == "private" else home
         if not self._is_doubled(placed):
             return self._workspace.allocate(tensor, dtype, count, tensor.name, scope)
         half = ix.round_up(count, abi.ALIGNMENT // dtype.size)
@@ -213,13 +239,7 @@ class DeviceRealizer(Realizer):
         if instruction.name not in self._gpu.matrix_instructions:
             remedy = f"Use te.matrix_intrin({self._target.name!r}, {instruction.dtype.value!r})."
             raise tile.refuse(f"{self._target.name} lacks that instruction.", remedy)
-        for limit in *tile.loops.limits, *tile.loops.term_limits:
-            reach = span(limit, frozenset(tile.loops.inner.values()))
-            if not reach or not (
-                ix.is_nonnegative(reach.low) or reach.low % (reach.width + 1) == 0
-            ):
-                cause = "A tile may be cut short, and the instruction works only on whole ones."
-                raise tile.refuse(cause, f"Pad the sizes to multiples of {instruction.shape}.")
+        _check_whole(tile, str(instruction.shape))
         described = tile.intrinsic.op
 
         def view(tensor: Tensor, at: Positions) -> Buffer:
@@ -237,6 +257,14 @@ class DeviceRealizer(Realizer):
             store_fragment(b, view(described.output(0), at), instruction.c, lane, sums)
 
         return WaveTile(tile.depth, *tile.limits(), instruction.operand_types[2], multiply, store)
+
+
+def _check_whole(tile: Tile, shape: str) -> None:
+    for limit in *tile.loops.limits, *tile.loops.term_limits:
+        reach = span(limit, frozenset(tile.loops.inner.values()))
+        if not reach or not (ix.is_nonnegative(reach.low) or reach.low % (reach.width + 1) == 0):
+            cause = "A tile may be cut short, and the instruction works only on whole ones."
+            raise tile.refuse(cause, f"Pad the sizes to multiples of {shape}.")
 
 
 def _reads(reader: Placed, producers: Iterable[Placed]) -> bool:

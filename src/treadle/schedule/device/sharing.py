@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from treadle.ir.index import Symbol
 from treadle.ir.nodes import Scope
-from treadle.schedule.device.matrix import instruction_of
+from treadle.schedule.device.matrix import runs_by_waves
+from treadle.schedule.language.fragments import FRAGMENT_AXES
 from treadle.schedule.language.schedule import Schedule
 from treadle.schedule.language.stages import TensorStage
 from treadle.schedule.language.tensor import ScanOp
@@ -62,6 +63,8 @@ class Sharing:
         kernel = self._kernel[stage]
         if stage is kernel[0]:
             return "global"
+        if stage.scope in FRAGMENT_AXES:
+            return "private"
         if not any(_is_divided(each) or _thread_tags(each, reduced=True) for each in kernel):
             return "private"
         if _is_divided(stage) or stage.scope not in ("global", "local"):
@@ -82,4 +85,4 @@ def _thread_tags(stage: TensorStage, *, reduced: bool) -> set[str]:
 
 def _is_divided(stage: TensorStage) -> bool:
     """Whether different threads compute different elements."""
-    return bool(_thread_tags(stage, reduced=False) or instruction_of(stage))
+    return bool(_thread_tags(stage, reduced=False)) or runs_by_waves(stage)

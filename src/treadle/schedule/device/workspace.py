@@ -17,9 +17,11 @@ from treadle.ir.index import Index, Symbol
 from treadle.ir.nodes import Expr, Var
 from treadle.ir.program import LaunchSite
 from treadle.loops.outlining import outline
-from treadle.schedule.device.sharing import BLOCK_TAGS, THREAD_TAGS
+from treadle.schedule.device.fragments import WaveFragments
+from treadle.schedule.device.sharing import BLOCK_TAGS, LANE_TAG, THREAD_TAGS
 from treadle.schedule.program.workspace import Workspace
 from treadle.schedule.refusals import refusal
+from treadle.targets.target import Target
 
 #: Of one thread. Every chip can give a thread a stack of this size.
 MOST_PRIVATE_BYTES = 64 << 10
@@ -47,18 +49,29 @@ class DeviceWorkspace(Workspace):
     """Its arena is on the device, so only its kernels may touch a tensor."""
 
     def __init__(
-        self, b: Builder, name: str, sizes: frozenset[Symbol], arguments: Sequence[Buffer]
+        self,
+        b: Builder,
+        name: str,
+        sizes: frozenset[Symbol],
+        arguments: Sequence[Buffer],
+        target: Target,
     ) -> None:
         super().__init__(b, name, sizes)
         self.grid: Grid | None = None
+        self.fragments = WaveFragments(b, target, self._lane)
         #: The bytes that a kernel may touch from each global pointer on.
         self._spans = {each.pointer: _bytes_spanned(each) for each in arguments}
         #: By owner. A kernel that uses one makes it at its top, for all unrolled copies to share.
         self._arrays: dict[object, ir.Allocate] = {}
 
-    def allocate(
-        self, owner: object, dtype: DType, count: Index, name: str, scope: str = "global"
-    ) -> Expr:
+    def _lane(self, wave_size: int) -> Index:
+        if not self.grid or self.grid.size(LANE_TAG) % wave_size:
+            cause = f"The lanes of a wave hold it, and a wave of this chip has {wave_size}."
+            remedy = f"Give {LANE_TAG} that extent."
+            raise refusal("use a fragment", cause, remedy, self.b.source)
+        return self.grid.positions[LANE_TAG] % wave_size
+
+    def _allocate(self, owner: object, dtype: DType, count: Index, name: str, scope: str) -> Expr:
         if scope == "global" and not self.grid:
             slot = self._in_arena(owner, dtype, count, name)
             self._spans[slot] = ix.maximum(count, 0) * dtype.size

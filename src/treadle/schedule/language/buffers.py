@@ -10,6 +10,7 @@ from treadle.ir.buffer import dense_strides
 from treadle.ir.index import Index, Shape, Symbol
 from treadle.ir.nodes import Type, pointer_to
 from treadle.schedule.axis import Size, as_index, as_shape, as_size
+from treadle.schedule.language.fragments import FRAGMENT_AXES
 from treadle.schedule.language.reducers import as_tuple
 from treadle.schedule.language.statements import (
     AddressOf,
@@ -19,11 +20,20 @@ from treadle.schedule.language.statements import (
     fetch,
     write,
 )
-from treadle.schedule.language.tensor import Op, Tensor, element_type
+from treadle.schedule.language.tensor import Op, Tensor
 from treadle.schedule.refusals import caller, refusal
-from treadle.schedule.terms import Named, Node, Term, TermLike, as_term, index_term, parse_type
+from treadle.schedule.terms import (
+    Named,
+    Node,
+    Term,
+    TermLike,
+    as_term,
+    index_term,
+    parse_type,
+    type_name,
+)
 
-SCOPES = ("global", "shared", "shared.dyn", "local", "warp")
+SCOPES = ("global", "shared", "shared.dyn", "local", "warp", *FRAGMENT_AXES)
 
 
 def checked_scope(scope: object, action: str) -> str:
@@ -37,6 +47,8 @@ class DeclaredBuffer(Node):
 
     name: str
     data: Named
+    #: Extents, strides and offsets count these, which may be vectors.
+    item: Type
     extents: Shape
     #: None for a compact buffer.
     declared_strides: Shape | None
@@ -55,6 +67,13 @@ class DeclaredBuffer(Node):
         return self.declared_strides or dense_strides(self.extents)
 
     @property
+    def layout(self) -> tuple[Shape, Shape]:
+        """The shape and strides of its array, in which a vector's lanes are a last axis."""
+        if (lanes := self.item.lanes) == 1:
+            return self.extents, self.steps
+        return (*self.extents, lanes), (*(step * lanes for step in self.steps), 1)
+
+    @property
     def shape(self) -> tuple[Size, ...]:
         return tuple(map(as_size, self.extents))
 
@@ -68,7 +87,7 @@ class DeclaredBuffer(Node):
 
     @property
     def dtype(self) -> str:
-        return self.data.type.dtype.value
+        return type_name(self.item)
 
     def scope(self) -> str:
         return self.declared_scope or "global"
@@ -82,7 +101,9 @@ class DeclaredBuffer(Node):
         extent: object = None,
     ) -> Term:
         """The address of the first element, moved by `offset` elements."""
-        return AddressOf(self.data.type, (self.data, index_term(self.offset) + offset))
+        return AddressOf(
+            self.data.type, (self.data, (index_term(self.offset) + offset) * self.item.lanes)
+        )
 
     def vload(self, begin: object, dtype: object = None) -> Term:
         """The element at `begin`, or with a dtype such as "float32x8", a vector from there on."""
@@ -90,16 +111,19 @@ class DeclaredBuffer(Node):
         return fetch(self.data, self._position(begin, type_), type_)
 
     def vstore(self, begin: object, value: TermLike) -> Statement:
+        if as_term(value).type.lanes < self.item.lanes:
+            value = as_term(value).astype(self.dtype)
         return write(self.data, self._position(begin, as_term(value).type), value)
 
     def __getitem__(self, indices: object) -> Term:
         return self.vload(indices)
 
     def _position(self, indices: object, type_: Type) -> Term:
-        if type_.lanes > 1 and self.steps and self.steps[-1] != 1:
+        if type_.lanes > self.item.lanes and self.steps and self.steps[-1] != 1:
             cause = f"Its strides are {list(self.steps)}, so a row's elements may not be adjacent."
             raise refusal(f"use a vector of {self.name}", cause, "Declare the last stride as 1.")
-        return element_offset(self.name, as_tuple(indices), self.steps) + index_term(self.offset)
+        items = element_offset(self.name, as_tuple(indices), self.steps) + index_term(self.offset)
+        return items * self.item.lanes
 
     def __repr__(self) -> str:
         return f"Buffer({self.name}, {self.dtype} {list(self.extents)})"
@@ -118,19 +142,20 @@ def decl_buffer(
 ) -> DeclaredBuffer:
     """Without `strides` it is compact. `elem_offset` is a multiple of any `offset_factor`."""
     action = f"declare the buffer {name}"
-    extents, element = as_shape(shape, action), element_type(dtype or "float32", action).dtype
+    extents, item = as_shape(shape, action), parse_type(dtype or "float32")
     steps = tuple(as_index(each, action) for each in strides) if strides else None
     if steps and len(steps) != len(extents):
         cause = f"It has {len(extents)} axes and {len(steps)} strides."
         raise refusal(action, cause, "Give one stride for each axis.")
-    alignment = max(operator.index(data_alignment), element.size)
+    alignment = max(operator.index(data_alignment), item.dtype.size)
     if alignment & (alignment - 1) or offset_factor < 0:
         cause = f"data_alignment is {data_alignment} and offset_factor is {offset_factor}."
         raise refusal(action, cause, "Use a power of two, and a factor that is not negative.")
     offset: Index = Symbol(f"{name}_elem_offset", low=None) if offset_factor else 0
     return DeclaredBuffer(
         name,
-        Named(pointer_to(element), (), name),
+        Named(pointer_to(item.dtype), (), name),
+        item,
         extents,
         steps,
         offset if elem_offset is None else as_index(elem_offset, action),
@@ -191,7 +216,7 @@ def extern(
         raise refusal(
             action, "The dtypes of its results are not clear.", "Give one each in dtype=."
         )
-    types = [element_type(each, action) for each in dtypes] * (len(shapes) // len(dtypes))
+    types = [parse_type(each) for each in dtypes] * (len(shapes) // len(dtypes))
     results = tuple(zip(shapes, types, strict=True))
 
     def buffers(tensors: Sequence[Tensor], given: Any) -> list[DeclaredBuffer]:

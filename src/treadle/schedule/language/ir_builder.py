@@ -147,7 +147,7 @@ class IRBuilder:
         return Pointer(self, data, type_, dense_strides(extents))
 
     def buffer_ptr(self, buf: DeclaredBuffer) -> Pointer:
-        return Pointer(self, buf.data, Type(buf.data.type.dtype), buf.steps, buf.offset)
+        return Pointer(self, buf.data, buf.item, buf.steps, buf.offset * buf.item.lanes)
 
     def likely(self, expr: TermLike) -> Term:
         return as_term(expr)

@@ -8,10 +8,18 @@ from functools import partial
 
 from treadle.ir.dtypes import DType
 from treadle.ir.nodes import Type
+from treadle.schedule.language import fragments
 from treadle.schedule.language.functions import call_extern, const, if_then_else, reinterpret
 from treadle.schedule.language.statements import storage_sync
 from treadle.schedule.refusals import refusal
 from treadle.schedule.terms import Term, TermLike, apply, as_term, binary, cast, unify
+
+_ON_FRAGMENTS: dict[str, Callable[..., Term]] = {
+    "tir.tvm_fill_fragment": fragments.tvm_fill_fragment,
+    "tir.tvm_load_matrix_sync": fragments.tvm_load_matrix_sync,
+    "tir.tvm_store_matrix_sync": fragments.tvm_store_matrix_sync,
+    "tir.tvm_mma_sync": fragments.tvm_mma_sync,
+}
 
 
 def _as_float(x: TermLike) -> Term:
@@ -137,6 +145,8 @@ def call_intrin(dtype: object, func_name: str, *args: TermLike) -> Term:
     """One of TVM's operators by its name, such as "tir.exp" or "tir.reinterpret"."""
     if func_name == "tir.tvm_storage_sync":
         return storage_sync(*map(str, args))
+    if func_name in _ON_FRAGMENTS:
+        return _ON_FRAGMENTS[func_name](*args)
     known: dict[str, Callable[..., Term]] = {
         "tir.reinterpret": partial(reinterpret, dtype),
         "tir.if_then_else": if_then_else,

@@ -65,8 +65,16 @@ class TensorStage(Stage):
         self.threads: dict[ThreadAxis, Axis] = {}
         if isinstance(op, ComputeOp):
             self.restart(op.axis, op.reduce_axis)
+            if op.called:
+                self._call(*op.called)
         elif isinstance(op, ScanOp):
             self.restart([op.scan_axis], ())
+
+    def _call(self, intrinsic: DeclaredIntrinsic, tile: tuple[Axis, ...]) -> None:
+        """The tile's loops go innermost. One of a single element gets a loop that runs once."""
+        inner = list(tile) or [self.fuse()]
+        self.loops = [x for x in self.loops if not any(x is each for each in inner)] + inner
+        self.intrinsic = AtLoop(inner[0], intrinsic, self.op.source)
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import inspect
+import itertools
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from treadle.errors import ScheduleError
 from treadle.ir import index as ix
 from treadle.ir.index import Shape
 from treadle.ir.nodes import Type
@@ -80,10 +83,31 @@ class _Row:
 
     def __getitem__(self, indices: object) -> Any:
         given = self.indices + as_tuple(indices)
-        return _Row(self.tensor, given) if len(given) < self.tensor.ndim else self.tensor(*given)
+        if len(given) < self.tensor.ndim:
+            return _Row(self.tensor, given)
+        has_ranges = any(isinstance(each, slice) for each in given)
+        return Slice(self.tensor, given) if has_ranges else self.tensor(*given)
 
     def __repr__(self) -> str:
         return f"{self.tensor.name}{list(self.indices)}"
+
+
+@dataclass(frozen=True, eq=False)
+class Slice:
+    """`A[i, 0:16]`, which an intrinsic can be called on."""
+
+    tensor: Tensor
+    indices: tuple[object, ...]
+
+    def __repr__(self) -> str:
+        return f"{self.tensor.name}{list(self.indices)}"
+
+
+class Tiled(ABC):
+    """What a compute's function gives for a whole tile: its last axes, or one element."""
+
+    @abstractmethod
+    def over(self, name: str, outer: Sequence[Axis], inner: Shape, **fields: Any) -> ComputeOp: ...
 
 
 class Read(Term):
@@ -108,6 +132,8 @@ class Op(Node):
     tag: str = field(default="", kw_only=True)
     attrs: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
     source: str = field(default_factory=caller, kw_only=True)
+    #: A later operation has a higher one.
+    serial: int = field(default_factory=itertools.count().__next__, kw_only=True)
 
     @cached_property
     def outputs(self) -> tuple[Tensor, ...]:
@@ -146,6 +172,8 @@ class ComputeOp(Op):
     #: A term counts only where all of these hold.
     conditions: tuple[Term, ...] = ()
     initial: tuple[Term, ...] = ()
+    #: If it is a call of an intrinsic: that, and the axes of the tile.
+    called: tuple[Any, tuple[Axis, ...]] | None = None
 
     @staticmethod
     def of(name: str, axes: Sequence[Axis], terms: Sequence[Term], **fields: Any) -> ComputeOp:
@@ -187,17 +215,10 @@ class ScanOp(Op):
         return [*self.init, *self.update]
 
 
-def element_type(dtype: object, action: str) -> Type:
-    type_ = parse_type(dtype)
-    if type_.lanes > 1:
-        raise refusal(action, f"Its elements would be {dtype}.", "Give it an axis for the lanes.")
-    return type_
-
-
 def placeholder(shape: object, dtype: object = None, name: str = "placeholder") -> Tensor:
     """An input tensor, by default of float32."""
     action = f"make the placeholder {name}"
-    result = as_shape(shape, action), element_type(dtype or "float32", action)
+    result = as_shape(shape, action), parse_type(dtype or "float32")
     return PlaceholderOp(name, (result,)).output(0)
 
 
@@ -213,9 +234,14 @@ def compute(
     action = f"compute {name}"
     extents = as_shape(shape, action)
     names = _axis_names(fcompute, len(extents), varargs_names or (), action)
-    axes = [Axis.over(*each) for each in zip(names, extents, strict=True)]
-    terms = [as_term(each) for each in as_tuple(fcompute(*axes))]
-    fields: dict[str, Any] = {"tag": tag, "attrs": attrs or {}}
+    axes = [Axis.over(*each) for each in zip(names, extents, strict=False)]
+    body, fields = fcompute(*axes), dict[str, Any](tag=tag, attrs=attrs or {})
+    if isinstance(body, Tiled):
+        _check_body(op := body.over(name, axes, extents[len(axes) :], **fields), action)
+        return op.unpacked()
+    if len(axes) < len(extents):
+        raise _miscounted(fcompute, len(extents), action)
+    terms = [as_term(each) for each in as_tuple(body)]
     if terms and isinstance(terms[0], Reduce):
         whole = terms[0].whole
         numbers = [t.value_index for t in terms if isinstance(t, Reduce) and t.whole is whole]
@@ -231,14 +257,21 @@ def compute(
 def _axis_names(
     function: Callable[..., Any], count: int, extra: Sequence[str], action: str
 ) -> list[str]:
+    """There are fewer than `count` if the function takes no more, as for a tile."""
     signature = inspect.signature(function)
-    try:
-        signature.bind(*range(count))
-    except TypeError:
-        cause = f"Its shape has {count} axes, but its function takes {signature}."
-        raise refusal(action, cause, "Give the function one parameter for each axis.") from None
+    kinds = [p.kind for p in signature.parameters.values()]
     named = [p.name for p in signature.parameters.values() if p.kind < p.VAR_POSITIONAL]
-    return [*named, *extra, *(f"i{n}" for n in range(len(named) + len(extra), count))][:count]
+    taken = count if inspect.Parameter.VAR_POSITIONAL in kinds else min(count, len(named))
+    try:
+        signature.bind(*range(taken))
+    except TypeError:
+        raise _miscounted(function, count, action) from None
+    return [*named, *extra, *(f"i{n}" for n in range(len(named) + len(extra), count))][:taken]
+
+
+def _miscounted(function: Callable[..., Any], count: int, action: str) -> ScheduleError:
+    cause = f"Its shape has {count} axes, but its function takes {inspect.signature(function)}."
+    return refusal(action, cause, "Give the function one parameter for each axis.")
 
 
 def _check_body(op: ComputeOp, action: str) -> None:
@@ -247,8 +280,6 @@ def _check_body(op: ComputeOp, action: str) -> None:
             "Its body must be expressions, or all the results of one reduction and nothing else."
         )
         raise refusal(action, cause, "Give each reduction a compute of its own.")
-    for term in op.terms:
-        element_type(term.dtype, action)
     combining = (*op.combiner.results, *op.combiner.identity) if op.combiner else ()
     if reads_in(combining) or axis_symbols(*symbols_in(combining)):
         cause = "Its reducer's fcombine or fidentity uses an axis or reads a tensor."

@@ -69,7 +69,7 @@ def bind(
     moved = 0 if is_free else view.offset - ix.substitute(declared.offset, sizes)
     if is_free:
         takes(declared.offset, view.offset)
-    unit = declared.data_alignment // view.pointer.type.dtype.size
+    unit = max(declared.data_alignment // (declared.item.dtype.size * declared.item.lanes), 1)
     if view.offset % declared.offset_factor != 0 or moved % unit != 0:
         factor = declared.offset_factor if moved % unit == 0 else unit
         raise refuse(
@@ -83,4 +83,4 @@ def bind(
             f"but {buffer} has data_alignment={declared.data_alignment}.",
             f"Ask for {abi.ALIGNMENT} or less.",
         )
-    return ex.address(view.pointer, moved)
+    return ex.address(view.pointer, moved * declared.item.lanes)

@@ -62,11 +62,14 @@ class Faults:
 def reach(buffer: DeclaredBuffer) -> tuple[Index, Index]:
     """The first and the last offset from its `data`."""
     ends = [(size - 1) * step for size, step in zip(buffer.extents, buffer.steps, strict=True)]
-    if not buffer.declared_strides:
-        return buffer.offset, buffer.offset + ix.total(ends)
-    first, last = (ix.total(pick(end, 0) for end in ends) for pick in (ix.minimum, ix.maximum))
-    is_empty = 1 - ix.product(ix.minimum(size, 1) for size in buffer.extents)
-    return buffer.offset + first, buffer.offset + last - is_empty * (last - first + 1)
+    first: Index = 0
+    last = ix.total(ends)
+    if buffer.declared_strides:
+        first, last = (ix.total(pick(end, 0) for end in ends) for pick in (ix.minimum, ix.maximum))
+        is_empty = 1 - ix.product(ix.minimum(size, 1) for size in buffer.extents)
+        last -= is_empty * (last - first + 1)
+    lanes = buffer.item.lanes
+    return (buffer.offset + first) * lanes, (buffer.offset + last + 1) * lanes - 1
 
 
 def margins(condition: Term, holds: bool = True) -> Iterator[Index]:

@@ -31,7 +31,7 @@ from treadle.schedule.program.translate import Translator
 from treadle.schedule.program.workspace import Workspace
 from treadle.schedule.refusals import refusal
 from treadle.schedule.terms import Named, Term, Variable, axis_symbols
-from treadle.targets.target import Target
+from treadle.targets import Target, host_target
 
 #: Far more than any machine has, and little enough that no offset overflows.
 MOST_BYTES = 1 << 60
@@ -71,6 +71,7 @@ def lower_schedule(
     arguments = [whole.get(each, each) for each in arguments]
     binds = {whole.get(key, key): buffer for key, buffer in binds.items()}
     declared = {each: buffer_for(each, binds.get(each), action) for each in _tensors(arguments)}
+    _check_strides(declared.values(), action)
     variables = {each: _variable(each) for each in arguments}
     sizes = _sizes(declared.values(), variables.values(), action)
 
@@ -83,9 +84,11 @@ def lower_schedule(
     storage = {x: Buffer(pointers[x], x.extents, each.steps) for x, each in declared.items()}
     scalars = {x: var for x, var in pointers.items() if isinstance(x, Term)}
     if sharing:
-        workspace: Workspace = DeviceWorkspace(b, name, frozenset(sizes), list(storage.values()))
+        given_memory = [Buffer(pointers[x], *each.layout) for x, each in declared.items()]
+        workspace: Workspace = DeviceWorkspace(b, name, frozenset(sizes), given_memory, target)
     else:
         workspace = Workspace(b, name, frozenset(sizes))
+    workspace.calls_back = target.family is host_target().family and not target.debug
     given = placement, Translator(workspace, target.vector_bytes, storage, {}, scalars), target
     realizer = DeviceRealizer(*given, sharing) if sharing else Realizer(*given)
     ops = [each.origin_op for each in schedule.stages if isinstance(each.origin_op, ComputeOp)]
@@ -110,7 +113,7 @@ def lower_schedule(
             return Parameter(argument.name, argument.type.dtype)
         buffer = declared[argument]
         alignment = max(buffer.data_alignment, realizer.alignments.get(argument, 1))
-        layout = buffer.extents, buffer.steps, argument in written, alignment
+        layout = *buffer.layout, argument in written, alignment
         return Parameter(argument.name, argument.type.dtype, *layout)
 
     for room, cause in requirements:
@@ -152,6 +155,13 @@ def _arguments(args: Sequence[Any], binds: Mapping[Any, Any], action: str) -> li
             cause = f"binds has {key!r}, which is not one of its arguments."
             raise refusal(action, cause, "Use the argument itself as the key.")
     return arguments
+
+
+def _check_strides(buffers: Iterable[DeclaredBuffer], action: str) -> None:
+    for each in buffers:
+        if each.item.lanes > 1 and not ix.symbols_of(*each.steps) <= ix.symbols_of(*each.extents):
+            cause = f"{each.name} holds vectors, and has a variable stride."
+            raise refusal(action, cause, "Give it fixed strides, or an axis for the lanes.")
 
 
 def _tensors(arguments: Iterable[Any]) -> dict[Tensor, None]:

@@ -11,6 +11,7 @@ from treadle.ir import index as ix
 from treadle.ir.buffer import Buffer
 from treadle.ir.index import Index, Shape, Symbol
 from treadle.schedule.axis import Axis
+from treadle.schedule.language.declared import with_values
 from treadle.schedule.language.functions import Shuffled
 from treadle.schedule.language.tensor import ComputeOp, Read, Tensor
 from treadle.schedule.nest import Iteration
@@ -50,9 +51,14 @@ class Match:
 
 
 def match(
-    wanted: ComputeOp, op: ComputeOp, results: Sequence[Tensor], tile: Iteration, refuse: Refuse
+    wanted: ComputeOp,
+    scalars: Mapping[Term, Term],
+    op: ComputeOp,
+    results: Sequence[Tensor],
+    tile: Iteration,
+    refuse: Refuse,
 ) -> list[Match]:
-    """The ways in which `wanted` is this tile of `op`, the most natural first. There is one."""
+    """The ways in which `wanted`, given its scalars, is this tile of `op`. The first is natural."""
     spatial, reduced = (
         _in_reading_order([s for axis, s in tile.inner.items() if axis.is_reduction == kind], at)
         for kind, at in ((False, tile.indices), (True, tile.reduce_indices))
@@ -81,15 +87,14 @@ def match(
     at = tuple(map(index_term, tile.indices))
     actual = [Read(each.type, at, each) for each in results]
     actual_terms = *actual, *substitute(_parts(op, conditions), values)
-    described = [each(*wanted.axis) for each in wanted.outputs], _parts(wanted, wanted.conditions)
+    parts = with_values(_parts(wanted, wanted.conditions), scalars)
+    described = [*(each(*wanted.axis) for each in wanted.outputs), *parts]
     matcher = _Matcher(frozenset(tile.inner.values()), wanted, op)
     found = (
         Match(sizes, views)
         for axes, sizes in pairings
         if bool(wanted.combiner) == bool(op.combiner) and len(wanted.initial) == len(op.initial)
-        for views in matcher.all_same(
-            substitute([*described[0], *described[1]], axes | sizes), actual_terms, {}
-        )
+        for views in matcher.all_same(substitute(described, axes | sizes), actual_terms, {})
     )
     if matches := list(itertools.islice(found, MOST_MATCHES)):
         return matches

@@ -14,17 +14,25 @@ from treadle.ir.index import Index, Shape, Symbol
 from treadle.ir.nodes import Expr
 from treadle.schedule.language.buffers import DeclaredBuffer, ExternOp
 from treadle.schedule.language.declared import DeclaredIntrinsic
-from treadle.schedule.language.statements import Statement
+from treadle.schedule.language.fragments import has_fragment_steps
+from treadle.schedule.language.statements import Statement, thread_scopes
 from treadle.schedule.language.tensor import ComputeOp, Tensor
 from treadle.schedule.lower import Lowering, Place, Positions, Surroundings, Tensorized
 from treadle.schedule.nest import Iteration, Loop, Window
 from treadle.schedule.program.binding import Memory, Refuse, bind
 from treadle.schedule.program.bounds import reach
 from treadle.schedule.program.matching import Match, match
-from treadle.schedule.program.placement import Placed, Placement, every_loop, unenforced
+from treadle.schedule.program.placement import (
+    Placed,
+    Placement,
+    axis_values,
+    every_loop,
+    unenforced,
+)
 from treadle.schedule.program.translate import Translator
 from treadle.schedule.ranges import span
 from treadle.schedule.refusals import refusal
+from treadle.schedule.terms import Term, Variable, substitute
 from treadle.targets.target import Target
 
 
@@ -37,6 +45,8 @@ class Tile:
     loops: Iteration
     matches: Sequence[Match]
     refuse: Refuse
+    #: The values of the intrinsic's `scalar_params`, in the symbols of the loops around the tile.
+    scalars: Mapping[Term, Term]
 
     def limits(self) -> tuple[Shape, Shape]:
         """None is negative where the tile has all its elements, and where it has all its terms."""
@@ -76,12 +86,14 @@ class Realizer:
             windows = placed.nest.windows if placed.path else [*map(Window.whole, tensor.extents)]
             shape = tuple(window.size for window in windows)
             strides, count = _padded(shape, placed.stage.alignments)
-            buffer = Buffer(self._memory(placed, tensor, count, at), shape, strides)
+            lanes = tensor.type.lanes
+            buffer = Buffer(self._memory(placed, tensor, count * lanes, at), shape, strides)
             first = buffer.position([ix.substitute(window.start, at) for window in windows])
             self._storage[tensor] = replace(buffer, offset=-first)
 
     def _memory(self, placed: Placed, tensor: Tensor, count: Index, at: Positions) -> Expr:
-        return self._workspace.allocate(tensor, tensor.type.dtype, count, tensor.name)
+        dtype, scope = tensor.type.dtype, placed.stage.scope
+        return self._workspace.allocate(tensor, dtype, count, tensor.name, scope)
 
     def _stage(self, placed: Placed, at: Positions, copies: int) -> None:
         op = placed.op
@@ -109,6 +121,9 @@ class Realizer:
         pairs = zip(op.buffers, (*op.inputs, *placed.stage.tensors), strict=True)
         views = [(buffer, tensor, self._storage[tensor]) for buffer, tensor in pairs]
         refuse = partial(refusal, f"run the extern {op.name}", source=op.source)
+        is_shared = thread_scopes(op.body) and has_fragment_steps([op.body])
+        if is_shared and not self._target.family.has_own_memory:
+            raise refuse("Its threads share fragments, which a CPU's cannot.", "Build for a GPU.")
         self._bound(views, {each: each for each in self._workspace.sizes}, refuse).run(op.body)
 
     def _spread(self, loop: Loop, stop: Index, start: Index) -> AbstractContextManager[Index]:
@@ -153,7 +168,7 @@ class Realizer:
                     position = loops.enter_context(self.b.loop("prefetch", count))
                     indices.append(ix.substitute(low, at) + position * step)
                 buffer = self._storage[tensor]
-                self.b.prefetch(buffer.pointer, buffer.position(indices), level=1)
+                self.b.prefetch(buffer.pointer, buffer.position(indices) * tensor.type.lanes, 1)
 
     def _tile(self, placed: Placed, op: ComputeOp) -> Tile:
         request = placed.stage.intrinsic
@@ -176,8 +191,13 @@ class Realizer:
                     "Return (body, reset, update), or move every reduction loop inside the tile.",
                 )
         tile = placed.nest.iteration(depth)
-        matches = match(intrinsic.op, op, placed.stage.tensors, tile, refuse)
-        return Tile(intrinsic, depth, tile, matches, refuse)
+        if len(intrinsic.scalars) != len(intrinsic.scalar_params):
+            remedy = "Call it on slices, with its scalars, in a te.compute."
+            raise refuse("Nothing gives its scalar_params their values.", remedy)
+        at = axis_values(op, tile.indices, tile.reduce_indices)
+        scalars = dict(zip(intrinsic.scalar_params, substitute(intrinsic.scalars, at), strict=True))
+        matches = match(intrinsic.op, scalars, op, placed.stage.tensors, tile, refuse)
+        return Tile(intrinsic, depth, tile, matches, refuse, scalars)
 
     def _tensorized(self, placed: Placed, op: ComputeOp) -> Tensorized | None:
         if placed.stage.intrinsic is None:
@@ -197,7 +217,10 @@ class Realizer:
     def _run_tile(
         self, tile: Tile, statement: Statement, tensors: Collection[Tensor], at: Positions
     ) -> None:
-        errors, source = [], self.b.source
+        errors, source, here = [], self.b.source, self._translator.given(at.items())
+        scalars = tile.scalars.items()
+        indices = [(x.index, here.index(each)) for x, each in scalars if isinstance(x, Variable)]
+        values = [(x, here.value(each)) for x, each in scalars if not isinstance(x, Variable)]
         for found in tile.matches:
             views = []
             for tensor in tensors:
@@ -210,7 +233,7 @@ class Realizer:
             except ScheduleError as error:
                 errors.append(error)
             else:
-                translator.run(statement)
+                translator.given(indices, values).run(statement)
                 self.b.source = source
                 return
         raise errors[0]

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir import nodes as ir
+from treadle.ir import packed
 from treadle.ir.buffer import Buffer
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Shape, Symbol
@@ -18,7 +19,9 @@ from treadle.schedule.compute import Compute, Fold, Values
 from treadle.schedule.language import functions
 from treadle.schedule.language import statements as st
 from treadle.schedule.language.conditions import guards_of, margin
+from treadle.schedule.language.fragments import FragmentStep
 from treadle.schedule.language.functions import Call, Shuffled
+from treadle.schedule.language.packed import PackedCall
 from treadle.schedule.language.tensor import ComputeOp, Read, Tensor
 from treadle.schedule.lower import MOST_COPIES
 from treadle.schedule.program.bounds import is_proved, margins
@@ -36,7 +39,7 @@ from treadle.schedule.terms import (
 )
 
 _TRUE = ir.Const(BOOL, 1)
-_NOT_IN_VECTORS = st.Repeat, st.While, st.Allocation, st.ThreadScope, st.Barrier
+_NOT_IN_VECTORS = st.Repeat, st.While, st.Allocation, st.ThreadScope, st.Barrier, FragmentStep
 
 
 @dataclass(frozen=True)
@@ -96,13 +99,20 @@ class Translator:
         return indices, faults.check(is_inside, self.mask, cause)
 
     def _element(self, read: Read) -> Expr:
-        buffer, tensor = self.storage[read.tensor], read.tensor
+        tensor = read.tensor
         if self.trusts_reads:
-            return buffer.load(*map(self.index, read.operands), mask=self.mask)
+            return self._load(tensor, tuple(map(self.index, read.operands)), self.mask)
         ranges = [(0, size - 1) for size in tensor.extents]
         cause = f"a read is outside {tensor.name}, which has shape {list(tensor.extents)}."
-        indices, mask = self._checked(read.operands, ranges, cause)
-        return buffer.load(*indices, mask=mask)
+        return self._load(tensor, *self._checked(read.operands, ranges, cause))
+
+    def _place(self, tensor: Tensor, indices: Shape) -> tuple[Expr, Index]:
+        """The positions of a tensor of vectors count whole vectors."""
+        buffer = self.storage[tensor]
+        return buffer.pointer, buffer.position(indices) * tensor.type.lanes
+
+    def _load(self, tensor: Tensor, indices: Shape, mask: Expr | None = None) -> Expr:
+        return ex.load(*self._place(tensor, indices), tensor.type.lanes, mask)
 
     def _offset(self, pointer: Term, offset: Term, lanes: int) -> tuple[Index, Expr | None]:
         if pointer not in self.reaches:
@@ -184,6 +194,12 @@ class Translator:
 
     def _call(self, call: Call) -> Expr:
         b, arguments = self.workspace.b, list(map(self.value, call.operands))
+        if isinstance(call, PackedCall):
+            if not self.workspace.calls_back:
+                cause = "Only a CPU's code, and no debug build, can call into this process."
+                remedy = "Build for 'cpu', or write the function's body with ir_builder."
+                raise refusal(f"call {packed.parse(call.label)[0]}", cause, remedy, call.source)
+            arguments = [self.workspace.context, self._words(arguments)]
         if isinstance(call.callee, str):
             self.workspace.externs.setdefault(call.callee, call.source)
         else:
@@ -199,6 +215,16 @@ class Translator:
         with b.if_(self.mask):
             b.assign(result, b.call_for(call.type, call.label, *arguments))
         return b.let(result)
+
+    def _words(self, values: Sequence[Expr]) -> Expr:
+        """A list on the stack of addresses, 64-bit integers and doubles."""
+        b = self.workspace.b
+        words = b.allocate(DType.i64, [max(len(values), 1)], "words").pointer
+        for position, each in enumerate(values):
+            wide = DType.f64 if each.type.dtype.is_float else DType.i64
+            word = each if each.type.scope else ex.convert(each, wide)
+            b.store(words, position, ex.reinterpret(word, ir.I64))
+        return words
 
     def run(self, statement: Term) -> Translator:
         """Gives the translator for the statement that comes next."""
@@ -222,6 +248,8 @@ class Translator:
                     self.given([(symbol, position)]).run(body)
             case st.Barrier():
                 self.workspace.barrier()
+            case FragmentStep():
+                self.workspace.fragments.run(statement, here.value, here.index)
             case st.Repeat():
                 here._repeat(statement)
             case st.While(_, (condition, body)):
@@ -280,7 +308,8 @@ class Translator:
 
     def compute(self, op: ComputeOp, results: Iterable[Tensor], where: Iterable[Term]) -> Compute:
         """`where` has those of the operation's conditions that the loops will not enforce."""
-        b, buffers = self.workspace.b, [self.storage[each] for each in results]
+        b, tensors = self.workspace.b, list(results)
+        fixed = replace(self, storage={each: self.storage[each] for each in tensors})
         symbols, conditions = [axis.index for axis in (*op.axis, *op.reduce_axis)], list(where)
 
         faults = self.workspace.faults
@@ -291,8 +320,8 @@ class Translator:
             return list(map(inside.given(zip(symbols, (*i, *r), strict=False)).value, terms))
 
         def store(i: Shape, *values: Expr) -> None:
-            for buffer, value in zip(buffers, values, strict=True):
-                b.write(buffer, i, value)
+            for tensor, value in zip(tensors, values, strict=True):
+                b.store(*fixed._place(tensor, i), value)
 
         fold = None
         if combiner := op.combiner:
@@ -302,7 +331,7 @@ class Translator:
                 return list(map(self.given(values=named).value, combiner.results))
 
             fold = Fold(
-                [term.type.dtype for term in op.terms],
+                [term.type for term in op.terms],
                 tuple(ix.substitute(axis.extent, self.indices) for axis in op.reduce_axis),
                 lambda i: at(op.initial or combiner.identity, i),
                 combine,
@@ -314,5 +343,5 @@ class Translator:
             lambda i, r: at(op.terms, i, r),
             store,
             fold,
-            lambda i: [x.load(*i) for x in buffers],
+            lambda i: [fixed._load(each, i) for each in tensors],
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from treadle.ir import abi, traverse
 from treadle.ir import expr as ex
@@ -15,7 +16,9 @@ from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Symbol
 from treadle.ir.nodes import Expr, Function, Var
 from treadle.ir.program import LaunchSite
+from treadle.schedule.language.fragments import FRAGMENT_AXES
 from treadle.schedule.program.bounds import Faults
+from treadle.schedule.program.fragments import Fragments
 from treadle.schedule.refusals import refusal
 from treadle.schedule.terms import axis_symbols
 
@@ -36,6 +39,9 @@ class Workspace:
         self.faults: Faults | None = None
         self.context = Var(ir.pointer_to(DType.i64), "context")
         self.sites: list[LaunchSite] = []
+        #: Whether the code may call the functions that this process has registered.
+        self.calls_back = False
+        self.fragments = Fragments(b)
         self._name, self.sizes, self._stack_bytes = name, sizes, 0
         self._threads = Symbol("threads", low=1)
         #: The number of the running thread, inside a kernel.
@@ -47,6 +53,12 @@ class Workspace:
         self, owner: object, dtype: DType, count: Index, name: str, scope: str = "global"
     ) -> Expr:
         """Uninitialised memory for the rest of the block. An owner has one piece at a time."""
+        if scope in FRAGMENT_AXES:
+            room = partial(self._allocate, owner, dtype, name=name, scope="local")
+            return self.fragments.allocate(scope, count, room)
+        return self._allocate(owner, dtype, count, name, scope)
+
+    def _allocate(self, owner: object, dtype: DType, count: Index, name: str, scope: str) -> Expr:
         size = _aligned_bytes(dtype, count)
         room = min(MOST_BYTES_ON_STACK, STACK_SHARE_BYTES - self._stack_bytes)
         if isinstance(count, int) and isinstance(size, int) and size <= room:

@@ -1,0 +1,1 @@
+"""The small tools that programs for TVM import from its `contrib`."""
