@@ -1,7 +1,5 @@
 """What programs for TVM call around their kernels: arrays, devices and targets."""
 
-import gc
-
 import numpy as np
 import pytest
 
@@ -11,6 +9,7 @@ from tests.support.schedules import whole_numbers
 from treadle import te
 from treadle.contrib import clang
 from treadle.runtime import ndarray
+from treadle.targets import installed
 
 
 @pytest.fixture(autouse=True)
@@ -44,20 +43,20 @@ def test_on_the_processor():
 
 
 def test_the_simulator_stands_in_for_a_missing_gpu(monkeypatch):
-    monkeypatch.setattr(ndarray, "runs_here", lambda _: False)
+    monkeypatch.setattr(installed, "usable_chips", lambda _: [])
     f = doubling("sm_80")
     assert ".entry" in f.imported_modules[0].get_source()
     with pytest.warns(UserWarning, match=r"cuda\(0\) is the simulator"):
         check(f, treadle.cuda())
 
 
-def test_arrays_stay_on_a_gpu(driver):  # noqa: F811
+def test_arrays_stay_on_a_gpu(driver, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(installed, "usable_chips", lambda _: [driver.chip])
     f, device = doubling(driver.chip), treadle.device(driver.chip)
     driver.serve(f._artifact.kernels)
     assert isinstance(treadle.nd.empty(1, device=device).contents, treadle.DeviceArray)
     check(f, device)
-    gc.collect()
-    ndarray._driver(device).close()  # It is otherwise kept for the life of the process.
+    ndarray._driver.cache_clear()  # It is otherwise kept for the life of the process.
 
 
 def test_clang_makes_what_import_llvm_takes():

@@ -51,7 +51,7 @@ def refused(message, steps):
         (lambda p: (p.cache().compute_at(p.c, p.k), p.c.vectorize(p.j)), "j is vectorized"),
         (lambda p: p.s.rfactor(p.C, p.i), "not a reduction axis"),
         (lambda p: p.s.cache_read(p.C, "local", [p.C]), "does not read it"),
-        (lambda p: p.s.cache_write(p.C, "wmma.accumulator"), "no scope"),
+        (lambda p: p.s.cache_write(p.C, "texture"), "no scope"),
         (lambda p: p.s[te.placeholder((1,))], "not part of this schedule"),
         (lambda p: p.c.pragma(p.i, "debug_skip_region"), "no such pragma"),
         (lambda p: p.c.set_store_predicate(p.i < 3), "unwritten"),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +14,13 @@ from treadle.errors import InputError
 from treadle.ir import abi
 from treadle.ir.dtypes import Array
 from treadle.runtime.device_array import DeviceArray
-from treadle.runtime.drivers import Driver
-from treadle.runtime.families import LAUNCHERS, runs_here
-from treadle.targets import Target, parse_target
+from treadle.runtime.drivers import Cuda, Driver, Hip
+from treadle.targets import installed, parse_target
+
+_GPUS: dict[str, tuple[str, Callable[[str, int], Driver]]] = {
+    "cuda": ("nvidia", Cuda),
+    "rocm": ("amd", Hip),
+}
 
 
 @dataclass(frozen=True)
@@ -63,21 +68,18 @@ _target = functools.cache(parse_target)
 
 @functools.cache
 def _is_installed(kind: str) -> bool:
-    return runs_here(_target(kind))
+    return kind == "cpu" or bool(installed.usable_chips(_GPUS[kind][0]))
 
 
 @functools.cache
 def _driver(device: Device) -> Driver | None:
-    target: Target = _target(device.kind)
-    if not (open_driver := LAUNCHERS[target.family].driver):
+    if device.kind == "cpu":
         return None
     if not device.exist:
         message = f"this machine has no {device.kind} GPU, so {device} is the simulator. "
         warnings.warn(f"{message}Its times say nothing about a GPU's.", stacklevel=4)
         return None
-    driver = open_driver(target.name, device.device_id)
-    assert isinstance(driver, Driver)
-    return driver
+    return _GPUS[device.kind][1](_target(device.kind).name, device.device_id)
 
 
 class NDArray:
