@@ -70,17 +70,21 @@ class Emulator(Simulator):
             (at,) = (each.offset for each in file.symbols() if each.name == f"{kernel.name}.kd")
             self._loaded[kernel.name] = kernel, image, at
 
-    def launch(self, name, workgroups, arguments):
+    def launch_grid(self, name, grid, arguments):
+        values = [each.address if isinstance(each, Span) else each for each in arguments]
+        self.launch_packed(name, grid, bytes((ctypes.c_int64 * len(values))(*values)))
+
+    def launch_packed(self, name, grid, arguments):
         kernel, image, at = self._loaded[name]
         shared, private, distance, resources, wanted = DESCRIPTOR.unpack_from(image, at)
         if wanted & ANY_VALUE & ~(SCRATCH_BUFFER | ARGUMENTS | FLAT_SCRATCH) or kernel.takes_table:
             raise NotImplementedError(f"{name} takes more than its arguments")
-        values = [each.address if isinstance(each, Span) else each for each in arguments]
-        words = (ctypes.c_int64 * (len(values) + 16))(*values)  # Wide loads may pass the last.
+        # Wide loads may pass the last.
+        words = ctypes.create_string_buffer(arguments, len(arguments) + 128)
         high, low = divmod(ctypes.addressof(words), 1 << 32)
         self._run_asm(
             *(ctypes.addressof(image) + at + distance, len(image) - at - distance),
-            *(workgroups, 1, 1, kernel.workgroup, 1, 1, ctypes.addressof(words)),
+            *(*grid, kernel.workgroup, 1, 1, ctypes.addressof(words)),
             rsrc2=resources | -(-shared // SHARED_UNIT) << SHARED_SHIFT,
             scratch_size=private,
             arch=ARCHITECTURES[self.target.cpu],

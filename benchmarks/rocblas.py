@@ -17,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.emulator import ARCHITECTURES, Emulator, open_emulator
 from benchmarks.rocblas_hip import StandIn, build_library
 from treadle.gemm.index import read_index
 from treadle.gemm.launch import Scratch
@@ -35,10 +36,11 @@ FLAGS = {"Fp16AltImpl": 4, "StochasticRounding": 32}
 #: The most M, N, batch and K of small, flat, large and deep problems, and the share of each.
 SHAPES = {(70, 70, 4, 70): 0.4, (300, 20, 3, 300): 0.25, (2800, 1400, 1, 12): 0.1}
 SHAPES |= {(70, 70, 2, 6000): 0.25}
+EMULATED_SHAPES = {(70, 70, 2, 40): 1.0}
 
 
-def random_problem(kind, random):
-    most = list(SHAPES)[random.choice(len(SHAPES), p=list(SHAPES.values()))]
+def random_problem(kind, random, shapes):
+    most = list(shapes)[random.choice(len(shapes), p=list(shapes.values()))]
     size = [int(random.integers(1 + each // 2 * (each > 1000), each + 1)) for each in most]
     size[3] *= random.random() > 0.04
     scalars = [int(each) for each in random.choice([0, 1, -1, 2, -3], 4, p=[0.1, 0.3, *[0.2] * 3])]
@@ -108,13 +110,13 @@ class RocBlas:
         )
 
 
-def judge(rocblas, tables, count, seed):
+def judge(rocblas, tables, count, seed, shapes):
     """Goes round the tables. Gives whether all was right."""
     hip, random = rocblas.hip, np.random.default_rng(seed)
     order, judged, right, alike, passed_over = random.permutation(len(tables)), 0, 0, 0, 0
     while judged < count:
         table = tables[order[judged % len(order)]]
-        problem, first = random_problem(table.kind, random), len(hip.launched)
+        problem, first = random_problem(table.kind, random, shapes), len(hip.launched)
         hip.built_in_launches = 0
         fault = rocblas.fault_in(table.kind, problem, random)
         if hip.built_in_launches or not (fault or hip.launched[first:]):
@@ -141,19 +143,27 @@ def main():
     parser.add_argument("--problems", type=int, default=125)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--initialize", action="store_true", help="load all files at the start")
+    parser.add_argument(
+        "--emulator", type=Path, help="a checkout of tinygrad, to run the code objects themselves"
+    )
     options = parser.parse_args()
     index = read_index(options.library)
     chip = options.arch or index.architectures[0]
+    device, shapes = Simulator(parse_target(chip)), SHAPES
+    if options.emulator:
+        if device.target.cpu not in ARCHITECTURES:
+            parser.error(f"the emulator has only {', '.join(ARCHITECTURES)}")
+        device, shapes = Emulator(device.target, open_emulator(options.emulator)), EMULATED_SHAPES
     os.environ["ROCBLAS_TENSILE_LIBPATH"] = str(options.library)
     with options.rocblas.open("rb") as file, tempfile.TemporaryDirectory() as folder:
         soname = re.search(rb"libamdhip64\.so\.\d+", file.read(64 << 20))[0].decode()
         build_library(Path(folder, soname))
-        hip = StandIn(Path(folder, soname), options.library, Simulator(parse_target(chip)))
+        hip = StandIn(Path(folder, soname), options.library, device)
     rocblas = RocBlas(options.rocblas, hip)
     if options.initialize:
         rocblas.initialize()
     tables = [table for table in index.tables if table.architecture == chip]
-    return 0 if judge(rocblas, tables, options.problems, options.seed) else 1
+    return 0 if judge(rocblas, tables, options.problems, options.seed, shapes) else 1
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A stand-in for HIP under a real rocBLAS, which runs each launch in the simulator.
+"""A stand-in for HIP under a real rocBLAS, which runs each launch in the simulator or an emulator.
 
 What it knows of a kernel's arguments and threads, it reads from the code object's own metadata.
 """
@@ -163,6 +163,16 @@ class StandIn:
         _, buffer, _, size, _ = (ctypes.c_int64 * 5).from_address(extra)
         passed = ctypes.string_at(buffer, ctypes.c_size_t.from_address(size).value)
         assert threads == [workgroup, 1, 1] and x % workgroup == 0 and not shared
+        self.launched.append(name)
+        if hasattr(self.device, "launch_packed"):
+            self.device.load([DeviceKernel(name, workgroup, (), code, "")])
+            self.device.launch_packed(name, (x // workgroup, y, z), passed)
+        else:
+            self._simulate(kernel, (x // workgroup, y, z), passed)
+
+    def _simulate(self, kernel, grid, passed):
+        name, workgroup = kernel[".name"], kernel[".max_flat_workgroup_size"]
+        assert f"{name}.ll" in self._archives, f"{name} is assembly, which needs --emulator"
         assert kernel[".kernarg_segment_size"] <= len(passed), "it reads more than it is passed"
         parameters, words = [], []
         for argument in kernel[".args"]:
@@ -174,10 +184,9 @@ class StandIn:
         if name not in self._loaded:
             with zipfile.ZipFile(self._archives[f"{name}.ll"]) as archive:
                 text = archive.read(f"{name}.ll").decode()
-            self.device.load([DeviceKernel(name, workgroup, tuple(parameters), code, text)])
+            self.device.load([DeviceKernel(name, workgroup, tuple(parameters), b"", text)])
             self._loaded.add(name)
-        self.launched.append(name)
-        self.device.launch_grid(name, (x // workgroup, y, z), words)
+        self.device.launch_grid(name, grid, words)
 
     def _span_from(self, address):
         if address in self.spans:

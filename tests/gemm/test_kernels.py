@@ -160,9 +160,14 @@ def test_complex_packed_and_8_bit_types_in_each_convention():
     matrix, split = {"MatrixInstruction": (16, 16, 4, 1, 1, 1, 1, 2, 1)}, {"GlobalSplitU": 2}
     padded = {"LdsPad": 1, "LdsBlockSizePerPad": 512}
     subjects = [
-        subject("C", "NC", {"GlobalReadVectorWidth": 2} | padded, has_tables=True),
+        subject(
+            "C",
+            "NC",
+            {"GlobalReadVectorWidth": 2} | padded | {"AssertBetaValue": -1},
+            has_tables=True,
+        ),
         subject("C", "CN", matrix | split | padded, convention="rocblas", has_tables=True),
-        subject("Z", "TT", {"AssertBetaValue": -1}, convention="rocblas5"),
+        subject("Z", "TT", {}, convention="rocblas5"),
         subject("4xi8II", "NT", split, convention="rocblas5"),
         subject("4xi8II", "TN", {"GlobalReadVectorWidth": 2}),
         subject("HHH", "NT", {}, convention="rocblas"),

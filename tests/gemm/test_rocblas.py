@@ -49,6 +49,7 @@ def test_the_index_leads_to_every_kernel(folder):
         assert kernels[solution["name"]][".max_flat_workgroup_size"] == mapping["workGroup"][0]
         if mapping["globalSplitU"] > 1:
             assert {"Cijk_S_PostGSU3", "Cijk_S_PostGSU3_VW2"} <= kernels.keys()
+    assert b"BetaValue" not in files[f"{STEM}.dat"], "rocBLAS's cache of choices ignores beta"
     exact, near, general = (row["library"] for row in table["library"]["rows"])
     assert sorted(row["key"] for row in exact["table"]) == [[10, 10, 1, 10], [10, 10, 5, 10]]
     assert (len(near["table"]), general["index"]) == (5, 0)

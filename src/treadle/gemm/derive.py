@@ -46,6 +46,9 @@ def derive(given: Parameters, kind: ProblemType, target: Target) -> Solution:
     """What is left out, or given as -1, takes Tensile's default where that suits the template."""
     shape, predicates, reasons = geometry(given), predicates_of(given), []
     _check_widths(given, kind)
+    if kind.convention != "treadle":
+        # rocBLAS remembers its choice without these, and then fails a product that differs in one.
+        predicates = tuple(p for p in predicates if p.quantity not in ("alpha", "beta", "c_is_d"))
     parts = given.get("GlobalSplitU", 1) if can_split(kind) else 1
     for tiling in _tilings(given, shape, kind, target):
         if not (reason := why_invalid(tiling, kind.dtype, along_depth(kind), target)):

@@ -45,8 +45,7 @@ class Given:
             self._pointers[name] = b.variable(pointer, name)
         if workspace:
             self.workspace = self._pointers[workspace]
-        elif Predicate("c_is_d", "==", 1) in predicates and not kind.has_tables:
-            # rocBLAS says that C is D of any two tables.
+        elif Predicate("c_is_d", "==", 1) in predicates:
             self._pointers["c"] = self._pointers["d"]
 
     def _add_numbers(self, symbol: Symbol, fields: list[Field]) -> None:
