@@ -11,7 +11,7 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from treadle.errors import TreadleError
+from treadle.errors import ModelError
 from treadle.gemm.formats import read_source
 from treadle.gemm.plan import CustomPolicy, make_plans
 from treadle.targets import parse_target
@@ -48,7 +48,7 @@ def main():
     for path in paths:
         try:
             totals += count(path, reasons) + Counter(accepted=1)
-        except TreadleError as error:
+        except ModelError as error:
             reasons[f"Files refused: {str(error).partition(': ')[2]}"] += 1
     accepted, kept, same = (
         totals["accepted"] / len(paths),

@@ -97,6 +97,8 @@ class RocBlas:
             pointer, datatype = c_void_p(spans[name].address), DATATYPES[kind.element(name).letter]
             return pointer, datatype, leading, *[c_int64(stride * each)] * (not kind.has_tables)
 
+        if hasattr(self._library, "rocblas_set_math_mode"):
+            self._library.rocblas_set_math_mode(self._handle, int(kind.mode == "XFloat32"))
         name = f"rocblas_gemm{'_strided' * (not kind.has_tables)}_batched_ex{'3' * is_float8}"
         return getattr(self._library, name)(
             self._handle,

@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.rocblas_hip import kernels_of
 from tests.support.gemm import CUSTOM, LOGIC, contents, custom_kernel, write
-from treadle import InputError, TargetError, gemm
+from treadle import ArtifactError, InputError, TargetError, gemm
 from treadle.gemm.arguments import pack, second_kernels
 from treadle.gemm.formats.source import parse_architectures
 from treadle.gemm.index import read_index
@@ -115,6 +115,9 @@ def test_a_folder_changes_its_format(library, tmp_path):
 
 
 def test_what_is_refused(tmp_path):
+    write(tmp_path, "AMD's", "TensileLibrary_lazy_gfx906.dat")
+    with pytest.raises(ArtifactError, match="belongs to a library that Treadle did not build"):
+        gemm.build([], tmp_path, "gfx906", format="rocblas")
     with pytest.raises(TargetError, match="one library for gfx906:xnack- and gfx906"):
         gemm.build([], tmp_path, "gfx906:xnack-,gfx906", format="rocblas")
     with pytest.raises(InputError, match="needs a file, or for the default library `--arch`"):

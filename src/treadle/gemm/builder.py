@@ -78,6 +78,8 @@ def build(
     plans = make_plans(sources, targets, policy, format, defaults or not paths)
     units, linker = list(map(Unit.of, plans)), find_linker()
     with open_executor(jobs, scheduler) as executor, open_store(Path(folder)) as store:
+        if format != "treadle":
+            store.refuse_to_replace(rocblas.index_of(plan.target.cpu) for plan in plans)
         stages = Stages(store, executor, progress)
         stages.generate(units)
         compiled = stages.compile(units)

@@ -34,13 +34,17 @@ def stem_of(kind: ProblemType, chip: str) -> str:
     return f"TensileLibrary_{kind.name}_{chip}"
 
 
+def index_of(chip: str) -> str:
+    return f"TensileLibrary_lazy_{chip}.dat"
+
+
 def write(tables: Sequence[Table]) -> dict[str, bytes]:
     """The contents of each file, by its name."""
     files, by_chip = {}, dict[str, list[Table]]()
     for table in tables:
         by_chip.setdefault(table.architecture.partition(":")[0], []).append(table)
     for chip, own in by_chip.items():
-        files[f"TensileLibrary_lazy_{chip}.dat"] = _master([table.kind for table in own], chip)
+        files[index_of(chip)] = _master([table.kind for table in own], chip)
         first = 0
         for table in own:
             files[f"{stem_of(table.kind, chip)}.dat"] = _table(table, first)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import hashlib
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from treadle.artifact.cache import compiler_fingerprint
@@ -53,11 +53,24 @@ class Store:
         with atomic_file(self._results / digest(key.encode())) as file:
             file.write(hashlib.sha256(result).digest() + result)
 
+    def refuse_to_replace(self, names: Iterable[str]) -> None:
+        """Unless an earlier build wrote them."""
+        for name in sorted(set(names) - self._earlier()):
+            if (self._folder / name).exists():
+                raise ArtifactError(
+                    f"{self._folder / name} belongs to a library that Treadle did not build. "
+                    "Choose another folder, or remove that file."
+                )
+
+    def _earlier(self) -> set[str]:
+        try:
+            return {*read_index(self._folder).files, *C_FILES}
+        except ArtifactError:
+            return set()
+
     def publish(self) -> None:
         """Moves the staged files into place, the index last, and removes what they supersede."""
-        earlier: set[str] = set()
-        with suppress(ArtifactError):
-            earlier = {*read_index(self._folder).files, *C_FILES}
+        earlier = self._earlier()
         names = sorted(os.listdir(self.staging), key=lambda name: name == FILE_NAME)
         publish({self.staging / name: self._folder / name for name in names})
         for name in earlier.difference(names):
