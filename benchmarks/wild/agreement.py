@@ -78,30 +78,19 @@ def judge(name, form):
             raise
         return UNUSABLE, _described(error)
     try:
-        session = treadle.InferenceSession(str(files.path(name, form)))
-        ours = [session.run(None, files.feeds(name, case)) for case in range(len(theirs))]
+        ours = files.results(name, treadle.InferenceSession(str(files.path(name, form))))
     except Exception as error:
         return FAILS, _described(error)
     is_lossy = form in (files.F16, files.QUANTIZED)
     exact = files.reference(name, files.PLAIN) if is_lossy else theirs
     tolerance = TOLERANCES[DType.f16 if form == files.F16 else DType.f32]
     errors, losses = [], []
-    for our, their, right in zip(*map(_tensors, (ours, theirs, exact)), strict=True):
+    for our, their, right in zip(ours, theirs, exact, strict=True):
         errors.append(relative_error(our, their))
         if errors[-1] > tolerance:
             losses.append(_loss(our, their, right) if is_lossy else math.inf)
     detail = f"{max(errors):.0e}" + (f" ({max(losses):.2f})" if losses and is_lossy else "")
     return MATCHES if max(losses, default=0) <= _ONE_BIT else DIFFERS, detail
-
-
-def _tensors(cases):
-    """A classifier's list of maps counts as its keys and its values."""
-    for output in (output for outputs in cases for output in outputs):
-        if isinstance(output, list):
-            yield np.array([list(row) for row in output])
-            yield np.array([list(row.values()) for row in output])
-        else:
-            yield output
 
 
 def _loss(ours, theirs, exact):

@@ -6,8 +6,11 @@ import sys
 import warnings
 import zipfile
 from contextlib import contextmanager
+from importlib import metadata
 from pathlib import Path
 from tempfile import TemporaryDirectory
+
+import numpy as np
 
 from benchmarks import models
 from benchmarks.engines import onnxruntime_session
@@ -112,6 +115,21 @@ def _quantize(name, file):
 
 
 def reference(name, form):
-    """ONNX Runtime's outputs for each case."""
-    session = onnxruntime_session(str(path(name, form)), threads=1)
-    return [session.run(None, feeds(name, case)) for case in range(len(ARCHITECTURES[name].sizes))]
+    """ONNX Runtime's `results`."""
+    kept = FOLDER / f"{name}.{form}.{metadata.version('onnxruntime')}.npz"
+    if not kept.exists():
+        with _written_whole(kept) as file:
+            np.savez(file, *results(name, onnxruntime_session(str(path(name, form)), threads=1)))
+    return list(np.load(kept).values())
+
+
+def results(name, session):
+    """Every output at every size. A classifier's maps count as their keys and their values."""
+    tensors = []
+    for case in range(len(ARCHITECTURES[name].sizes)):
+        for output in session.run(None, feeds(name, case)):
+            if isinstance(output, list):
+                tensors += np.array([*map(list, output)]), np.array([[*x.values()] for x in output])
+            else:
+                tensors.append(output)
+    return tensors

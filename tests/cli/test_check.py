@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
+from tests.frontends.onnx.texts import parse
 from tests.graph.test_packing import IDS, tied
 from tests.support import faults
 from treadle.graph import ops, passes
@@ -97,3 +98,31 @@ def test_the_cost_of_rounded_weights_is_reported(treadle):
     out = treadle("check tied.onnx -i in.npz --weights q4").out
     error, cosine = map(float, re.search(r"q4 costs.*\n.*\n\W*y +(\S+) +(\S+)", out).groups())
     assert 0.05 < error < 0.25 and 0.98 < cosine < 0.997
+
+
+@pytest.mark.parametrize(("column", "is_fragile"), [("0, 0, 0", True), ("3, 1, 2", False)])
+def test_the_sign_of_a_sum_that_is_zero_but_for_rounding(treadle, column, is_fragile):
+    graph = f"""(float[40, 3] x) => (float[] y)
+        <float[2, 3] rows = {{1, 2, 3, {column}}}, float zero = {{0}}> {{
+        w = Transpose(rows)  bins = MatMul(x, w)
+        real, imaginary = Split<axis=1, num_outputs=2>(bins)
+        side = Greater(imaginary, zero)  turned = Neg(real)  y = Where(side, real, turned) }}"""
+    onnx.save(parse(graph), "phase.onnx")
+    out = treadle("check phase.onnx").out
+    named = re.search(r"fragile.*\n  Nodes: +side\n.* of its 40 elements.* 'y'", out)
+    assert named if is_fragile else "fragile" not in out
+
+
+@pytest.mark.parametrize("command", ["run", "check"])
+@pytest.mark.parametrize(
+    ("graph", "shape"),
+    [
+        ("(float[b, 3] x, float[n] z) => (float[] y) { y = Squeeze(x) }", "[3]"),
+        ("(float[n, 3] x, float[n] z) => (float[] y) { y = Neg(x) }", "[1,3]"),
+        ("(float[] x, float[n] z) => (float[] y) { y = Neg(x) }", "[1,3]"),
+    ],
+)
+def test_a_model_that_is_compiled_for_the_shapes_of_its_inputs(treadle, command, graph, shape):
+    onnx.save(parse(graph), "open.onnx")
+    np.savez("in.npz", x=np.ones((1, 3), np.float32), z=np.ones(2, np.float32))
+    assert shape in treadle(f"{command} open.onnx -i in.npz").out

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator, Mapping
-from math import prod
+from dataclasses import replace
+from math import inf, prod
 from typing import TYPE_CHECKING
 
 from typer import Exit
@@ -15,6 +16,7 @@ from treadle.data.shapes import format_shape
 
 if TYPE_CHECKING:
     from treadle.debug.check import Comparison, Difference
+    from treadle.debug.fragility import Fragility
     from treadle.debug.locate import Diagnosis, Step
     from treadle.driver.options import Options
     from treadle.ir.dtypes import Array
@@ -31,6 +33,7 @@ def command(
     from treadle.cli import steps
     from treadle.data.given import read_given
     from treadle.debug.check import compare, tolerance_for, tolerance_of
+    from treadle.debug.fragility import Evaluation
     from treadle.debug.locate import diagnose
     from treadle.driver.front_halves import model_of
     from treadle.frontends.source import is_loop_ir, open_source
@@ -47,17 +50,30 @@ def command(
     build, chosen = steps.compile_for_inputs(source, chosen, given)
     module = Module(build.artifact, threads, device)
     arrays = steps.complete_inputs(module, given, flags, running.fill_mode)
-    graph, results = model_of(source, chosen), module.run(arrays)
+
+    def remake(shapes: steps.Shapes) -> Module:
+        nonlocal chosen
+        shaped = replace(chosen, input_shapes=shapes)
+        build, chosen = steps.compile_for_inputs(source, shaped, given)
+        return Module(build.artifact, threads, device)
+
+    _, results = steps.first_run(module, arrays, remake)
+    graph = model_of(source, chosen)
     tolerance = tolerance_of(graph, tolerance)
-    outputs = compare(results, evaluate(graph, arrays), tolerance)
+    evaluation = Evaluation(graph, arrays, tolerance)
+    outputs = compare(results, evaluation.outputs, tolerance)
 
     matches = _print_table("Output", outputs)
     if chosen.weights:
         say("", f"What --weights {chosen.weights} costs, against the model's own weights:")
         _print_costs(results, evaluate(source.load(flags.shapes, chosen.binding), arrays))
+    is_at_fault = False
     if not matches or any(output.has_nan for output in outputs):
         found = diagnose(source, chosen, arrays, tolerance, threads, device)
         say("", *(() if matches else _explain(found)), *_explain_nan(found))
+        is_at_fault = bool(found.step) and not found.is_close_call
+    if not is_at_fault and (fragilities := evaluation.fragilities()):
+        say("", *_explain_fragility(fragilities), "")
     _conclude(matches, source.name, "evaluator")
 
 
@@ -150,6 +166,19 @@ def _describe(found: Difference) -> Iterator[str]:
     yield f"  Wrong:   {found.count:,} of the {total:,} elements of {shape}, within [{box}]"
     yield f"  Worst:   {found.actual:.7g} for {found.expected:.7g} at {format_shape(found.place)}"
     yield f"  Error:   {found.error:.1e} of the largest value"
+
+
+def _explain_fragility(fragilities: list[Fragility]) -> Iterator[str]:
+    yield "The model is fragile: on these inputs, rounding errors decide its outputs."
+    for each in fragilities:
+        changed, output = each.difference, each.output
+        moved = "entirely" if output.error == inf else f"by {output.error:.1e} of its largest value"
+        yield f"  Nodes:   {', '.join(each.sources)}"
+        yield (
+            f"           Errors of one rounding change {changed.count:,} of its "
+            f"{prod(changed.shape):,} elements, and so {output.name!r} {moved}."
+        )
+    yield "  Two right engines, or one on two processors, can differ that much."
 
 
 def _explain_nan(found: Diagnosis) -> Iterator[str]:

@@ -58,6 +58,7 @@ def command(
     ] = None,
 ) -> None:
     """Run an artifact, or compile a model and run it."""
+    from treadle.artifact.reader import is_artifact
     from treadle.cli import steps
     from treadle.data.arrays import write_arrays
     from treadle.data.calls import choose_function, example_arguments
@@ -73,6 +74,11 @@ def command(
     if trace:
         steps.refuse_to_overwrite(trace, model, "--trace")
     profile = profile or trace is not None
+
+    def remake(shapes: steps.Shapes) -> Module:
+        shaped = steps.open_or_compile(model, flags, device, given, shapes)
+        return Module(shaped, running.threads, device)
+
     artifact = steps.open_or_compile(model, flags, device, given)
     module = Module(artifact, running.threads, device)
     if module.state_tensors:
@@ -96,7 +102,8 @@ def command(
         arrays, results = made.arrays, _call_results(function, arguments, run())
     else:
         arrays = steps.complete_inputs(module, given, flags, fill_mode)
-        run, results = partial(module.run, arrays), module.run(arrays)
+        module, results = steps.first_run(module, arrays, None if is_artifact(model) else remake)
+        run = partial(module.run, arrays)
         _print_outputs(results)
     if outputs:
         write_arrays(outputs, {f"output_{i}": array for i, array in enumerate(results.values())})

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from treadle.artifact import Artifact
 from treadle.artifact.reader import is_artifact
@@ -15,11 +15,12 @@ from treadle.cli.terminal import progress_bar, say
 from treadle.data.given import Given, fit
 from treadle.data.inputs import example_inputs
 from treadle.data.shapes import format_shape
-from treadle.errors import InputError
+from treadle.errors import InputError, ModelError
 from treadle.frontends.binding import Binding, UnboundInputError
 from treadle.frontends.language.source import is_language_model
 from treadle.frontends.mlir.text import is_mlir
 from treadle.frontends.source import is_loop_ir, open_source
+from treadle.ir.abi import RANDOM_INPUT
 from treadle.runtime import check_device
 from treadle.targets import parse_target
 
@@ -32,6 +33,8 @@ if TYPE_CHECKING:
     from treadle.ir.pass_runner import Watch
     from treadle.module import Module
 
+
+Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 
 #: Of the formats that the commands read and write.
 _ENDINGS = frozenset((".onnx", ".mlir", ".tir", ".ir", ".trd", ".npz", ".npy", ".pb", ".json"))
@@ -87,9 +90,13 @@ def compile_for_inputs(source: Source, options: Options, given: Given) -> tuple[
         try:
             return compile_source(source, options), options
         except UnboundInputError as error:
-            if error.lack.forms:
-                raise
             arrays = fit(given, error.inputs)[0]
+            if error.lack.forms:
+                shapes = {**_shapes_of(arrays), **(options.input_shapes or {})}
+                if shapes == (options.input_shapes or {}):
+                    raise
+                options = replace(options, input_shapes=shapes)
+                continue
             if absent := [name for name in error.lack.values if name not in arrays]:
                 raise InputError(
                     f"input {absent[0]!r} decides a rank or an axis, so it cannot be made up",
@@ -99,10 +106,38 @@ def compile_for_inputs(source: Source, options: Options, given: Given) -> tuple[
             binding = refined(binding, error, arrays, run_part)
 
 
-def open_or_compile(model: str, flags: Flags, device: str | None, given: Given) -> Artifact:
+def first_run(
+    module: Module, arrays: Mapping[str, Array], remake: Callable[[Shapes], Module] | None
+) -> tuple[Module, dict[str, Array]]:
+    """The module that took these inputs, and its results.
+
+    If they break what was assumed of open dimensions, `remake` compiles for their shapes.
+    """
+    try:
+        return module, module.run(arrays)
+    except InputError as error:
+        from treadle.driver.specialization import is_wrong_guess
+
+        if not (remake and is_wrong_guess(error)):
+            raise
+        try:
+            module = remake(_shapes_of(arrays))
+        except ModelError:
+            raise error from None
+    return module, module.run(arrays)
+
+
+def _shapes_of(arrays: Mapping[str, Array]) -> Shapes:
+    return {name: array.shape for name, array in arrays.items() if name != RANDOM_INPUT}
+
+
+def open_or_compile(
+    model: str, flags: Flags, device: str | None, given: Given, shapes: Shapes | None = None
+) -> Artifact:
     if not is_artifact(model):
         # An MLIR file's types fix its shapes, so there the flag only sizes made-up arrays.
         options = options_of(replace(flags, input_shapes=None) if is_mlir(model) else flags, device)
+        options = replace(options, input_shapes=shapes) if shapes else options
         return compile_for_inputs(open_source(model), options, given)[0].artifact
     for name, value in vars(flags).items():
         if value not in (None, False, []) and name != "input_shapes":

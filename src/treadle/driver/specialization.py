@@ -171,7 +171,7 @@ class _SpecializingModule(Module):
         try:
             return call(variant, inputs)
         except InputError as error:
-            if not (may_retry and _is_wrong_guess(error)):
+            if not (may_retry and is_wrong_guess(error)):
                 raise
             first = error
         shapes = _shapes_of(inputs)
@@ -179,7 +179,7 @@ class _SpecializingModule(Module):
             try:
                 result = call(self._variant_for(replace(binding, sizes=sizes), inputs), inputs)
             except (InputError, ModelError) as error:
-                if _is_wrong_guess(error):
+                if is_wrong_guess(error):
                     continue
                 raise (
                     first if isinstance(first, DimensionError) else InputError(str(error))
@@ -259,7 +259,8 @@ def _apart(info: TensorInfo) -> tuple[int | str, ...]:
     return tuple(n if isinstance(n, int) else f"{info.name}[{axis}]" for axis, n in sizes)
 
 
-def _is_wrong_guess(error: Exception) -> bool:
+def is_wrong_guess(error: Exception) -> bool:
+    """Whether the model may still take these inputs, once it is compiled for their shapes."""
     return isinstance(error, DimensionError) or FOR_THESE_SHAPES in str(error)
 
 

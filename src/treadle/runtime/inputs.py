@@ -90,7 +90,8 @@ class Signature:
                 raise DimensionError(
                     f"the inputs disagree on the dimension {wanted!r}: it is {sizes[wanted]} in "
                     f"axis {other.shape.index(wanted)} of {other.name!r}, but {size} in axis "
-                    f"{axis} of {info.name!r}. Give both the same size."
+                    f"{axis} of {info.name!r}. Give both the same size. If the model only "
+                    "uses one name for two sizes, compile it with these input_shapes."
                 )
 
     def _wrong_names(self, given: Mapping[str, Any]) -> InputError:

@@ -145,3 +145,17 @@ def test_a_result_of_a_loop_that_starts_as_a_placeholder_of_another_rank():
         run({"x": normal(3), "most": np.array(0)})
     with pytest.raises(treadle.ModelError, match="state 1 has another rank after a step"):
         engines.compiled(parse(graph % "Add(a, old)"))
+
+
+def test_a_split_into_any_number_of_pieces_compiles_once(imports):
+    """PyTorch's `repeat_interleave` makes pieces of one row."""
+    graph = """(float[n, 2] x, int64[k] lengths, int64 at) => (float[] y, float[] z, float[] w) {
+        pieces = SplitToSequence(x, lengths)  y = SequenceAt(pieces, at)
+        z = ConcatFromSequence<axis=0>(pieces)
+        count = Shape<end=1>(x)  ones = ConstantOfShape<value=int64[1] {1}>(count)
+        rows = SplitToSequence(x, ones)  w = SequenceAt(rows, at) }"""
+    run = agrees(graph, [normal(6, 2), [1, 3, 2], 1], [normal(4, 2), [3, 0, 0, 1], -1])
+    assert len(imports) == 1
+    for lengths, message in ([1, 1], "do not add up"), ([3, -1], "a length of -1"):
+        with pytest.raises(treadle.InputError, match=message):
+            run({"x": normal(3, 2), "lengths": np.array(lengths), "at": np.array(0)})

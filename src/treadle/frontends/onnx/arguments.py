@@ -10,6 +10,12 @@ from treadle.ir.operations import INTEGERS
 
 _DTYPES = {code: dtype for dtype, code in CODES.items()}
 
+#: A remedy that is open to the reader, who seldom made the file.
+OTHER_FILES = (
+    "If the model's publisher has other ONNX files of it, try the one that is neither "
+    "optimized nor quantized. Otherwise run this one with the runtime it was made for."
+)
+
 
 def element_type(code: int) -> DType:
     if code not in _DTYPES:
@@ -41,3 +47,7 @@ def constant_int(x: Value, what: str) -> int:
 
 def checked_lengths(x: Value, count: Index, high: Index, what: str = "sequence_lens") -> Value:
     return ops.checked_within(ops.with_shape(x, (count,), what), high, what)
+
+
+def unsupported(what: str) -> ModelError:
+    return ModelError(f"{what} is not supported", OTHER_FILES)

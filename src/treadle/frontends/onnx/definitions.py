@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 from treadle.errors import ModelError
 from treadle.frontends.names import printable
 from treadle.frontends.onnx import operators  # noqa: F401  (fills the registry)
+from treadle.frontends.onnx.arguments import OTHER_FILES
 from treadle.frontends.onnx.registry import (
     BY_FUNCTION_BODY,
     NEWEST_OPSET,
@@ -164,10 +165,7 @@ def _remedy(missing: Collection[str]) -> str:
             "ONNX Runtime saved this file for one processor. Give the file that it was made from, "
             "or optimize that no further than ORT_ENABLE_EXTENDED."
         )
-    return (
-        "If the model's publisher has other ONNX files of it, try the one that is neither "
-        "optimized nor quantized. Otherwise run this one with the runtime it was made for."
-    )
+    return OTHER_FILES
 
 
 def _define(domain: str, kind: str, opset: int) -> Definition | str:

@@ -7,12 +7,15 @@ from collections.abc import Collection, Mapping
 from treadle.errors import ModelError
 from treadle.frontends.binding import MAX_BOUND_ELEMENTS, Lack, UnboundInputError
 from treadle.frontends.names import printable
+from treadle.frontends.onnx.arguments import OTHER_FILES
 from treadle.graph.builder import current
 from treadle.graph.liveness import used_symbols
 from treadle.graph.nodes import Value
 from treadle.graph.ops import NotConstantError
 from treadle.ir.index import Symbol, at_most, product
 from treadle.ir.program import TensorInfo
+
+_FIX_SIZES = "It may be, if you fix the open sizes with input_shapes."
 
 
 def explain(
@@ -51,7 +54,7 @@ def explain(
     elif needed and deciding:
         lack, cause = Lack(tensor=deciding[-1]), f"the data of {_listed(needed)}"
     else:
-        return ModelError(str(error), "It may be, if you fix the open sizes with input_shapes.")
+        return ModelError(str(error), _FIX_SIZES if sizes else OTHER_FILES)
     infos = tuple(
         TensorInfo(name, x.dtype, tuple(n if isinstance(n, int) else str(n) for n in x.shape))
         for name, x in inputs.items()

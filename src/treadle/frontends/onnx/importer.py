@@ -12,7 +12,7 @@ from treadle.errors import ModelError
 from treadle.frontends.binding import UNBOUND, Binding
 from treadle.frontends.names import printable
 from treadle.frontends.onnx import dependence, draws, functions, lone, small, strings
-from treadle.frontends.onnx.arguments import element_type
+from treadle.frontends.onnx.arguments import element_type, unsupported
 from treadle.frontends.onnx.boundary import Boundary
 from treadle.frontends.onnx.codes import Codes
 from treadle.frontends.onnx.definitions import (
@@ -23,7 +23,7 @@ from treadle.frontends.onnx.definitions import (
     label,
     opsets_of,
 )
-from treadle.frontends.onnx.items import Item, Lone, Small, Strings, as_tensor
+from treadle.frontends.onnx.items import Item, Lone, Maybe, Small, Strings, as_tensor
 from treadle.frontends.onnx.narrow import NARROW_TYPES, packed_bytes
 from treadle.frontends.onnx.order import in_order
 from treadle.frontends.onnx.registry import MOVERS, Operator
@@ -153,11 +153,11 @@ class _Importer:
             if until and until in scope:
                 return {until: scope[until]}
             scope.update({name: bound[name] for name in node.output if name in bound})
-        return {info.name: _look_up(info.name, scope, "the output") for info in graph.output}
+        return {info.name: _output(info.name, scope) for info in graph.output}
 
     def _initialize(self, graph: GraphProto, scope: Scope) -> None:
         if graph.sparse_initializer:
-            raise ModelError("sparse initializers are not supported")
+            raise unsupported("a sparse initializer")
         for tensor in graph.initializer:
             with sourced(printable(tensor.name)):
                 scope.maps[0].setdefault(tensor.name, self._tensor(tensor))
@@ -195,7 +195,7 @@ class _Importer:
         inputs = [_look_up(name, scope, "its input") if name else None for name in node.input]
         match self.definitions.find(node, self.opsets):
             case str(description):
-                raise ModelError(f"it needs the operator {description}, which is not supported")
+                raise unsupported(f"it needs the operator {description}, which")
             case Definition() as definition:
                 built = self._operator(node, definition, lone.operands(node.op_type, inputs), scope)
                 results = [lone.result(node.op_type, inputs, each) for each in built]
@@ -206,7 +206,7 @@ class _Importer:
                 continue
             result = results[position] if position < len(results) else None
             if result is None:
-                raise ModelError(f"its output {position}, '{printable(name)}', is not supported")
+                raise unsupported(f"its output {position}, '{printable(name)}',")
             if name in scope.maps[0]:
                 raise ModelError(f"its output '{printable(name)}' is defined twice")
             scope[name] = result
@@ -230,7 +230,7 @@ class _Importer:
             body = functions.standard_body(meaning, opset, node, _as_tensors(inputs, node))
             return replace(self, is_standard_body=True)._call(node, body, inputs)
         if unknown := attributes.keys() - meaning.keywords - {_IN_PLACE_HINT}:
-            raise ModelError(f"its attribute '{min(unknown)}' is not supported")
+            raise unsupported(f"its attribute '{min(unknown)}'")
         keywords = {
             name: self._attribute(attribute, scope, node.op_type == "Constant", meaning.strings)
             for name, attribute in attributes.items()
@@ -322,6 +322,12 @@ def _as_tensors(inputs: Sequence[Item | None], node: NodeProto) -> list[Value | 
 
 def _as_tensor(item: Item, what: str, name: str) -> Value:
     return item if isinstance(item, Value) else as_tensor(item, f"{what} '{printable(name)}'")
+
+
+def _output(name: str, scope: Scope) -> Item:
+    item = _look_up(name, scope, "the output")
+    is_tensor = isinstance(item, Lone) or (isinstance(item, Maybe) and item.absence)
+    return _as_tensor(item, "the output", name) if is_tensor else item
 
 
 def _look_up(name: str, scope: Scope, what: str) -> Item:

@@ -43,8 +43,8 @@ class Maybe:
 
     is_present: Value
     element: Value | Tensors | Stack
-    #: What a run is told that needs the element and finds none.
-    absence: str = "the optional is empty"
+    #: Set if the model takes it for a plain tensor: why a run may find none.
+    absence: str | None = None
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,7 @@ def element_of(item: Item) -> Item:
     if not isinstance(item, Maybe):
         return item
     count = ops.read_size(ops.cast(item.is_present, DType.i64), "present", 0, 1)
-    ops.require(count, "eq", 1, item.absence)
+    ops.require(count, "eq", 1, item.absence or "the optional is empty")
     return item.element
 
 

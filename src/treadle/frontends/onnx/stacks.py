@@ -8,8 +8,9 @@ from dataclasses import replace
 
 from treadle.errors import ModelError
 from treadle.frontends.onnx.items import Stack
-from treadle.graph import ops
+from treadle.graph import match, ops
 from treadle.graph.nodes import Value
+from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, ceildiv, maximum
 
 
@@ -40,12 +41,32 @@ def split(x: Value, axis: int, each: int) -> Stack:
     size, count = x.shape[axis], ceildiv(x.shape[axis], each)
     whole = ops.with_length(x, axis, count * each, ops.scalar(0, x.dtype))
     whole = ops.reshape(whole, (*x.shape[:axis], count, each, *x.shape[axis + 1 :]))
-    even = of_rows(ops.move_axis(whole, axis, 0))
+    data = ops.move_axis(whole, axis, 0)
     if each == 1:
-        return even
-    lengths = ops.minimum(ops.sub(size, ops.mul(ops.iota(count, 0, 2), each)), each)
-    shapes = ops.where(ops.equal(ops.iota(len(x.shape)), axis), lengths, even.shapes)
-    return Stack(even.data, shapes, frozenset([axis]))
+        return of_rows(data)
+    return _ragged(data, axis, ops.minimum(ops.sub(size, ops.mul(ops.iota(count), each)), each))
+
+
+def cut(x: Value, axis: int, lengths: Value) -> Stack:
+    """Pieces of these lengths, however many there are."""
+    ops.check_rank(lengths, "split", 1, 1)
+    size, lengths = x.shape[axis], ops.cast(lengths, DType.i64)
+    total = ops.read_size(ops.reduce_all(ops.clip(lengths, 0, size + 1), "add"), "total", 0)
+    ops.require(total, "eq", size, "the pieces do not add up to a length of ", size)
+    if match.uniform(lengths) == 1:
+        return split(x, axis, 1)
+    least = ops.read_size(ops.minimum(ops.reduce_all(lengths, "min"), 0), "least")
+    ops.require(0, "le", least, "a piece has a length of ", least)
+    most = ops.read_size(ops.maximum(ops.reduce_all(lengths, "max"), 0), "most", 0, size)
+    starts = ops.unsqueeze(ops.sub(ops.scan(lengths, "add", 0), lengths), [1])
+    places = ops.minimum(ops.add(starts, ops.iota(most)), size - 1)
+    return _ragged(ops.move_axis(ops.take(x, places, axis), axis, 0), axis, lengths)
+
+
+def _ragged(data: Value, axis: int, lengths: Value) -> Stack:
+    is_axis = ops.equal(ops.iota(len(data.shape) - 1), axis)
+    shapes = ops.where(is_axis, ops.unsqueeze(lengths, [1]), of_rows(data).shapes)
+    return Stack(data, shapes, frozenset([axis]))
 
 
 def joined(stacks: Sequence[Stack]) -> Stack:

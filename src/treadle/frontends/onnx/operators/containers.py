@@ -142,6 +142,8 @@ def split_to_sequence(
 ) -> Tensors | Stack:
     axis = ops.checked_axis(axis, len(x.shape))
     size = x.shape[axis]
+    if split and not all(isinstance(count, int) for count in split.shape):
+        return stacks.cut(x, axis, split)
     if split and split.shape:
         lengths = ops.read_sizes(split, "split")
     else:

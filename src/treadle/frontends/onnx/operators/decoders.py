@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from treadle.errors import ModelError
+from treadle.frontends.onnx.arguments import unsupported
 from treadle.frontends.onnx.registry import operator
 from treadle.graph import nodes as g
 from treadle.graph import ops
@@ -29,9 +30,10 @@ def rotary_embedding(
     rotary_embedding_dim: int = 0,
     scale: float = 1.0,
 ) -> Value:
-    """Positions of rank 1 are that of the first token. `is_packed_batching` only lifts a limit."""
-    if scale != 1:
-        raise ModelError(f"its scale is {scale}, but only 1 is supported")
+    """Positions of rank 1 are that of the first token. `is_packed_batching` only lifts a limit.
+
+    ONNX Runtime reads `scale`, and does nothing with it.
+    """
     ops.common_dtype([x], _FLOATS, "a rotary embedding")
     ops.check_rank(x, "the input", 3, 4)
     ops.check_rank(cosines, "cos_cache", 2, 2)
@@ -70,12 +72,17 @@ def group_query_attention(
     v_scale: Value | None = None,
     q_gains: Value | None = None,
     k_gains: Value | None = None,
+    query_lengths: Value | None = None,
     *,
     num_heads: int,
     kv_num_heads: int,
     causal: int = 1,
     do_rotary: int = 0,
+    k_norm_epsilon: float | None = None,
+    k_quant_type: str = "NONE",
+    kv_cache_bit_width: int = 0,
     local_window_size: int = -1,
+    q_norm_epsilon: float | None = None,
     qk_norm_epsilon: float = 1e-6,
     qk_output: int = 0,
     rotary_interleaved: int = 0,
@@ -83,15 +90,12 @@ def group_query_attention(
     sliding_window_cache: int = 0,
     smooth_softmax: int = 0,
     softcap: float = 0.0,
+    v_quant_type: str = "NONE",
 ) -> Sequence[Value]:
     """Each sequence's cache is one page. A first prompt may be padded on the right."""
-    refused = {"position_ids": position_ids, "attention_bias": attention_bias}
-    for name, given in (refused | {"head_sink": head_sink, "k_scale": k_scale or v_scale}).items():
-        if given:
-            raise ModelError(f"its input {name} is not supported")
-    ops.check_choice("causal", causal, [1])
-    ops.check_choice("qk_output", qk_output, [0])
-    ops.check_choice("smooth_softmax", smooth_softmax, [-1, 0])
+    if k_scale or v_scale or kv_cache_bit_width or {k_quant_type, v_quant_type} != {"NONE"}:
+        raise unsupported("a quantized cache")
+    ops.check_choice("qk_output", qk_output, [0, 1, 2])
     q, k, v = _heads(query, key, value, num_heads, kv_num_heads)
     (batch, length, _), size = query.shape, _fixed(q.shape[2])
     window = None if local_window_size == -1 else local_window_size
@@ -101,15 +105,23 @@ def group_query_attention(
     room = pasts[0].shape[2]
     most = total if sliding_window_cache else ix.minimum(total, room + length)
     stop = _checked_lengths(ops.with_shape(last_positions, (batch,), "seqlens_k"), most)
-    start = ops.maximum(ops.sub(stop, length), 0)
+    if query_lengths:
+        counts = ops.with_shape(query_lengths, (batch,), "query_seqlens")
+        query_lengths = ops.checked_within(counts, length, "query_seqlens")
+    start = ops.maximum(ops.sub(stop, query_lengths or length), 0)
 
-    q, k = (_normalized(x, gains, qk_norm_epsilon) for x, gains in ((q, q_gains), (k, k_gains)))
+    q = _normalized(q, q_gains, q_norm_epsilon or qk_norm_epsilon)
+    k = _normalized(k, k_gains, k_norm_epsilon or qk_norm_epsilon)
     if do_rotary:
         if not (cosines and sines):
             raise ModelError("it has do_rotary, and so needs cos_cache and sin_cache")
         ops.check_rank(cosines, "cos_cache", 2, 2)
         ops.require(total, "le", cosines.shape[0], "cos_cache is too short for ", total, " tokens")
         positions = Paging.consecutive(start, length, total).positions
+        if position_ids:
+            is_prompt = ops.both(ops.equal(ops.scalar(length), total), not query_lengths)
+            given = _given_positions(position_ids, (batch, length), is_prompt)
+            positions = ops.checked_within(given, cosines.shape[0] - 1, "position_ids")
         turn = _rotation(cosines, sines, positions, size, rotary_interleaved)
         q, k = turn(q), turn(k)
 
@@ -125,11 +137,73 @@ def group_query_attention(
         for past, new in zip(pasts, (k, v), strict=True)
     ]
     op = g.CachedAttention(scale or 1 / math.sqrt(size), window, softcap if softcap > 0 else None)
-    y = ops.reshape(where.attention(op, q, *presents), (batch, length, num_heads * size))
+    extras: list[Value] = []
+    if attention_bias or head_sink or smooth_softmax == 1 or qk_output or not causal:
+        # No kernel over a cache has these.
+        if sliding_window_cache and (attention_bias or qk_output):
+            raise unsupported("attention_bias or output_qk beside a sliding_window_cache")
+        count = capacity if sliding_window_cache else total
+        rows = ops.reshape(where.positions, (batch, 1, length, 1))
+        last = rows if causal else ops.reshape(ops.sub(stop, 1), (batch, 1, 1, 1))
+        sinks = head_sink or (ops.full((num_heads,), 0, DType.f32) if smooth_softmax == 1 else None)
+        keys, values = (ops.slice_axis(each, 2, 0, count) for each in presents)
+        y, *scores = _spelled_out(op, q, keys, values, last, length, attention_bias, sinks)
+        extras += [ops.cast(scores[qk_output - 1], query.dtype)] if qk_output else []
+    else:
+        y = where.attention(op, q, *presents)
+    y = ops.reshape(y, (batch, length, num_heads * size))
     if sliding_window_cache and window:
         dropped = ops.sub(_evicted(stop, room, window), _evicted(start, room, window))
         presents = [_rows_from(each, dropped, room) for each in presents]
-    return ops.cast(y, query.dtype), *presents
+    return ops.cast(y, query.dtype), *presents, *extras
+
+
+def _given_positions(ids: Value, shape: tuple[Index, Index], is_prompt: Value) -> Value:
+    """All the sequences of a first prompt count on from the very first number."""
+    ids = ops.cast(ops.with_shape(ids, shape, "position_ids"), DType.i64)
+    flat = ops.reshape(ids, [ix.product(shape)])
+    first = ops.with_length(flat, 0, 1, ops.scalar(0))
+    return ops.reshape(ops.where(is_prompt, ops.add(first, ops.iota(shape[1])), ids), flat.shape)
+
+
+def _spelled_out(
+    op: g.CachedAttention,
+    q: Value,
+    keys: Value,
+    values: Value,
+    last: Value,
+    length: Index,
+    bias: Value | None,
+    sinks: Value | None,
+) -> tuple[Value, Value, Value]:
+    """The result, the scores and their softmax. A query sees the keys up to its `last`.
+
+    A head's sink is the score of one more key, whose value is zero.
+    """
+    (batch, groups, count, size), heads = keys.shape, q.shape[1]
+    grouped, shape = (batch, groups, heads // groups * length), (batch, heads, length, count)
+    q = ops.swap_axes(ops.reshape(q, (batch, length, heads, size)), 1, 2)
+    keys, values = (ops.cast(each, DType.f32) for each in (keys, values))
+    products = ops.matmul(ops.reshape(q, (*grouped, size)), ops.swap_axes(keys, 2, 3))
+    scores = ops.mul(ops.reshape(products, shape), op.scale)
+    if op.cap:
+        scores = ops.mul(ops.elementwise("tanh", ops.div(scores, op.cap)), op.cap)
+    if bias:
+        ops.check_rank(bias, "attention_bias", 4, 4)
+        scores = ops.add(scores, ops.broadcast_to(ops.cast(bias, DType.f32), shape))
+    keep = ops.less_equal(ops.iota(count), last)
+    if op.window:
+        keep = ops.both(keep, ops.less(ops.sub(last, op.window), ops.iota(count)))
+    seen = ops.where(keep, scores, -math.inf)
+    if sinks:
+        sinks = ops.cast(ops.with_shape(sinks, (heads,), "head_sink"), DType.f32)
+        seen = ops.concat(
+            [seen, ops.broadcast_to(ops.unsqueeze(sinks, [1, 2]), (*shape[:3], 1))], 3
+        )
+    weights = ops.slice_axis(ops.softmax(seen), 3, 0, count)
+    y = ops.matmul(ops.reshape(weights, (*grouped, count)), values)
+    y = ops.swap_axes(ops.reshape(y, (batch, heads, length, size)), 1, 2)
+    return y, ops.where(keep, scores, 0), weights
 
 
 def _heads(

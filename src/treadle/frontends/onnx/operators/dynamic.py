@@ -9,7 +9,7 @@ from typing import Any
 from treadle.errors import ModelError
 from treadle.frontends.onnx.codes import Codes
 from treadle.frontends.onnx.items import Small
-from treadle.frontends.onnx.operators import microsoft, recurrent
+from treadle.frontends.onnx.operators import heads, microsoft, recurrent
 from treadle.frontends.onnx.operators.quantized import (
     dequantize,
     dequantize_any_type,
@@ -106,7 +106,7 @@ def dynamic_lstm(
     return recurrent.run_layer(cell, 4, usual, inputs, initial, multiply, **shared)
 
 
-@operator("com.microsoft.QAttention", since=1, shares=microsoft.self_attention)
+@operator("com.microsoft.QAttention", since=1, shares=heads.self_attention)
 def quantized_attention(
     x: Value,
     weights: Value,
@@ -121,7 +121,7 @@ def quantized_attention(
 ) -> Sequence[Value]:
     ops.check_rank(weights, "the tensor of weights", 2, 2)
     projected = scaled_matmul(x, weights, x_scale, w_scale, x_zero, w_zero, bias)
-    return microsoft.self_attention(projected, mask, past, None, **shared)
+    return heads.self_attention(projected, mask, past, None, **shared)
 
 
 @operator("com.microsoft.QEmbedLayerNormalization", since=1)
