@@ -69,7 +69,7 @@ def command(
         _print_costs(results, evaluate(source.load(flags.shapes, chosen.binding), arrays))
     is_at_fault = False
     if not matches or any(output.has_nan for output in outputs):
-        found = diagnose(source, chosen, arrays, tolerance, threads, device)
+        found = diagnose(source, chosen, arrays, tolerance, threads, device, evaluation.magnified)
         say("", *(() if matches else _explain(found)), *_explain_nan(found))
         is_at_fault = bool(found.step) and not found.is_close_call
     if not is_at_fault and (fragilities := evaluation.fragilities()):
@@ -151,7 +151,7 @@ def _explain(found: Diagnosis) -> Iterator[str]:
         yield f"  Nodes:   {', '.join(found.step.sources)}"
         yield from _describe(found.difference)
         if found.is_close_call:
-            yield "  It rounds or compares, so the least error can move a few elements this far."
+            yield "  It magnifies the least error this far, so it need not be wrong."
     else:
         yield "Each kernel matches the evaluator on its own operands, so small errors add up."
         yield "  If it matches with --math strict, the model is sensitive to rounding."

@@ -55,6 +55,8 @@ class Evaluation:
         #: The tensors that are still to be read, and which of them are twins.
         self._arrays = {value: inputs[name] for value, name in given if name in inputs}
         self._noisy: set[Value] = set()
+        #: By the source of each suspect, the largest error that rounding gave it.
+        self.magnified: dict[str, float] = {}
         self.outputs = evaluate(model, inputs, self._inspect)
 
     def fragilities(self) -> list[Fragility]:
@@ -68,6 +70,8 @@ class Evaluation:
         if twin is not result and (found := difference(twin, result, self._tolerance)):
             keep = heapq.heappush if len(self._suspects) < _MOST_SUSPECTS else heapq.heappushpop
             keep(self._suspects, _Suspect(_change(twin, result), value, twin, found))
+            for source in value.node.sources:
+                self.magnified[source] = max(found.error, self.magnified.get(source, 0))
             twin = result
         # Integers go on only as they are, since they may be indices.
         is_noisy = twin is not result and value.dtype.is_float

@@ -54,7 +54,7 @@ class Diagnosis:
     #: The first step whose result is not what the evaluator makes of the same operands.
     step: Step | None = None
     difference: Difference | None = None
-    #: Whether it differs only as a tiny error would make it, in a kernel that rounds or compares.
+    #: Whether it differs only as a tiny error would make it, in a kernel that magnifies those.
     is_close_call: bool = False
     #: If no kernel is clearly wrong: the first pass after which the graph gives other outputs.
     wrong_pass: str | None = None
@@ -68,8 +68,12 @@ def diagnose(
     tolerance: float | None = None,
     threads: int | None = None,
     device: str | None = None,
+    magnified: Mapping[str, float] | None = None,
 ) -> Diagnosis:
-    """Compiles the model again, with a copy of every tensor that a kernel stores."""
+    """Compiles the model again, with a copy of every tensor that a kernel stores.
+
+    `magnified` has the errors that rounding alone gives some nodes, which their kernels may have.
+    """
     results: dict[str, object] = {}
 
     def keep(name: str, result: object, _: float) -> None:
@@ -79,7 +83,7 @@ def diagnose(
     plan = results["plan"]
     assert isinstance(plan, Plan)
     outputs = list(Module(built.artifact, threads, device).run(inputs).values())
-    judge = _Judge(plan, outputs[len(plan.model.output_names) :], tolerance)
+    judge = _Judge(plan, outputs[len(plan.model.output_names) :], tolerance, magnified or {})
     # After a wrong tensor, one of the model's own checks may fail.
     with suppress(InputError):
         evaluate(plan.model, inputs, judge.inspect)
@@ -95,8 +99,14 @@ class _Judge:
     Rounding errors then do not add up, and a kernel answers only for its own work.
     """
 
-    def __init__(self, plan: Plan, memories: list[Array], tolerance: float | None) -> None:
-        self._plan, self._tolerance = plan, tolerance
+    def __init__(
+        self,
+        plan: Plan,
+        memories: list[Array],
+        tolerance: float | None,
+        magnified: Mapping[str, float],
+    ) -> None:
+        self._plan, self._tolerance, self._magnified = plan, tolerance, magnified
         self._probes = {p.value: (p, m) for p, m in zip(plan.probes, memories, strict=True)}
         self._differences: dict[Value, Difference] = {}
         self._nans: dict[Value, FirstNan] = {}
@@ -113,7 +123,7 @@ class _Judge:
             self._nans[value] = FirstNan(self._step(probe), place, is_expected)
         if found := difference(actual, expected, self._tolerance):
             self._differences[value] = found
-        return expected if found and not _is_close_call(probe, found) else actual
+        return expected if found and not self._is_close_call(probe, found) else actual
 
     def diagnosis(self) -> Diagnosis:
         probes, launches = self._plan.probes, len(self._plan.sites)
@@ -121,8 +131,13 @@ class _Judge:
         wrong = [(p, self._differences[p.value]) for p in probes if p.value in self._differences]
         if not wrong:
             return Diagnosis(launches, nan=nan)
-        probe, found = min(wrong, key=lambda pair: _is_close_call(*pair))
-        return Diagnosis(launches, self._step(probe), found, _is_close_call(probe, found), nan=nan)
+        probe, found = min(wrong, key=lambda pair: self._is_close_call(*pair))
+        is_close_call = self._is_close_call(probe, found)
+        return Diagnosis(launches, self._step(probe), found, is_close_call, nan=nan)
+
+    def _is_close_call(self, probe: Probe, found: Difference) -> bool:
+        excused = max((self._magnified.get(each, 0) for each in probe.step.sources), default=0)
+        return found.error <= excused < math.inf or _is_rare_jump(probe, found)
 
     def _step(self, probe: Probe) -> Step:
         kernels = dict.fromkeys(self._plan.sites[site].kernel for site in probe.sites)
@@ -130,7 +145,7 @@ class _Judge:
         return Step(tuple(kernels), probe.step.sources, probe.sites.start + 1, control)
 
 
-def _is_close_call(probe: Probe, found: Difference) -> bool:
+def _is_rare_jump(probe: Probe, found: Difference) -> bool:
     is_rare = (
         found.count <= max(1, _CLOSE_CALLS * math.prod(found.shape)) and found.error < math.inf
     )

@@ -198,7 +198,7 @@ def test_lengths_that_do_not_fit_leave_the_state():
     ("proto", "message"),
     [
         (parse("(float[2] x) => (y) { y = Neg(x) }"), "nothing to keep as state"),
-        (grouped(attributes=", smooth_softmax=1"), "smooth_softmax is 1"),
+        (grouped(attributes=", kv_cache_bit_width=8"), "a quantized cache"),
         (
             decoder("""y = Neg(q) present_value = Neg(past_value)
                 present_key = Concat<axis=2>(past_value, past_key)"""),
@@ -223,3 +223,8 @@ def test_what_cannot_be_kept_is_refused(proto, message):
 def test_rotary_embedding(attributes, x, positions):
     node = f"y = com.microsoft.RotaryEmbedding<{attributes}>(a, b, c, d)"
     compare_node(node, x, positions, *TABLES.values(), symbolic=[0])
+
+
+def test_a_softmax_that_no_kernel_over_a_cache_has():
+    masks = [np.ones((2, length), bool) for length in (3, 1, 1)]
+    assert follow(grouped(attributes=", smooth_softmax=1"), masks) == [False, False]
