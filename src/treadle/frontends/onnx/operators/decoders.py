@@ -119,7 +119,7 @@ def group_query_attention(
         ops.require(total, "le", cosines.shape[0], "cos_cache is too short for ", total, " tokens")
         positions = Paging.consecutive(start, length, total).positions
         if position_ids:
-            is_prompt = ops.both(ops.equal(ops.scalar(length), total), not query_lengths)
+            is_prompt = ops.equal(ops.scalar(length), -1 if query_lengths else total)
             given = _given_positions(position_ids, (batch, length), is_prompt)
             positions = ops.checked_within(given, cosines.shape[0] - 1, "position_ids")
         turn = _rotation(cosines, sines, positions, size, rotary_interleaved)
