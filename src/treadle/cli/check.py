@@ -67,12 +67,14 @@ def command(
     if chosen.weights:
         say("", f"What --weights {chosen.weights} costs, against the model's own weights:")
         _print_costs(results, evaluate(source.load(flags.shapes, chosen.binding), arrays))
-    is_at_fault = False
+    found = None
     if not matches or any(output.has_nan for output in outputs):
         found = diagnose(source, chosen, arrays, tolerance, threads, device, evaluation.magnified)
-        say("", *(() if matches else _explain(found)), *_explain_nan(found))
-        is_at_fault = bool(found.step) and not found.is_close_call
-    if not is_at_fault and (fragilities := evaluation.fragilities()):
+    is_at_fault = found and found.step and not found.is_close_call
+    fragilities = [] if is_at_fault else evaluation.fragilities()
+    if found:
+        say("", *(() if matches else _explain(found, bool(fragilities))), *_explain_nan(found))
+    if fragilities:
         say("", *_explain_fragility(fragilities), "")
     _conclude(matches, source.name, "evaluator")
 
@@ -139,12 +141,14 @@ def _conclude(matches: bool, name: str, judge: str) -> None:
     say(f"The compiled {name} matches the {judge}.")
 
 
-def _explain(found: Diagnosis) -> Iterator[str]:
+def _explain(found: Diagnosis, is_fragile: bool) -> Iterator[str]:
     from treadle.ir.pass_runner import OPTIONAL
 
     if found.wrong_pass:
         yield f"The results change in the pass {found.wrong_pass}, before there are any kernels."
-        if found.wrong_pass in OPTIONAL:
+        if is_fragile:
+            yield "  For that it need only round differently."
+        elif found.wrong_pass in OPTIONAL:
             yield f"  Leave it out with --disabled-pass {found.wrong_pass}."
     elif found.step and found.difference:
         yield f"The first kernel that differs is {_name(found.step, found.launches)}."
