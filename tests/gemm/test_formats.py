@@ -55,6 +55,20 @@ def test_library_logic(tmp_path):
     assert request.winners[-1] == ((200, 200, 1, 64), 3, 9.0)
 
 
+def test_experimental_logic_serves_only_alone(tmp_path):
+    text = """
+    LibraryType: DecisionTree
+    ArchitectureName: gfx90a
+    ProblemType: {DataType: 0, TransposeB: false}
+    Solutions: [{MacroTile: [48, 16]}]
+    """
+    [alone] = plans_of(trees := write(tmp_path, text, "trees.yaml"))
+    assert alone.sizes and "MT48x16" in min(alone.asked)
+    [both] = plans_of(trees, write(tmp_path, LOGIC.replace("[0, 1.0]", "[0, .inf]")))
+    assert not both.sizes and "trees.yaml is experimental, and is left out" in both.warnings[0]
+    assert both.winners[0][2] == 0
+
+
 def test_rows_that_lose_their_solution_are_counted(tmp_path):
     [plan] = plans_of(write(tmp_path, LOGIC.replace("GlobalSplitU: 3", "DepthU: 4096")))
     assert "on gfx90a, 2 of 5 rows lost their solution" in plan.warnings[-1]
@@ -147,7 +161,7 @@ WIDE = "".join(
             LOGIC.replace("Type: 0", "Type: 10, DestDataType: 1"),
             ":5: the DestDataType D .* F8. Use",
         ),
-        ("LibraryType: DecisionTree", ":1: decision trees are not supported"),
+        ("LibraryType: DecisionTree", ":1: the problem type has no DataType"),
         (SMALL + "    batches: lists", ":8: batches must be one of strided, pointers"),
         (
             LOGIC.replace("DepthU", "DephtU"),

@@ -87,6 +87,13 @@ def make_plans(
     for (name, kind), requests in sorted(assigned.items(), key=lambda pair: pair[0]):
         general = fallback(kind, target := by_name[name])
         plan = Plan(target, kind, {general.name: general})
+        if usual := [pair for pair in requests if not pair[0].is_experimental]:
+            plan.warnings += [
+                f"{source.name} is experimental, and is left out for the other files of its type."
+                for source, _ in requests
+                if source.is_experimental
+            ]
+            requests = usual
         # Logic was tuned for one chip. Another gets it only if it has none of its own.
         has_own = any(source.is_logic and _is_for(source, target) for source, _ in requests)
         for source, request in requests:

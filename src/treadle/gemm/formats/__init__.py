@@ -6,7 +6,7 @@ from pathlib import Path
 
 from treadle.errors import ModelError
 from treadle.gemm.formats import config, document
-from treadle.gemm.formats.logic import read_logic
+from treadle.gemm.formats.logic import read_decision_trees, read_logic
 from treadle.gemm.formats.source import Source
 
 
@@ -22,10 +22,7 @@ def read_source(path: Path) -> Source:
     elif not isinstance(root.value, dict):
         raise root.mistyped("the file", "a Tensile config, library logic or the short form")
     elif root.get("LibraryType").value == "DecisionTree":
-        raise root.get("LibraryType").error(
-            "decision trees are not supported. rocBLAS uses them only when asked to experiment, "
-            "so leave this file out."
-        )
+        read_decision_trees(root, source)
     elif (
         root.fields("the file", (*config.CONFIG_KEYS, *config.SHORT_KEYS)).keys()
         & config.SHORT_KEYS

@@ -1,9 +1,10 @@
-"""Reads Tensile's library-logic files, which are positional lists."""
+"""Reads Tensile's library-logic files, which are positional lists, or maps with decision trees."""
 
 from __future__ import annotations
 
 import math
 
+from treadle.gemm.defaults import SIZES
 from treadle.gemm.formats import parameters
 from treadle.gemm.formats.document import Node, nearest
 from treadle.gemm.formats.problem_types import read_problem_type
@@ -11,7 +12,7 @@ from treadle.gemm.formats.sizes import read_size
 from treadle.gemm.formats.source import Candidate, Request, Source
 from treadle.gemm.problem import Size
 
-_ARCHITECTURE, _PROBLEM_TYPE, _SOLUTIONS, _TABLE, _DISTANCE = 2, 4, 5, 7, 12
+_ARCHITECTURE, _PROBLEM_TYPE, _SOLUTIONS, _TABLE, _METRIC, _DISTANCE = 2, 4, 5, 7, 10, 12
 #: Tensile adds many keys of its own, which differ by version. So only these can be seen to be
 #: misspelt: every solution has them.
 _ALWAYS_GIVEN = (
@@ -34,10 +35,8 @@ def read_logic(root: Node, source: Source) -> None:
     source.architectures.append(architecture)
     kind = read_problem_type(items[_PROBLEM_TYPE], source, is_derived=True)
     has_batch = items[_PROBLEM_TYPE].flag("Batched")
-    candidates = []
-    for position, node in enumerate(items[_SOLUTIONS].items("the solutions")):
-        values = parameters.read_used(_read_fields(node, source), has_batch)
-        candidates.append(Candidate(values, f"{node.place} solution {position}"))
+    candidates = _read_solutions(items[_SOLUTIONS], has_batch, source)
+    source.is_experimental = len(items) > _METRIC and "Experimental" in str(items[_METRIC].value)
     rows = items[_TABLE].items("the table")
     winners = [_read_row(row, len(candidates), has_batch) for row in rows]
     distance = items[_DISTANCE].value if len(items) > _DISTANCE else None
@@ -47,6 +46,28 @@ def read_logic(root: Node, source: Source) -> None:
             "is taken as Euclidean."
         )
     source.requests.append(Request(kind, candidates, [], winners, distance == "Equality"))
+
+
+def read_decision_trees(root: Node, source: Source) -> None:
+    """Only for their solutions."""
+    source.is_logic = source.is_experimental = True
+    source.architectures.append(root.get("ArchitectureName"))
+    kind = read_problem_type(root.get("ProblemType"), source, is_derived=True)
+    has_batch = root.get("ProblemType").flag("Batched")
+    candidates = _read_solutions(root.get("Solutions"), has_batch, source)
+    source.warnings.append(
+        f"{root.get('LibraryType').place}: decision trees are not followed. "
+        "The static model chooses among their solutions."
+    )
+    source.requests.append(Request(kind, candidates, SIZES))
+
+
+def _read_solutions(solutions: Node, has_batch: bool, source: Source) -> list[Candidate]:
+    candidates = []
+    for position, node in enumerate(solutions.items("the solutions")):
+        values = parameters.read_used(_read_fields(node, source), has_batch)
+        candidates.append(Candidate(values, f"{node.place} solution {position}"))
+    return candidates
 
 
 def _read_fields(node: Node, source: Source) -> dict[str, Node]:
@@ -71,6 +92,7 @@ def _read_row(row: Node, solutions: int, has_batch: bool) -> tuple[Size, int, fl
             f"no solution has the index {number}: the list has {solutions}, counted from 0. "
             "Add it, or remove this row."
         )
-    if not isinstance(speed, int | float) or not math.isfinite(speed):
+    if not isinstance(speed, int | float):
         raise winner[1].mistyped("a speed", "a number")
-    return read_size(parts[0], has_batch), number, float(speed)
+    # A time of 0 left an infinite speed, which says nothing.
+    return read_size(parts[0], has_batch), number, float(speed) if math.isfinite(speed) else 0.0

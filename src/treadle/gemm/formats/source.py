@@ -38,6 +38,8 @@ class Request:
 class Source:
     name: str
     is_logic: bool = False
+    #: Of logic that rocBLAS uses only when it is asked to experiment.
+    is_experimental: bool = False
     #: Left as they are until they are needed, since `--arch` may replace them.
     architectures: list[Node] = field(default_factory=list)
     requests: list[Request] = field(default_factory=list)
