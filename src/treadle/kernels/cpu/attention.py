@@ -18,7 +18,7 @@ from treadle.ir.index import Index, Shape
 from treadle.ir.nodes import Expr
 from treadle.kernels.attention import exponential, masked
 from treadle.kernels.cpu import tiling
-from treadle.kernels.cpu.dealing import dealt
+from treadle.kernels.cpu.dealing import dealt, threads_for
 from treadle.kernels.cpu.dots import F32, choose_dot
 from treadle.kernels.cpu.lookahead import Lookahead, Matrix
 from treadle.kernels.cpu.matmul import stage
@@ -79,29 +79,29 @@ class _Attention:
         b, rows, heads = self.b, self.strip.rows, ix.product(self.head_shape)
         # Packing takes about as long as one more tile.
         work = heads * (self.queries + rows) * self.keys * (self.depth + self.features)
-        threads, most = tiling.threads_for(self.frame, work), _MOST_TASK_QUERIES // rows
+        threads, most = threads_for(self.frame, work), _MOST_TASK_QUERIES // rows
         # A turn is a tile of queries.
-        with dealt(self.frame, threads, heads, self.tiles, most) as (number, first_turn, turns):
-            head, next_head = (
-                tuple(named(b, i, "head") for i in ix.unravel(n, self.head_shape))
-                for n in (number, number + 1)
-            )
-            with b.loop("turn", turns) as turn:
-                self._stage(head, self._tile_at(first_turn + turn) * rows, turn * rows)
+        number, first_turn, turns = dealt(self.frame, threads, heads, self.tiles, most)
+        head, next_head = (
+            tuple(named(b, i, "head") for i in ix.unravel(n, self.head_shape))
+            for n in (number, number + 1)
+        )
+        with b.loop("turn", turns) as turn:
+            self._stage(head, self._tile_at(first_turn + turn) * rows, turn * rows)
+        if self.earlier:
+            with b.if_(self.is_divided):
+                self.earlier.clear(turns * rows)
+        with b.loop("chunk", self.chunks) as chunk:
+            first_key, keys = chunk * self.chunk_keys, self.keys
             if self.earlier:
-                with b.if_(self.is_divided):
-                    self.earlier.clear(turns * rows)
-            with b.loop("chunk", self.chunks) as chunk:
-                first_key, keys = chunk * self.chunk_keys, self.keys
-                if self.earlier:
-                    keys = ix.minimum(keys - first_key, self.chunk_keys)
-                    keys = b.symbol(keys, "keys", 0, self.chunk_keys)
-                self._pack(head, first_key, keys)
-                is_last = ex.less(self.chunks - 2, chunk)
-                ahead = self._look_ahead(head, next_head, first_key + keys, is_last)
-                with b.loop("turn", turns) as turn:
-                    first = b.symbol(self._tile_at(first_turn + turn) * rows, "first")
-                    _Tile(self, head, first, turn * rows, first_key, keys).build(ahead, is_last)
+                keys = ix.minimum(keys - first_key, self.chunk_keys)
+                keys = b.symbol(keys, "keys", 0, self.chunk_keys)
+            self._pack(head, first_key, keys)
+            is_last = ex.less(self.chunks - 2, chunk)
+            ahead = self._look_ahead(head, next_head, first_key + keys, is_last)
+            with b.loop("turn", turns) as turn:
+                first = b.symbol(self._tile_at(first_turn + turn) * rows, "first")
+                _Tile(self, head, first, turn * rows, first_key, keys).build(ahead, is_last)
 
     def _tile_at(self, turn: Index) -> Index:
         """Under a causal mask, turns from both ends make every run of them cost the same."""

@@ -23,6 +23,7 @@ from treadle.ir.index import Index, Shape, Symbol
 from treadle.ir.nodes import Expr, Var
 from treadle.kernels.cpu import epilogue, tiling
 from treadle.kernels.cpu.blocking import Blocking, choose_blocking
+from treadle.kernels.cpu.dealing import CELL, Side, rectangle, threads_for
 from treadle.kernels.cpu.epilogue import TileResults
 from treadle.kernels.cpu.halves import panels_of
 from treadle.kernels.cpu.panels import copy_panel, pack_panels, panel_rows
@@ -49,8 +50,8 @@ def build(frame: Frame, product: FusedProduct, reading: Reading) -> None:
     gemm = _Gemm(frame, product, reading, choose_blocking(frame, product, reading))
     rows = ix.maximum(product.rows, _ROWS_PER_READ)
     work = product.batch * rows * product.columns * ix.ceildiv(product.depth, reading.dot.group)
-    blocks, groups = gemm.share_out(tiling.threads_for(frame, work))
-    gemm.build(frame.split_into(product.batch * blocks * groups), blocks, groups)
+    threads = threads_for(frame, work)
+    gemm.build(*rectangle(frame, threads, product.batch, *gemm.sides(threads)))
 
 
 def build_rows(
@@ -68,9 +69,10 @@ def build_rows(
     rows = count if isinstance(count, int) else _RESIDENT_ROWS
     blocking = replace(choose_blocking(frame, part, reading), resident_rows=rows)
     gemm = _Gemm(frame, part, reading, blocking)
-    blocks, groups = gemm.share_out(1)
-    with frame.b.loop("task", blocks * groups) as task:
-        gemm.build(task, blocks, groups)
+    b, (rows, columns) = frame.b, gemm.sides(1)
+    blocks, groups = (Runs.of(b, side.cells, side.fewest) for side in (rows, columns))
+    with b.loop("block", blocks.count) as block, b.loop("group", groups.count) as group:
+        gemm.build(0, blocks.span(b, block), groups.span(b, group))
 
 
 @dataclass(frozen=True)
@@ -139,13 +141,11 @@ class _Gemm:
         is_shallow = self.step_size <= _DEEPEST_INLINED
         return is_possible and self.frame.pick("inline", is_shallow, (True, False))
 
-    def build(self, task: Index, blocks: Index, groups: Index) -> None:
+    def build(self, batch: Index, down: tuple[Index, Index], across: tuple[Index, Index]) -> None:
+        """Some tiles of rows by some panels, each given as a first and a count."""
         b, frame, product = self.b, self.frame, self.product
-        counts = product.batch, named(b, blocks, "blocks"), named(b, groups, "groups")
-        batch, block, group = (named(b, each, "part") for each in ix.unravel(task, counts))
-        first_panel, panels = Runs.of(b, self.panels, counts[2]).span(b, group)
+        (first_tile, tiles), (first_panel, panels) = down, across
         tile_rows = Runs.of(b, product.rows, self.tiles)
-        first_tile, tiles = Runs.of(b, tile_rows.count, counts[1]).span(b, block)
         first_row, row_count = tile_rows.span(b, first_tile, tiles)
 
         prepared = self._prepare(batch, first_row, row_count)
@@ -328,22 +328,23 @@ class _Gemm:
             streams.append(Stream.over(b, output, words, steps, output_step))
         return streams
 
-    def share_out(self, threads: Index) -> tuple[Index, Index]:
-        """Threads divide the larger operand between them, and each reads all of the smaller."""
-        product, left = self.product, self.left
-        threads = ix.maximum(ix.ceildiv(threads, product.batch), 1)
-        blocks = ix.ceildiv(self.tiles, self.block_tiles), self.tiles
-        groups = ix.ceildiv(self.panels, self.group_panels), self.panels
-        by_rows = ix.at_most(product.columns, product.rows) or ix.at_most(self.panels, 3)
+    def sides(self, threads: Index) -> tuple[Side, Side]:
+        """Two threads divide the larger operand between them, and each reads all of the smaller."""
+        product, is_prepared = self.product, self.left.is_staged or self.needs_repairs
+        rows = Side(self.tiles, ix.ceildiv(self.tiles, self.block_tiles), 3 if is_prepared else 1)
+        columns = Side(self.panels, ix.ceildiv(self.panels, self.group_panels), CELL)
         if threads == 1 or self.panels == 1:
-            return tiling.share_out(threads, blocks, groups)
+            return rows, columns
+        each = ix.maximum(ix.ceildiv(threads, product.batch), 1)
+        by_rows = ix.at_most(product.columns, product.rows) or ix.at_most(self.panels, 3)
         if self.frame.pick("threads_divide_rows", by_rows, (True, False)):
-            return tiling.share_out(threads, blocks, groups)
-        if self.steps == 1 and not left.is_staged and not self.needs_repairs:
-            # Tasks cost nothing to set up, and small ones let a faster thread take more of them.
-            groups = self.panels, self.panels
-        group_count, block_count = tiling.share_out(threads, groups, blocks)
-        return block_count, group_count
+            return rows.halved(each), columns
+        if self.steps != 1 or is_prepared:
+            return rows, columns.halved(each)
+        # Tasks cost nothing to set up, and small ones let a faster thread take more of them.
+        # That is so where each thread gets so many that one more matters little.
+        are_many = ix.minimum(rows.fewest * self.panels // (each * ix.minimum(each, 8)), 1)
+        return rows, replace(columns, fewest=ix.maximum(are_many * self.panels, 1))
 
     def _step(self, step: Index) -> tuple[Index, Index, Index]:
         """A step's first segment, and where in each segment it starts and how far it goes."""

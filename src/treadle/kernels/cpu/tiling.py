@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from treadle.ir import abi
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir import nodes as ir
@@ -35,8 +34,6 @@ MOST_ROWS = 8
 _MANY_VECTORS = 256
 #: The sums of this many calls of a tile are added as they are. Those of more are carried.
 CALLS_PER_CARRY = 64
-#: So many multiply-adds take half a microsecond, as does handing them to another thread.
-_LEAST_VECTORS_PER_THREAD = 4096
 
 
 @dataclass(frozen=True)
@@ -130,24 +127,6 @@ class Runs:
 def named(b: Builder, index: Index, name: str) -> Index:
     """A count or position as one symbol, which keeps the indices that are made of it small."""
     return index if isinstance(index, int | Symbol) else b.symbol(index, name)
-
-
-def threads_for(frame: Frame, multiply_adds: Index) -> Index:
-    """The threads that so much work is worth."""
-    worth = ix.maximum(multiply_adds // (_LEAST_VECTORS_PER_THREAD * frame.lanes), 1)
-    threads = frame.machine.threads
-    return threads if ix.at_most(abi.MAX_THREADS, worth) else ix.minimum(threads, worth)
-
-
-def share_out(
-    threads: Index, first: tuple[Index, Index], second: tuple[Index, Index]
-) -> tuple[Index, Index]:
-    """How many parts to cut two axes into, each given as (fewest parts, most parts).
-
-    The first axis gets a multiple of the threads. The second is cut only to occupy the rest.
-    """
-    parts = ix.minimum(ix.ceildiv(first[0], threads) * threads, first[1])
-    return parts, ix.minimum(ix.maximum(ix.ceildiv(threads, parts), second[0]), second[1])
 
 
 def tile_heights(rows: Index, tile_rows: int) -> set[int]:

@@ -31,6 +31,7 @@ from treadle.ir.index import Index, Shape
 from treadle.ir.nodes import Expr, Type
 from treadle.kernels.cpu import tiling, toom_cook
 from treadle.kernels.cpu.combine import combine
+from treadle.kernels.cpu.dealing import CELL, Side, rectangle
 from treadle.kernels.cpu.dots import F32, Dot, choose_dot, integer_dot
 from treadle.kernels.cpu.outliers import Footprint, Outliers, Tensors
 from treadle.kernels.cpu.panels import pack_panels
@@ -196,13 +197,10 @@ class _Winograd:
         multiplier = Multiplier(frame, shape, self.filters, heights, *depths, block_tiles, self.dot)
         width, panels = multiplier.width, ix.evaluate(multiplier.panels, {})
 
-        blocks, groups = self._share_out((ix.ceildiv(tiles, block_tiles), tiles), panels)
-        task = frame.split_into(blocks * groups)
-        counts = named(b, blocks, "blocks"), named(b, groups, "groups")
-        block, group = (named(b, each, "part") for each in ix.unravel(task, counts))
-        first_panel, panel_count = Runs.of(b, panels, counts[1]).span(b, group)
+        sides = self._sides(tiles, block_tiles, panels)
+        _, down, across = rectangle(frame, frame.machine.threads, 1, *sides)
+        (first_tile, tile_count), (first_panel, panel_count) = down, across
         tile_rows = Runs.of(b, patches, tiles)
-        first_tile, tile_count = Runs.of(b, tile_rows.count, counts[0]).span(b, block)
         first_patch, patch_count = tile_rows.span(b, first_tile, tile_count)
 
         capacity = block_tiles * shape.rows
@@ -273,14 +271,14 @@ class _Winograd:
                     with b.if_(ex.apply("ne", spoiled, 0)):
                         self.outliers.mend(patch, corner, panel, ahead)
 
-    def _share_out(self, blocks: tuple[Index, Index], panels: int) -> tuple[Index, Index]:
+    def _sides(self, tiles: Index, block_tiles: Index, panels: int) -> tuple[Side, Side]:
         """Where one block holds every patch, threads divide the weights, which are the traffic."""
         threads = self.frame.machine.threads
+        rows, columns = Side(tiles, ix.ceildiv(tiles, block_tiles), CELL), Side(panels, 1, CELL)
         by_rows = not ix.at_most(ix.product(self.grid[1:]), self.filters // 4)
         if panels > 1 and not self.frame.pick("threads_divide_rows", by_rows, (True, False)):
-            groups, parts = tiling.share_out(threads, (1, panels), blocks)
-            return parts, groups
-        return tiling.share_out(threads, blocks, (1, panels))
+            return rows, columns.halved(threads)
+        return rows.halved(threads), columns
 
     def _planes(self, name: str, rows: Index, columns: Index) -> Buffer:
         """A matrix for each point, staggered so that they do not fall on the same cache sets."""

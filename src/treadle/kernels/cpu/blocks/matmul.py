@@ -22,6 +22,7 @@ from treadle.kernels.cpu.blocks.activations import rounding_function
 from treadle.kernels.cpu.blocks.layout import Panel, Panels
 from treadle.kernels.cpu.blocks.method import Method
 from treadle.kernels.cpu.blocks.tile import tile_function
+from treadle.kernels.cpu.dealing import CELL, Side, rectangle
 from treadle.kernels.cpu.epilogue import TileResults
 from treadle.kernels.cpu.tile import BYTES_AHEAD
 from treadle.kernels.cpu.tiling import Runs, named
@@ -84,13 +85,10 @@ class _Matmul:
 
     def build(self) -> None:
         b, frame, product, layout = self.b, self.frame, self.product, self.layout
-        blocks, groups = self._share_out(frame.machine.threads)
-        task = frame.split_into(blocks * groups)
-        counts = named(b, blocks, "blocks"), named(b, groups, "groups")
-        block, group = (named(b, each, "part") for each in ix.unravel(task, counts))
-        first_panel, panels = Runs.of(b, layout.count, counts[1]).span(b, group)
+        threads = frame.machine.threads
+        _, down, across = rectangle(frame, threads, 1, *self._sides(threads))
+        (first_tile, tiles), (first_panel, panels) = down, across
         tile_rows = Runs.of(b, product.rows, self.tiles)
-        first_tile, tiles = Runs.of(b, tile_rows.count, counts[0]).span(b, block)
 
         with tile_rows.each(b, first_tile, tiles) as (tile, row, height):
             self._stage(tile, row, height)
@@ -108,15 +106,15 @@ class _Matmul:
                 ahead = ex.address(panel, distance + tile * lines * gap)
                 self._multiply(tile, panel, results, ahead, gap)
 
-    def _share_out(self, threads: Index) -> tuple[Index, Index]:
-        """The blocks of rows and the groups of panels. Each pair of them is a task."""
+    def _sides(self, threads: Index) -> tuple[Side, Side]:
+        """Each task rounds its rows to bytes, which takes as long as a few panels do."""
         fewest, panels = ix.ceildiv(self.tiles, self.block_tiles), self.layout.count
-        by_rows = fewest, ix.maximum(self.tiles // _FEWEST_OWN_TILES, fewest)
-        blocks, groups = tiling.share_out(threads, by_rows, (1, panels))
+        own = ix.maximum(self.tiles // _FEWEST_OWN_TILES, fewest)
+        blocks = ix.minimum(Side(self.tiles, fewest, 0).halved(threads).fewest, own)
         # Where threads divide many panels, smaller groups let a faster thread take more of them.
-        most = min(panels // _FEWEST_SPARE_PANELS, _MOST_GROUPS)
-        extra = ix.maximum(most // ix.maximum(groups, 1) - 1, 0) * groups
-        return blocks, groups + ix.minimum(groups - 1, 1) * extra
+        most, each = min(panels // _FEWEST_SPARE_PANELS, _MOST_GROUPS), threads // blocks
+        groups = ix.minimum(each // 2, 1) * (most // ix.maximum(each, 1)) * each
+        return Side(self.tiles, blocks, 2 * CELL), Side(panels, ix.maximum(groups, 1), CELL)
 
     def _stage(self, tile: Index, first_row: Index, height: Index) -> None:
         b, frame, method, lanes = self.b, self.frame, self.method, self.frame.lanes
