@@ -5,6 +5,7 @@ status is 1 if a target is missed.
 """
 
 import argparse
+import importlib
 import os
 import shlex
 import sys
@@ -15,10 +16,11 @@ from benchmarks.processes import in_fresh_process
 from benchmarks.workloads import WORKLOADS
 
 
-def operators(options):
-    from benchmarks.operators import race  # It imports Treadle, which a peer's process must not.
-
-    return race.operators(options)
+def _later(module, function):
+    """A section that imports Treadle, which a peer's process must not."""
+    return lambda options: getattr(importlib.import_module(f"benchmarks.{module}"), function)(
+        options
+    )
 
 
 SECTIONS = {
@@ -32,7 +34,9 @@ SECTIONS = {
     "zoo": accuracy.zoo,
     "overhead": overhead.overhead,
     "pytorch": pytorch.pytorch,
-    "operators": operators,
+    "operators": _later("operators.race", "operators"),
+    "attention": _later("attention", "attention"),
+    "widths": _later("widths", "widths"),
 }
 
 

@@ -39,7 +39,7 @@ def test_a_tile_fills_most_registers_and_no_more(name):
 @pytest.mark.parametrize("target", LEVELS)
 @pytest.mark.parametrize(
     ("rows", "depth", "columns"),
-    [(1, 1, 1), (1, 512, 1000), (49, 33, 80), (300, 17, 5), (13, 2311, 200), (700, 1100, 130)],
+    [(1, 1, 2), (1, 512, 1000), (49, 33, 80), (300, 17, 5), (13, 2311, 200), (700, 1100, 130)],
 )
 def test_by_weights(rows, depth, columns, target):
     def layer(x, residual):
@@ -118,3 +118,16 @@ def test_nan_and_infinity_stay_in_their_rows():
     x = normal(9, 30)
     x[2, 3], x[5, 0] = np.nan, np.inf
     check(lambda x: ops.maximum(ops.matmul(x, weights(30, 21)), 0), x)
+
+
+def test_products_by_a_vector_are_reductions():
+    def products(rows, vector, batch):
+        column, row = ops.unsqueeze(vector, [1]), ops.unsqueeze(vector, [0])
+        turned = ops.swap_axes(batch, 1, 2)
+        pairs = (rows, column), (rows, weights(70, 1)), (row, ops.swap_axes(rows, 0, 1))
+        return tuple(
+            ops.matmul(*pair) for pair in (*pairs, (batch, turned), (turned, weights(1, 1)))
+        )
+
+    kernels = check(products, ("n", 70), (70,), ("n", 1, 70), sizes=[{"n": n} for n in (0, 1, 33)])
+    assert "matmul" not in kernels

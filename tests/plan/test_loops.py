@@ -14,6 +14,7 @@ from tests.support.graphs import (
 )
 from treadle.graph import nodes as g
 from treadle.graph import ops
+from treadle.graph.evaluator import evaluate
 from treadle.graph.folding import constant
 from treadle.ir.dtypes import DType
 
@@ -67,6 +68,22 @@ def test_only_a_sequence_that_is_walked_through_is_multiplied_ahead(trips, is_ch
         return ops.repeat(trips, [ops.scalar(0)], step)[1]
 
     assert len(products_in_body(model_of(walk, (9, 4)))) == inside
+
+
+@pytest.mark.parametrize(("is_checked", "inside"), [(False, 0), (True, 1)])
+def test_what_every_step_would_repeat_is_done_once_unless_a_check_guards_it(is_checked, inside):
+    def repeated(x, w):
+        def step(_, state):
+            right = w if is_checked else weights(3, 3)
+            return [ops.add(state[0], ops.matmul(ops.neg(x), right))]
+
+        return ops.repeat(x.shape[0], [x], step)[0]
+
+    model = model_of(repeated, ("n", 3), ("k", 3))
+    assert len(products_in_body(model)) == inside
+    x, w = normal(2, 3), normal(3, 3, seed=1)
+    assert_close(evaluate(model, {"x0": x, "x1": w})["y0"], x - 2 * x @ w)
+    assert evaluate(model, {"x0": x[:0], "x1": w[:2]})["y0"].shape == (0, 3)
 
 
 def test_a_convolution_in_a_loop_gets_its_layout():

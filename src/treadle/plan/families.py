@@ -62,6 +62,7 @@ from treadle.plan.reductions import divide_long_reductions
 from treadle.plan.relayouts import add_relayouts
 from treadle.plan.rows import across_rows
 from treadle.plan.scans import divide_long_scans
+from treadle.plan.thin import reduce_thin_products
 from treadle.targets import families
 from treadle.targets.target import Target
 
@@ -246,6 +247,9 @@ _CPU = Planning(
         ),
         "masks": lambda machine, graph: graph if machine.math == "strict" else add_spans(graph),
         "quantize": _quantize,
+        "thin": lambda machine, graph: (
+            graph if machine.target.blas else reduce_thin_products(graph)
+        ),
         "divide": lambda _, graph: divide_context(graph, decoding.parts_of),
         "rows": lambda machine, graph: across_rows(graph, machine.math),
         "relayout": lambda _, graph: add_relayouts(graph),

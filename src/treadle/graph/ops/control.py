@@ -17,7 +17,7 @@ from treadle.graph.liveness import defined_symbols
 from treadle.graph.nodes import Graph, If, Loop, Value
 from treadle.graph.ops.arithmetic import add, less, scalar
 from treadle.graph.ops.checks import NotConstantError, checked_shape, known_indices, require
-from treadle.graph.ops.hoisting import hoist_products
+from treadle.graph.ops.hoisting import hoist
 from treadle.graph.ops.views import concat, reshape, unsqueeze
 from treadle.graph.rewrite import replay
 from treadle.graph.sizes import entries_of, indices_of
@@ -136,7 +136,7 @@ def _loop(initial: Sequence[Value], step: Step, trips: Index | None) -> Sequence
         types += [(row.dtype, (steps, *row.shape)) for row in rows]
     elif trips is not None:
         types += [(row.dtype, checked_shape((trips, *row.shape))) for row in rows]
-    body = hoist_products(body, trips)
+    body = hoist(body, varying, trips)
     arguments = _captured([body])
     op = Loop(_closed(body, arguments), tuple(varying), tuple(defines), len(rows))
     return current().append(op, [*initial, *empty, *arguments], types)
