@@ -47,7 +47,7 @@ def _with_spans(node: Node) -> Value | None:
     bias = masks[0] if op.has_bias else ops.scalar(0, DType.f32)
     if op.fill is not None:
         bias = ops.add(bias, ops.where(masks[-1], 0, ops.scalar(op.fill, DType.f32)))
-    ops.require(keys, "le", DType.i32.highest, "an attention cannot have ", keys, " keys")
+    ops.require(keys, "le", int(DType.i32.highest), "an attention cannot have ", keys, " keys")
     bias = ops.broadcast_to(bias, (*bias.shape[:-1], keys))
     spans = ops.emit(g.KeySpans(), [bias], DType.i64, (*bias.shape[:-1], 3))
     inputs = *node.inputs, ops.emit(g.Broadcast(), [spans], spans.dtype, (*result.shape[:-1], 3))

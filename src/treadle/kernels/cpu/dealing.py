@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from functools import cache
 
-from treadle.ir import abi
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir import nodes as ir
@@ -17,6 +16,8 @@ from treadle.kernels.frame import Frame
 
 #: So many multiply-adds take half a microsecond, as does handing them to another thread.
 _LEAST_VECTORS_PER_THREAD = 4096
+#: Work that is worth so many gets them all, which keeps the count of its tasks a short formula.
+_AMPLE_THREADS = 12
 #: What one cell of a grid costs, in the units of `Side.setup`.
 CELL = 8
 
@@ -25,7 +26,7 @@ def threads_for(frame: Frame, multiply_adds: Index) -> Index:
     """The threads that so much work is worth."""
     worth = ix.maximum(multiply_adds // (_LEAST_VECTORS_PER_THREAD * frame.lanes), 1)
     threads = frame.machine.threads
-    return threads if ix.at_most(abi.MAX_THREADS, worth) else ix.minimum(threads, worth)
+    return threads if ix.at_most(_AMPLE_THREADS, worth) else ix.minimum(threads, worth)
 
 
 @dataclass(frozen=True)

@@ -69,8 +69,8 @@ def build_rows(
     rows = count if isinstance(count, int) else _RESIDENT_ROWS
     blocking = replace(choose_blocking(frame, part, reading), resident_rows=rows)
     gemm = _Gemm(frame, part, reading, blocking)
-    b, (rows, columns) = frame.b, gemm.sides(1)
-    blocks, groups = (Runs.of(b, side.cells, side.fewest) for side in (rows, columns))
+    b = frame.b
+    blocks, groups = (Runs.of(b, side.cells, side.fewest) for side in gemm.sides(1))
     with b.loop("block", blocks.count) as block, b.loop("group", groups.count) as group:
         gemm.build(0, blocks.span(b, block), groups.span(b, group))
 
