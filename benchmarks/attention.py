@@ -25,6 +25,7 @@ _SHAPES = (
 _KINDS = "full", "attribute", "mask"
 _TARGET = 0.85
 _PEAK_STEPS = 512
+_LINE = 64
 
 
 def model(kind, batch, length, size):
@@ -67,6 +68,14 @@ def attention(options):
     return table
 
 
+def _aligned(array):
+    """A copy that starts a cache line, as the tensors inside a model do."""
+    room = np.empty(array.nbytes + _LINE, np.uint8)
+    copy = room[-room.ctypes.data % _LINE :][: array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
 def _race(batch, length, size, threads, rounds):
     """In each round, the best time of each kind and the best rate of multiply-adds."""
     shape = 3, batch, length, _HEADS * size
@@ -74,6 +83,7 @@ def _race(batch, length, size, threads, rounds):
         zip("qkv", np.random.default_rng(0).standard_normal(shape, np.float32), strict=True)
     )
     arrays["mask"] = np.triu(np.full((length, length), -np.inf, np.float32), 1)
+    arrays = {name: _aligned(array) for name, array in arrays.items()}
     modules = {
         kind: treadle.compile(model(kind, "b", "n", size), threads=threads) for kind in _KINDS
     }
