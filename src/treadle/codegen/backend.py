@@ -25,6 +25,8 @@ from treadle.targets.target import MathMode, Target
 #: LLVM's optimizations take quadratic time in an entry with more launches and checks than this,
 #: and they only save nanoseconds between two kernels.
 _MOST_OPTIMIZED_STEPS = 300
+#: The same for an entry without a loop, each of whose steps runs once.
+_MOST_STRAIGHT_STEPS = 48
 #: A host's kernel has this name in LLVM, since its own has a number that differs between models.
 _NAMELESS = "treadle.kernel".ljust(64, ".")
 #: Read now, because a worker may outlive an upgrade.
@@ -52,7 +54,8 @@ def _compile(
 ) -> CompiledObject:
     kinds = Counter(map(type, traverse.statements(function.body)))
     steps = kinds[ir.Launch] + kinds[ir.Return]
-    level = 0 if function.name == abi.ENTRY and steps > _MOST_OPTIMIZED_STEPS else 2
+    most = _MOST_OPTIMIZED_STEPS if kinds[ir.For] + kinds[ir.While] else _MOST_STRAIGHT_STEPS
+    level = 0 if function.name == abi.ENTRY and steps > most else 2
     module = _Module(text, target, level, ir.Allocate in kinds)
     name, plain = function.name.encode(), replace(module, text=_COMMENTS.sub("", text))
     if function.is_kernel and function.workgroup is None and len(name) <= len(_NAMELESS):
