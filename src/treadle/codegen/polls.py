@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
-from treadle.ir import abi, traverse
+from treadle.ir import abi, intervals, traverse
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir import nodes as ir
@@ -17,6 +17,7 @@ from treadle.ir.abi import Context
 from treadle.ir.builder import Builder
 from treadle.ir.dtypes import DType
 from treadle.ir.expr import Operand
+from treadle.ir.intervals import INT64, Range
 from treadle.ir.nodes import Block, Expr, Function, Stmt, Var
 from treadle.ir.program import Program
 
@@ -85,6 +86,8 @@ class _Polls:
         self._counts_calls, self._b = counts_calls, Builder()
         self._left = Var(ir.I64, "work_left", mutable=True)
         self.is_used = False
+        #: Outside every loop: what each symbol can be, by the index that it was given.
+        self._ranges: dict[ix.Atom, Range] | None = {}
 
     def body(self, block: Block) -> Block:
         block, cost = self._block(block)
@@ -110,8 +113,10 @@ class _Polls:
         match statement:
             case ir.For():
                 return self._for(statement)
+            case ir.Let(ix.Symbol() as symbol, ir.FromIndex(_, index)) if self._ranges is not None:
+                self._ranges[symbol] = intervals.common(symbol.range, self._range_of(index))
             case ir.While(_, body):
-                b.add(replace(statement, body=self._counted(*self._block(body))))
+                b.add(replace(statement, body=self._counted(*self._loop_body(body))))
                 return _LEAST_COUNTED
             case ir.If():
                 (then, first), (otherwise, second) = map(self._block, traverse.blocks(statement))
@@ -125,8 +130,12 @@ class _Polls:
         return _cost(statement)
 
     def _for(self, loop: ir.For) -> int:
-        b, (body, cost) = self._b, self._block(loop.body)
+        b, (body, cost) = self._b, self._loop_body(loop.body)
         loop, passes = replace(loop, body=body), _most_passes(loop, _BUDGET // (cost + 1))
+        if passes is None and self._ranges is not None:
+            # A loose bound would make a loop around this one poll too often, but there is none.
+            most = self._range_of(loop.stop - loop.start)[1]
+            passes = max(most, 0) if most <= _BUDGET // (cost + 1) else None
         if passes is not None:
             b.add(loop)
             return 1 + passes * (cost + 1)
@@ -139,6 +148,24 @@ class _Polls:
         with b.else_():
             self._in_strips(loop, cost + 1)
         return _FEW_PASSES * (cost + 1)
+
+    def _loop_body(self, body: Block) -> tuple[Block, int]:
+        ranges, self._ranges = self._ranges, None
+        result = self._block(body)
+        self._ranges = ranges
+        return result
+
+    def _range_of(self, index: ix.Index) -> Range:
+        """Of its value in 64 bits, which is any if it may wrap."""
+
+        def of_atom(atom: ix.Atom) -> Range:
+            if not isinstance(atom, ix.Derived):
+                return (self._ranges or {}).get(atom, atom.range)
+            sides = map(self._range_of, (atom.left, atom.right))
+            return intervals.common(atom.range, intervals.of_operation(atom.kind, *sides))
+
+        found = intervals.of_polynomial(ix.terms_of(index), of_atom)
+        return found if intervals.holds(INT64, found) else INT64
 
     def _counted(self, body: Block, cost: int) -> Block:
         with self._b.capture() as count:
