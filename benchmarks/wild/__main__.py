@@ -5,7 +5,9 @@ that was stopped goes on where it was. The exit status is 1 if a target is misse
 """
 
 import argparse
+import subprocess
 import sys
+from pathlib import Path
 
 from benchmarks import report
 from benchmarks.__main__ import positive
@@ -16,13 +18,19 @@ from benchmarks.wild.catalog import ARCHITECTURES
 _VERDICTS = agreement.MATCHES, agreement.DIFFERS, agreement.FAILS, agreement.UNUSABLE
 
 
+def _commit():
+    """The verdicts on one commit say nothing of the next."""
+    command = "git", "-C", Path(__file__).parent, "describe", "--always", "--dirty"
+    return subprocess.run(command, capture_output=True, text=True).stdout.strip() or "verdicts"
+
+
 def parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.wild", description=__doc__)
     commands = parser.add_subparsers(required=True)
     results = commands.add_parser("agreement", help="compare results, in every form")
     results.set_defaults(section=agreement.agreement)
     results.add_argument("--forms", nargs="+", choices=files.FORMS, default=files.FORMS)
-    results.add_argument("--record", default="verdicts", help="the name to keep verdicts under")
+    results.add_argument("--record", default=_commit(), help="the name to keep verdicts under")
     results.add_argument(
         "--again", nargs="+", choices=_VERDICTS, default=(), help="kept verdicts to judge anew"
     )

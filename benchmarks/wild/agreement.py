@@ -44,7 +44,7 @@ def agreement(options):
         for form in (each for each in files.forms(name) if each in options.forms):
             key = f"{name} {form}"
             if key not in verdicts or verdicts[key][0] in options.again:
-                verdicts[key] = _in_own_process(name, form)
+                verdicts[key] = _verdict(name, form)
                 record.write_text(json.dumps(verdicts, indent=1))
             verdict, detail = verdicts[key]
             cells[form] = detail if verdict == MATCHES else f"**{verdict}**"
@@ -58,25 +58,28 @@ def agreement(options):
     return table
 
 
-def _in_own_process(name, form):
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_SLOW_IMPORTS)
+def _verdict(name, form):
+    """ONNX Runtime has a process of its own, because some converted files crash it."""
+    _in_own_process(files.reference, name, files.PLAIN)
     try:
-        with ProcessPoolExecutor(1, context) as process:
-            return process.submit(judge, name, form).result()
+        _in_own_process(files.reference, name, form)
+    except Exception as error:
+        return UNUSABLE, _described(error)
+    try:
+        return _in_own_process(_judge, name, form)
     except BrokenProcessPool:
         return FAILS, "its process died"
 
 
-def judge(name, form):
-    files.prepare(name)
-    try:
-        files.prepare(name, form)
-        theirs = files.reference(name, form)
-    except Exception as error:
-        if form == files.PLAIN:
-            raise
-        return UNUSABLE, _described(error)
+def _in_own_process(function, *arguments):
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_SLOW_IMPORTS)
+    with ProcessPoolExecutor(1, context) as process:
+        return process.submit(function, *arguments).result()
+
+
+def _judge(name, form):
+    theirs = files.reference(name, form)
     try:
         ours = files.results(name, treadle.InferenceSession(str(files.path(name, form))))
     except Exception as error:

@@ -118,6 +118,7 @@ def reference(name, form):
     """ONNX Runtime's `results`."""
     kept = FOLDER / f"{name}.{form}.{metadata.version('onnxruntime')}.npz"
     if not kept.exists():
+        prepare(name, form)
         with _written_whole(kept) as file:
             np.savez(file, *results(name, onnxruntime_session(str(path(name, form)), threads=1)))
     return list(np.load(kept).values())
