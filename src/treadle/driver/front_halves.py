@@ -59,6 +59,8 @@ def _planned(model: Model, run: Compilation) -> Program:
 @program_of.register(MlirFile)
 def _translate(source: MlirFile, run: Compilation) -> Program:
     options = run.options
+    if source.is_model:
+        return program_of.dispatch(object)(source, run)
     for is_asked, what, remedy in (
         (options.input_shapes, "input shapes", "Write the sizes in its memref types."),
         (options.precision != "f32", "a precision", "Write the types that it should use."),
@@ -68,7 +70,9 @@ def _translate(source: MlirFile, run: Compilation) -> Program:
         ("graph" in run.dumps, "the dump of a graph", "Dump ir, ll or asm."),
     ):
         if is_asked:
-            raise InputError(f"{source.name} is MLIR, which cannot have {what}. {remedy}")
+            raise InputError(
+                f"{source.name} has functions on memrefs, which cannot have {what}. {remedy}"
+            )
     return run.passes.run("kernels", source.translate, run.target, run.math, options.bounds_checks)
 
 

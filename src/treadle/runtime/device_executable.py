@@ -138,6 +138,9 @@ class DeviceExecutable:
             context[Context.THREADS] = 1
             lists = map(ctypes.addressof, (given, results))
             status = code(ctypes.addressof(context), self._weights, *lists)
+        if raised := self._library.raised.pop(ctypes.addressof(context), None):
+            self.device.synchronize()
+            raise raised
         if status != abi.OK:
             self.device.synchronize()  # The caller may then free its tensors.
             raise failure(self._manifest, status, context[Context.FIRST_DETAIL :])

@@ -14,10 +14,13 @@ from numpy.lib.stride_tricks import as_strided
 from treadle.errors import InputError, TargetError
 from treadle.ir import packed
 from treadle.ir.dtypes import Array, DType
-from treadle.runtime import blas
+from treadle.runtime import blas, printing
 from treadle.runtime.ndarray import Device, NDArray
 
-_registered: dict[str, Callable[..., Any]] = {}
+_registered: dict[str, Callable[..., Any]] = {
+    packed.PRINT: printing.print_parts,
+    packed.PRINT_ELEMENT: printing.print_element,
+}
 _CALLBACK = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int64, ctypes.c_int64)
 
 

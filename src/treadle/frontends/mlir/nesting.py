@@ -12,7 +12,7 @@ _DEEPEST = 1000
 #: Aliases of aliases can double in length at each step. One may stand for this many others.
 _MOST_IN_ALIAS = 100_000
 _TOKENS = re.compile(
-    r'"(?:\\.|[^"\\\n])*"|//[^\n\r]*|->|<\s*=|[%^](?:\d+|[\w$.-]+)|@[\w$.]*'
+    r'"(?:[^"\\\n]++|\\.)*+"|//[^\n\r]*|->|<\s*=|[%^](?:\d+|[\w$.-]+)|@[\w$.]*'
     r"|(?P<alias>[#!][\w$.-]+)(?P<defines>\s*=)?"
     r"|(?P<operator>[-+*]|floordiv|ceildiv|mod)|[(\[{<>}\]),]"
 )

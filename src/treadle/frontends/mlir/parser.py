@@ -12,6 +12,8 @@ from iree.compiler import ir as mlir
 
 from treadle.frontends.mlir.location import Location, Text
 from treadle.frontends.mlir.nesting import check_nesting
+from treadle.frontends.mlir.normal_form import normalize
+from treadle.frontends.mlir.resources import Resources
 from treadle.frontends.mlir.syntax import (
     FUNCTIONS,
     AffineExpr,
@@ -19,8 +21,10 @@ from treadle.frontends.mlir.syntax import (
     Block,
     MemrefType,
     Operation,
+    TensorType,
     Type,
     Value,
+    VectorType,
 )
 from treadle.ir.dtypes import Array, DType
 from treadle.ir.index import MOST_ELEMENTS
@@ -41,7 +45,9 @@ _SPACES: dict[str, Scope | None] = {
     "#gpu.address_space<workgroup>": "shared",
     "#gpu.address_space<private>": "private",
 }
-_TYPES = "Use index, i1, i8 to i64, f16, bf16, f32, f64, and strided memrefs of them."
+_TYPES = "Use index, i1, i8 to i64, f16, bf16, f32, f64, and tensors, vectors and memrefs of them."
+#: Each element of a vector has code of its own.
+_MOST_LANES = 4096
 _AFFINE = {
     "addi": mlir.AffineAddExpr,
     "muli": mlir.AffineMulExpr,
@@ -49,23 +55,25 @@ _AFFINE = {
     "floordivsi": mlir.AffineFloorDivExpr,
     "ceildivsi": mlir.AffineCeilDivExpr,
 }
-_TOKENS = re.compile(r'"(?:\\.|[^"\\\n])*"|//.*|(?:#[\w$.]+ *= *)?(?<![\w%@$.^#])loc\(|[()]')
+_TOKENS = re.compile(r'"(?:[^"\\\n]++|\\.)*+"|//.*|(?:#[\w$.]+ *= *)?(?<![\w%@$.^#])loc\(|[()]')
 
 
-def parse(file: Text, supported: Container[str]) -> Operation:
+def parse(file: Text, in_functions: Container[str], in_models: Container[str]) -> Operation:
     """The file's module. Refuses the first operation or type that is not supported."""
-    text, context = _without_locations(file.text), mlir.Context()
+    resources = Resources(file.text)
+    text, context = _without_locations(resources.code), mlir.Context()
     check_nesting(file, text)
     context.enable_multithreading(False)
+    remedy = "Treadle reads the syntax of MLIR 22, in UTF-8."
     try:
         module = mlir.Module.parse(text, context)
+        remedy = "MLIR could not lower this. Use the operations in docs/mlir.md."
+        is_model = normalize(module.operation)
     except mlir.MLIRError as error:
         first = error.error_diagnostics[0]
         location = _location(first.location, Location(file, 1, 1))
-        raise location.error(
-            first.message.strip(), "Treadle reads the syntax of MLIR 22, in UTF-8."
-        ) from None
-    reader = _Reader(supported)
+        raise location.error(first.message.strip(), remedy) from None
+    reader = _Reader(in_models if is_model else in_functions, resources)
     root = reader.operation(module.operation, None, Location(file, 1, 1))
     for operation, operands in reader.uses:
         operation.operands = [reader.values[each] for each in operands]
@@ -95,8 +103,8 @@ def _location(location: Any, otherwise: Location) -> Location:
 
 
 class _Reader:
-    def __init__(self, supported: Container[str]) -> None:
-        self._supported = supported
+    def __init__(self, supported: Container[str], resources: Resources) -> None:
+        self._supported, self._resources = supported, resources
         self.values: dict[Any, Value] = {}
         #: A block may use a value that the text defines later.
         self.uses: list[tuple[Operation, list[Any]]] = []
@@ -110,7 +118,7 @@ class _Reader:
             )
         named = re.search(r"%([\w$.-]+)\s*=\s*$", location.around()[0])
         results = [self._value(x, named[1] if named else "v", location) for x in native.results]
-        attributes = {name: _attribute(native.attributes[name]) for name in native.attributes}
+        attributes = {name: self._attribute(native, name, location) for name in native.attributes}
         if native.name == "memref.global":
             attributes["type"] = _type(native.attributes["type"].value, location)
         operation = Operation(native.name, location, parent, results, attributes)
@@ -126,6 +134,23 @@ class _Reader:
                 signature.inputs if is_plain else operation.body.arguments
             )
         return operation
+
+    def _attribute(self, operation: Any, name: str, location: Location) -> Any:
+        try:
+            native = operation.attributes[name]
+        except TypeError:
+            raise location.error(f"the type of its {name} is not supported", _TYPES) from None
+        is_resource = mlir.DenseResourceElementsAttr.isinstance(native)
+        return self._resource(native, location) if is_resource else _attribute(native)
+
+    def _resource(self, native: Any, location: Location) -> Array:
+        name = str(native).removeprefix("dense_resource<").rpartition("> : ")[0]
+        shaped, data = mlir.ShapedType(native.type), self._resources.read(name)
+        dtype = _element(shaped, location)
+        if data is None or len(data) != math.prod(shaped.shape) * dtype.size:
+            cause = f"the resource {name} is missing, or does not fit its type"
+            raise location.error(cause, "Print the file whole, with its constants not elided.")
+        return np.frombuffer(data, dtype.numpy).reshape(shaped.shape)
 
     def _region(self, natives: list[Any], owner: Operation) -> list[Block]:
         blocks = {x: Block([self._argument(a, owner) for a in x.arguments]) for x in natives}
@@ -163,15 +188,19 @@ def _type(native: Any, location: Location) -> Type:
         return "index" if text == "index" else "token"
     if isinstance(native, mlir.UnrankedMemRefType):
         return "unranked"
+    if isinstance(native, mlir.RankedTensorType) and native.encoding is None:
+        return TensorType(_element(native, location), _shape(native, location))
+    if isinstance(native, mlir.VectorType) and not native.scalable:
+        if math.prod(native.shape) > _MOST_LANES:
+            raise location.error(f"{text} has over {_MOST_LANES} elements", "Use a loop.")
+        is_index = str(native.element_type) == "index"
+        return VectorType("index" if is_index else _element(native, location), tuple(native.shape))
     if not isinstance(native, mlir.MemRefType):
         raise location.error(f"the type {text} is not supported", _TYPES)
-    element = str(native.element_type)
-    if element.startswith("memref<"):
+    if str(native.element_type).startswith("memref<"):
         cause = f"the type {text} is not supported: a pointer that is stored in memory escapes"
         raise location.error(cause, "Pass the inner memref as an argument or a result.")
-    if element not in _DTYPES and element != "index":
-        raise location.error(f"the type {text} is not supported", _TYPES)
-    space = str(native.memory_space).partition(" : ")[0]
+    dtype, space = _element(native, location), str(native.memory_space).partition(" : ")[0]
     if space not in _SPACES:
         remedy = "Leave it out, or use 1, 3, 5 or #gpu.address_space."
         raise location.error(f"the memory space of {text} is not supported", remedy)
@@ -179,9 +208,7 @@ def _type(native: Any, location: Location) -> Type:
     def known(numbers: list[int]) -> tuple[int | None, ...]:
         return tuple(None if n == native.get_dynamic_size() else n for n in numbers)
 
-    dtype, shape = _DTYPES.get(element, DType.i64), known(native.shape)
-    if math.prod(size or 1 for size in shape) > MOST_ELEMENTS:
-        raise location.error(f"no machine has the memory for {text}", "Make it smaller.")
+    shape = _shape(native, location)
     if native.affine_map == mlir.AffineMap.get_identity(native.rank, native.context):
         return MemrefType(dtype, shape, None, 0, _SPACES[space])
     try:
@@ -190,6 +217,20 @@ def _type(native: Any, location: Location) -> Type:
         remedy = "Use a strided layout, or run mlir-opt --normalize-memrefs."
         raise location.error(f"the layout of {text} is not supported", remedy) from None
     return MemrefType(dtype, shape, known(strides), known([offset])[0], _SPACES[space])
+
+
+def _element(shaped: Any, location: Location) -> DType:
+    element = str(shaped.element_type)
+    if element not in _DTYPES and element != "index":
+        raise location.error(f"the type {shaped} is not supported", _TYPES)
+    return _DTYPES.get(element, DType.i64)
+
+
+def _shape(shaped: Any, location: Location) -> tuple[int | None, ...]:
+    shape = tuple(None if n == shaped.get_dynamic_size() else n for n in shaped.shape)
+    if math.prod(size or 1 for size in shape) > MOST_ELEMENTS:
+        raise location.error(f"no machine has the memory for {shaped}", "Make it smaller.")
+    return shape
 
 
 def _attribute(native: Any) -> Any:
@@ -209,7 +250,7 @@ def _attribute(native: Any) -> Any:
             return tuple(native.value)
         case "ArrayAttr":
             return [_attribute(each) for each in native]
-        case "DenseI32ArrayAttr" | "DenseI64ArrayAttr":
+        case "DenseI32ArrayAttr" | "DenseI64ArrayAttr" | "DenseBoolArrayAttr":
             return list(native)
         case "DenseIntElementsAttr" | "DenseFPElementsAttr":
             return _elements(native)

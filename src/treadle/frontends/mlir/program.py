@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 
 from treadle.frontends.mlir.bounds import check_bounds
 from treadle.frontends.mlir.checks import on_host
-from treadle.frontends.mlir.dialects import SUPPORTED, gpu
+from treadle.frontends.mlir.dialects import gpu
 from treadle.frontends.mlir.dialects.func import results_of, run_function
 from treadle.frontends.mlir.families import LOWERINGS
 from treadle.frontends.mlir.hoisting import hoist
 from treadle.frontends.mlir.lifetimes import track_heap
-from treadle.frontends.mlir.location import Location, Text
 from treadle.frontends.mlir.memrefs import Memref, Root, layout_of, reach
 from treadle.frontends.mlir.parallel import distribute
-from treadle.frontends.mlir.parser import parse
-from treadle.frontends.mlir.syntax import CALLS, FUNCTIONS, MemrefType, Operation, Value
-from treadle.frontends.mlir.translator import Item, Translator
+from treadle.frontends.mlir.syntax import CALLS, FUNCTIONS, MemrefType, Operation, Value, VectorType
+from treadle.frontends.mlir.translator import Item, Translator, Vector
 from treadle.frontends.mlir.unit import CONTEXT, WEIGHTS, Unit
 from treadle.ir import expr as ex
 from treadle.ir import nodes as ir
@@ -34,13 +31,11 @@ from treadle.targets.target import MathMode, Target
 _DEEPEST = 200
 
 
-def translate(file: Text, target: Target, math: MathMode, checks_bounds: bool) -> Program:
-    with suppress(RecursionError):
-        program = _program(parse(file, SUPPORTED), Unit(target, math, checks_bounds))
-        if all(_depth(each.body) <= _DEEPEST for each in program.functions):
-            return program
-    cause = "its regions, blocks, calls or maps nest too deeply"
-    raise Location(file, 1, 1).error(cause, "Use scf loops, or smaller functions.")
+def translate(module: Operation, target: Target, math: MathMode, checks_bounds: bool) -> Program:
+    program = _program(module, Unit(target, math, checks_bounds))
+    if any(_depth(each.body) > _DEEPEST for each in program.functions):
+        raise RecursionError
+    return program
 
 
 def _depth(block: ir.Block) -> int:
@@ -58,7 +53,8 @@ def _program(module: Operation, unit: Unit) -> Program:
             _check_kernel(Unit(unit.target, unit.math, unit.checks_bounds), each)
     if not exported:
         cause = "there is no function to call"
-        raise module.location.error(cause, "Add a public func.func, which may launch a gpu.func.")
+        remedy = "Add a public func.func, or of several on tensors, name one main."
+        raise module.location.error(cause, remedy)
     for host in unit.hosts:
         check_bounds(unit, host.body, {})
     bodies = [track_heap(unit, host.body) for host in unit.hosts]
@@ -89,7 +85,8 @@ def _entries(module: Operation) -> Iterator[Operation]:
         is_public = each.attributes.get("sym_visibility", "public") == "public"
         if is_defined and is_public and each.parent and each.parent.name != "gpu.module":
             types = [x.type for x in each.body.arguments]
-            is_callable = "unranked" not in types and all(map(_is_scalar, results_of(each)))
+            is_plain = not any(x == "unranked" or isinstance(x, VectorType) for x in types)
+            is_callable = is_plain and all(map(_is_scalar, results_of(each)))
             if each not in called or (is_callable and not _needs_device(each, set())):
                 yield each
 
@@ -110,12 +107,12 @@ def _needs_device(op: Operation, seen: set[Operation]) -> bool:
 def _export(unit: Unit, function: Operation) -> tuple[Function, FunctionInfo[Index]]:
     t, name = Translator(unit, function), unit.symbol(function["sym_name"])
     if not all(map(_is_scalar, results_of(function))):
-        cause = f"@{function['sym_name']} returns a memref, which a caller cannot take"
+        cause = f"@{function['sym_name']} returns a memref or a vector, which a caller cannot take"
         raise t.error(cause, "Pass the memref in, to be written in place, or make it private.")
     values = function.body.arguments
     arguments = [_argument(t, each) for each in values]
     returned = run_function(t, function, arguments)
-    results = [ex.as_expr(each) for each in returned if not isinstance(each, Memref)]
+    results = [ex.as_expr(each) for each in returned if not isinstance(each, Memref | Vector)]
     pointers = [Var(ir.pointer_to(each.type.dtype), "result") for each in results]
     for pointer, result in zip(pointers, results, strict=True):
         t.b.store(pointer, 0, result)

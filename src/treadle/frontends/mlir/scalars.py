@@ -80,3 +80,10 @@ BINARY: dict[str, Binary] = {
     **{f"{x}imumf": partial(_extreme, x) for x in ("min", "max")},
     **{f"{x}numf": partial(_extreme_number, x) for x in ("min", "max")},
 }
+
+
+def combiner(kind: str) -> Binary:
+    """Of a reduction in the gpu or the vector dialect, whose `add` serves floats and integers."""
+    return BINARY.get(kind) or (
+        lambda a, b: BINARY[kind + ("f" if a.type.dtype.is_float else "i")](a, b)
+    )

@@ -6,11 +6,12 @@ and a callee is inlined, which specialises it.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from treadle.frontends.mlir.memrefs import Memref, Place, Root, count_numbers
-from treadle.frontends.mlir.syntax import MemrefType, Value
-from treadle.frontends.mlir.translator import Item, Translator
+from treadle.frontends.mlir.syntax import MemrefType, Value, VectorType
+from treadle.frontends.mlir.translator import Item, Translator, Vector, element_of
 from treadle.ir import expr as ex
 from treadle.ir import nodes as ir
 from treadle.ir.dtypes import DType
@@ -21,10 +22,7 @@ class Slots:
     """Mutable variables for some values. They are declared where this is made."""
 
     def __init__(self, t: Translator, values: Sequence[Value]) -> None:
-        self._slots = [
-            _MemrefSlot(t, x, x.type) if isinstance(x.type, MemrefType) else _ScalarSlot(t, x)
-            for x in values
-        ]
+        self._slots = [_slot(t, each) for each in values]
 
     def set(self, items: Sequence[Item]) -> None:
         for slot, item in zip(self._slots, items, strict=True):
@@ -33,6 +31,26 @@ class Slots:
     def get(self) -> list[Item]:
         """What they hold now, which a later `set` does not change."""
         return [slot.get() for slot in self._slots]
+
+
+def _slot(t: Translator, value: Value) -> _MemrefSlot | _VectorSlot | _ScalarSlot:
+    if isinstance(value.type, MemrefType):
+        return _MemrefSlot(t, value, value.type)
+    if isinstance(value.type, VectorType):
+        return _VectorSlot(t, value, value.type.shape)
+    return _ScalarSlot(t, value)
+
+
+class _VectorSlot:
+    def __init__(self, t: Translator, value: Value, shape: tuple[int, ...]) -> None:
+        self._lanes, self._shape = Slots(t, [element_of(value)] * math.prod(shape)), shape
+
+    def set(self, item: Item) -> None:
+        assert isinstance(item, Vector)
+        self._lanes.set(list(item.elements.flat))
+
+    def get(self) -> Item:
+        return Vector.of(self._lanes.get(), self._shape)
 
 
 class _ScalarSlot:
@@ -44,7 +62,7 @@ class _ScalarSlot:
         self._variable = t.b.variable(ex.as_expr(0, value.dtype), value.name)
 
     def set(self, item: Item) -> None:
-        assert not isinstance(item, Memref)
+        assert not isinstance(item, Memref | Vector)
         self._t.b.assign(self._variable, item)
 
     def get(self) -> Item:

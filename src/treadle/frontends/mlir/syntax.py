@@ -13,6 +13,8 @@ from treadle.ir.nodes import Scope
 FUNCTIONS = "func.func", "gpu.func", "llvm.func"
 CALLS = "func.call", "llvm.call"
 MODULES = "builtin.module", "gpu.module"
+#: Marks the allocations that hold tensors, and the function that is a model.
+TEMPORARY, MODEL = "treadle.temporary", "treadle.model"
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,25 @@ class MemrefType:
     space: Scope | None
 
 
-Type: TypeAlias = DType | MemrefType | Literal["index", "token", "unranked"]
+@dataclass(frozen=True)
+class TensorType:
+    dtype: DType
+    #: None stands for a size that is known only at run time.
+    shape: tuple[int | None, ...]
+
+
+@dataclass(frozen=True)
+class VectorType:
+    element: DType | Literal["index"]
+    shape: tuple[int, ...]
+
+
+#: Stands, in a list of constants, for the next operand.
+DYNAMIC = -(1 << 63)
+
+Type: TypeAlias = (
+    DType | MemrefType | TensorType | VectorType | Literal["index", "token", "unranked"]
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +90,11 @@ class Operation:
     def body(self) -> Block:
         return self.regions[0][0]
 
+    @property
+    def model(self) -> Operation | None:
+        """In a module, the function on tensors that is its entry."""
+        return next((each for each in self.walk() if MODEL in each.attributes), None)
+
     def walk(self) -> Iterator[Operation]:
         """This operation, and all that are inside it."""
         yield self
@@ -93,6 +118,20 @@ class Operation:
     def segments(self, operands: Sequence[Any]) -> list[list[Any]]:
         """The operands, in the groups that the operation's definition has."""
         return split(operands, self["operandSegmentSizes"])
+
+
+def mixed(constants: Sequence[int], operands: Sequence[Any]) -> tuple[Any, ...]:
+    stream = iter(operands)
+    return tuple(next(stream) if each == DYNAMIC else each for each in constants)
+
+
+def kept_axes(op: Operation, wanted: Sequence[int | None]) -> list[int]:
+    """Of a slice. An axis of size 1 may be dropped: which of several is, moves no element."""
+    kept: list[int] = []
+    for axis, size in enumerate(op["static_sizes"]):
+        if size != 1 or tuple(wanted[len(kept) : len(kept) + 1]) == (1,):
+            kept.append(axis)
+    return kept
 
 
 def split(items: Sequence[Any], counts: Sequence[int]) -> list[list[Any]]:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
 
 from treadle.errors import ModelError
 from treadle.frontends.mlir import checks, scalars
 from treadle.frontends.mlir.memrefs import Access, Memref, Root
 from treadle.frontends.mlir.ranges import HIGHEST, LOWEST, modular
-from treadle.frontends.mlir.syntax import Block, Operation, Value
+from treadle.frontends.mlir.syntax import Block, Operation, Value, VectorType
 from treadle.frontends.mlir.unit import CONTEXT, Unit
 from treadle.ir import abi
 from treadle.ir import expr as ex
@@ -23,12 +26,30 @@ from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Shape, Symbol
 from treadle.ir.nodes import Expr, Scope, Var
 
+
+@dataclass(frozen=True, eq=False)
+class Vector:
+    """Each element is a scalar of its own. LLVM makes vectors of them where that pays."""
+
+    #: An array of `Expr`, or for a vector of `index`, of `Index`.
+    elements: Any
+
+    @staticmethod
+    def of(items: Iterable[Any], shape: Sequence[int]) -> Vector:
+        return Vector(np.fromiter(items, object, math.prod(shape)).reshape(shape))
+
+
 #: What an MLIR value stands for. An `index` is a polynomial, and so is a token, which is 0.
-Item: TypeAlias = "Index | Expr | Memref"
+Item: TypeAlias = "Index | Expr | Memref | Vector"
 #: Takes the translator, the operation and its operands. Gives a result, a list of them, or None.
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 RULES: dict[str, Callable[..., Any]] = {}
+
+
+def element_of(value: Value) -> Value:
+    assert isinstance(value.type, VectorType)
+    return Value(value.type.element, value.name)
 
 
 def translates(*names: str) -> Callable[[Rule], Rule]:
@@ -113,8 +134,7 @@ class Translator:
             self.operations += 1
             if operation.name not in RULES:
                 raise self.error(f"{operation.name} is inside a function", "Move it to the module.")
-            results = RULES[operation.name](self, operation, *self.operands(operation))
-            results = [] if results is None else results if isinstance(results, list) else [results]
+            results = self.apply(operation, self.operands(operation))
             # A rule leaves out its token: everything runs in order, so that has nothing to say.
             tokens = [0 for each in operation.results[len(results) :] if each.type == "token"]
             self.bind(operation.results, results + tokens)
@@ -126,17 +146,37 @@ class Translator:
         self.operation, self.b.source, self.borrowed = outer
         return passed
 
+    def apply(self, op: Operation, operands: Sequence[Any]) -> list[Any]:
+        """An operation's results. Arithmetic on vectors is that on each of their elements."""
+        type_ = op.results[0].type if op.results else None
+        if not (
+            isinstance(type_, VectorType) and op.name.startswith(("arith.", "math.")) and operands
+        ):
+            results = RULES[op.name](self, op, *operands)
+            return [] if results is None else results if isinstance(results, list) else [results]
+        scalar = replace(op, results=list(map(element_of, op.results)))
+        lanes = [
+            self.apply(scalar, [x.elements[at] if isinstance(x, Vector) else x for x in operands])
+            for at in np.ndindex(type_.shape)
+        ]
+        return [Vector.of(each, type_.shape) for each in zip(*lanes, strict=True)]
+
     def operands(self, operation: Operation) -> list[Any]:
         return [self.values[each] for each in operation.operands]
 
     def bind(self, values: Sequence[Value], items: Sequence[Item]) -> None:
         for value, item in zip(values, items, strict=True):
-            if isinstance(value.type, DType):
-                assert not isinstance(item, Memref)
-                item = self.b.let(scalars.wrapped(ex.as_expr(item), value.type), value.name)
-            elif isinstance(item, Expr):
-                item = self.index(item, value.name)
-            self.values[value] = item
+            self.values[value] = self.held(value, item)
+
+    def held(self, value: Value, item: Item) -> Item:
+        """In the form that the value's type has, and computed once."""
+        if isinstance(item, Vector):
+            lanes = (self.held(element_of(value), each) for each in item.elements.flat)
+            return Vector.of(lanes, item.elements.shape)
+        if isinstance(value.type, DType):
+            assert not isinstance(item, Memref)
+            return self.b.let(scalars.wrapped(ex.as_expr(item), value.type), value.name)
+        return self.index(item, value.name) if isinstance(item, Expr) else item
 
     def index(self, value: Index | Expr, name: str = "index") -> Index:
         """An integer of any width as an index."""

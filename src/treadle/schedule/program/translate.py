@@ -221,9 +221,7 @@ class Translator:
         b = self.workspace.b
         words = b.allocate(DType.i64, [max(len(values), 1)], "words").pointer
         for position, each in enumerate(values):
-            wide = DType.f64 if each.type.dtype.is_float else DType.i64
-            word = each if each.type.scope else ex.convert(each, wide)
-            b.store(words, position, ex.reinterpret(word, ir.I64))
+            b.store(words, position, packed.word_of(each))
         return words
 
     def run(self, statement: Term) -> Translator:

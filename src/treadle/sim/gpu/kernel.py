@@ -211,7 +211,17 @@ class _KernelRewriter(Rewriter):
         site = self._site("an access", access.source, Checked(access, 0))
         address = self.out.value(f"ptrtoint {access.pointer} to i64")
         iteration = self._iterations[label]
-        self.out.call_words(races.observe.name, _THREAD, site, origin.number, address, iteration)
+        words = origin.number, address, iteration, self._changes(access)
+        self.out.call_words(races.observe.name, _THREAD, site, *words)
+
+    def _changes(self, access: Access) -> str:
+        """0 for a store of the bits that are there already, and otherwise 1."""
+        out, bits = self.out, f"i{8 * access.width}"
+        if access.value is None or re.search(r"\b(ptr|i1)\b", access.value.type):
+            return "1"
+        new = out.value(f"freeze {bits} {out.value(f'bitcast {access.value} to {bits}')}")
+        old = out.value(f"load {bits}, {access.pointer}, align 1")
+        return out.value(f"zext i1 {out.value(f'icmp ne {bits} {new}, {old}')} to i64")
 
     def replace(self, instruction: Instruction, call: Call) -> bool:
         out, (result, _, _, source) = self.out, instruction

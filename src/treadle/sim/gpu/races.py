@@ -29,9 +29,15 @@ _CONFLICTS = {
 
 @routine("treadle_sim_observe")
 def observe(
-    b: WordBuilder, thread: Index, site: Index, number: Index, address: Index, iteration: Index
+    b: WordBuilder,
+    thread: Index,
+    site: Index,
+    number: Index,
+    address: Index,
+    iteration: Index,
+    changes: Index,
 ) -> None:
-    """Sees each access to region `number`."""
+    """Sees each access to region `number`. A store that `changes` nothing races with no other."""
     core = b.get(thread, Thread.CORE)
     region = b.get(core, Core.REGIONS) + number * WORD * Region.WORDS.value
     scope = b.get(region, Region.SCOPE)
@@ -46,7 +52,7 @@ def observe(
     count = b.word(ex.apply("shr", b.get(record, Site.WIDTH), shift))
     for kind in Kind:
         with b.if_(eq(b.get(record, Site.KIND), kind.value)), b.loop("cell", count) as cell:
-            cause = _visit(b, thread, cells + (first + cell) * CELL_BYTES, kind, scope)
+            cause = _visit(b, thread, cells + (first + cell) * CELL_BYTES, kind, scope, changes)
             with b.if_(ne(cause, Cause.NONE.value)):
                 fault = b.get(core, Core.FAULT)
                 offset = address - b.get(region, Region.BASE) + b.word(ex.apply("shl", cell, shift))
@@ -56,7 +62,9 @@ def observe(
                 scheduler.fail(b, thread, cause, site, *other)
 
 
-def _visit(b: WordBuilder, thread: Index, cell: Index, kind: Kind, scope: Index) -> Index:
+def _visit(
+    b: WordBuilder, thread: Index, cell: Index, kind: Kind, scope: Index, changes: Index
+) -> Index:
     """Stamps a cell. Gives the cause of a fault, having noted the other party to a race."""
     core, me = b.get(thread, Thread.CORE), b.get(thread, Thread.NUMBER)
     now, began = b.get(core, Core.EPOCH), b.get(core, Core.FIRST_EPOCH)
@@ -78,7 +86,8 @@ def _visit(b: WordBuilder, thread: Index, cell: Index, kind: Kind, scope: Index)
             first, second = stamps[other] % _BASE, stamps[other] // _BASE % _BASE - 1
             is_mine = ex.both(eq(epochs[other], now), eq(first, me))
             rival = b.word(ex.select(is_mine, ex.as_expr(second), first))
-            with b.if_(lt(-1, rival)):
+            matters = ne(changes, 0) if kind is other is Kind.STORE else None
+            with b.if_(ex.both(lt(-1, rival), matters)):
                 fault = b.get(core, Core.FAULT)
                 b.assign(cause, Cause.RACE.value)
                 b.set(fault, Fault.OTHER_THREAD, rival)

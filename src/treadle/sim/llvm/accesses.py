@@ -25,6 +25,8 @@ class Access(NamedTuple):
     width: int
     alignment: int
     source: str
+    #: What a plain store writes.
+    value: Value | None = None
 
 
 class Origin(NamedTuple):
@@ -57,7 +59,8 @@ def access_of(instruction: Instruction) -> Access | None:
     pointer, value = (second, first) if opcode in ("load", "store") else (first, second)
     width = size_of(value if opcode == "load" else read_operand(value).type)
     kind = Kind[opcode.upper()] if is_plain else Kind.ATOMIC
-    return Access(kind, read_operand(pointer), width, int(alignment.split()[1]), source)
+    stored = read_operand(value) if kind is Kind.STORE else None
+    return Access(kind, read_operand(pointer), width, int(alignment.split()[1]), source, stored)
 
 
 class Pointers:

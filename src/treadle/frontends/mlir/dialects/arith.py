@@ -8,8 +8,8 @@ from treadle.frontends.mlir.indices import compute
 from treadle.frontends.mlir.memrefs import Memref
 from treadle.frontends.mlir.scalars import BINARY, TRUE, is_nan, signed, unsigned
 from treadle.frontends.mlir.slots import Slots
-from treadle.frontends.mlir.syntax import Operation
-from treadle.frontends.mlir.translator import Item, Translator, translates
+from treadle.frontends.mlir.syntax import Operation, VectorType
+from treadle.frontends.mlir.translator import Item, Translator, Vector, element_of, translates
 from treadle.ir import expr as ex
 from treadle.ir import nodes as ir
 from treadle.ir.dtypes import DType
@@ -31,7 +31,10 @@ def _binary(t: Translator, op: Operation, a: Number, b: Number) -> Number:
 
 
 @translates("arith.constant", "index.constant", "index.bool.constant", "llvm.mlir.constant")
-def _constant(t: Translator, op: Operation) -> Number:
+def _constant(t: Translator, op: Operation) -> Item:
+    if isinstance(op.results[0].type, VectorType):
+        array, dtype = op["value"], element_of(op.results[0]).dtype
+        return Vector.of((ex.as_expr(x.item() * 1, dtype) for x in array.flat), array.shape)
     if not isinstance(op["value"], int | float):
         raise t.error("this constant is not a number", "Use a memref.global for an array.")
     return ex.as_expr(op["value"] * 1, op.results[0].dtype)
@@ -78,7 +81,7 @@ def _compare_floats(t: Translator, op: Operation, a: Expr, b: Expr) -> Expr:
 
 @translates("arith.select")
 def _select(t: Translator, op: Operation, condition: Expr, a: Item, b: Item) -> Item:
-    if not isinstance(a, Memref) and not isinstance(b, Memref):
+    if not isinstance(a, Memref | Vector) and not isinstance(b, Memref | Vector):
         return ex.select(condition, ex.as_expr(a), b)
     chosen = Slots(t, op.results)
     with t.b.if_(condition):

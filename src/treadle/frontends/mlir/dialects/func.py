@@ -7,10 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from treadle.frontends.mlir.dialects import runner
 from treadle.frontends.mlir.dialects.cf import run_region
 from treadle.frontends.mlir.memrefs import Memref, Place, Root, clock, count_numbers
-from treadle.frontends.mlir.syntax import CALLS, MemrefType, Operation, Value
-from treadle.frontends.mlir.translator import Item, Translator, translates
+from treadle.frontends.mlir.syntax import CALLS, MemrefType, Operation, Value, VectorType
+from treadle.frontends.mlir.translator import Item, Translator, Vector, translates
 from treadle.frontends.mlir.unit import CONTEXT, WEIGHTS, Unit
 from treadle.ir import abi
 from treadle.ir import expr as ex
@@ -37,8 +38,10 @@ def run_function(t: Translator, function: Operation, arguments: Sequence[Item]) 
 def _call(t: Translator, op: Operation, *arguments: Item) -> list[Item]:
     callee = op.lookup("callee")
     name = f"@{callee['sym_name']}"
+    if not callee.regions[0] and (provided := runner.function_named(callee["sym_name"])):
+        return provided(t, op, *arguments)
     if not callee.regions[0]:
-        raise t.error(f"{name} has no body", "Define it in this file: nothing else is linked.")
+        raise t.error(f"{name} has no body", "Define it in this file. Only printing is linked.")
     is_recursive = any(call.lookup("callee") is callee for call in t.calls)
     if t.kernel and is_recursive:
         raise t.error(f"{name} is recursive, and is in device code", "Rewrite it as a loop.")
@@ -96,6 +99,8 @@ def _define(unit: Unit, function: Operation) -> str:
 
 
 def _count_words(t: Translator, values: Sequence[Value]) -> int:
+    if any(isinstance(each.type, VectorType) for each in values):
+        raise t.error("a vector cannot pass through this call", "Pass it in a memref.")
     if any(each.type == "unranked" for each in values):
         raise t.error("an unranked memref cannot pass through this call", "Give it a ranked type.")
     return sum(1 + count_numbers(x.type) if isinstance(x.type, MemrefType) else 1 for x in values)
@@ -108,6 +113,7 @@ def _to_words(values: Sequence[Value], items: Sequence[Item]) -> list[Expr]:
             assert isinstance(value.type, MemrefType)
             words += [to_word(item.pointer), *map(ex.as_expr, item.numbers(value.type))]
         else:
+            assert not isinstance(item, Vector)
             words.append(to_word(ex.as_expr(item)))
     return words
 

@@ -9,9 +9,9 @@ from treadle.frontends.mlir.dialects import memref
 from treadle.frontends.mlir.dialects.cf import run_region
 from treadle.frontends.mlir.families import LOWERINGS
 from treadle.frontends.mlir.memrefs import Memref
-from treadle.frontends.mlir.scalars import BINARY, TRUE
+from treadle.frontends.mlir.scalars import TRUE, combiner
 from treadle.frontends.mlir.syntax import Operation
-from treadle.frontends.mlir.translator import Item, Kernel, Translator, translates
+from treadle.frontends.mlir.translator import Item, Kernel, Translator, Vector, translates
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir.index import MOST_ELEMENTS, Index, Shape
@@ -92,7 +92,9 @@ _OF_WAVES: dict[str, Callable[[Kernel], Index]] = {
     "gpu.subgroup_size": lambda kernel: kernel.wave_size,
     "gpu.num_subgroups": lambda kernel: ix.ceildiv(ix.product(kernel.block), kernel.wave_size),
 }
-DEVICE_ONLY = frozenset({*_BY_AXIS, *_OF_WAVES, "gpu.barrier", "gpu.shuffle", "gpu.all_reduce"})
+DEVICE_ONLY = frozenset(
+    {*_BY_AXIS, *_OF_WAVES, "gpu.barrier", "gpu.shuffle", "gpu.all_reduce", "gpu.subgroup_reduce"}
+)
 
 
 @translates(*_BY_AXIS)
@@ -152,12 +154,36 @@ def _all_reduce(t: Translator, op: Operation, value: Expr) -> Expr:
     return total
 
 
+@translates("gpu.subgroup_reduce")
+def _subgroup_reduce(t: Translator, op: Operation, value: Expr | Vector) -> Expr | Vector:
+    """A tree towards the first lane of each cluster, from which the others then take the total."""
+    if isinstance(value, Vector):
+        return Vector.of(
+            (_subgroup_reduce(t, op, x) for x in value.elements.flat), value.elements.shape
+        )
+    kernel, b = t.in_kernel(), t.b
+    stride, lanes = op.attributes.get("cluster_stride", 1), kernel.wave_size
+    size = op.attributes.get("cluster_size", lanes)
+    if size * stride > lanes:
+        cause = f"a cluster spans {size * stride} lanes, but a wave of {t.unit.target.name} has"
+        raise t.error(f"{cause} {lanes}", "Use a smaller one.")
+    lane = kernel.thread % lanes
+    member = lane // stride % size
+    for level in range((size - 1).bit_length()):
+        distance = stride << level
+        exists = ex.less(kernel.thread + distance, ix.product(kernel.block))
+        is_member = ex.both(ex.less(member + (1 << level), size), exists)
+        source = ex.select(is_member, ex.as_expr(lane + distance), lane)
+        other = b.exchange(value, b.symbol(source, "lane", 0, lanes - 1))
+        value = b.let(ex.select(is_member, _combine(t, op, value, other), value), "total")
+    return b.exchange(value, b.symbol(lane - member * stride, "lane", 0, lanes - 1))
+
+
 def _combine(t: Translator, op: Operation, left: Expr, right: Expr) -> Expr:
-    if op.regions[0]:
+    if op.regions and op.regions[0]:
         combined: Expr = run_region(t, op.regions[0], [left, right], op.results)[0]
         return combined
-    suffixed = op["op"] + ("f" if left.type.dtype.is_float else "i")
-    return (BINARY.get(op["op"]) or BINARY[suffixed])(left, right)
+    return combiner(op["op"])(left, right)
 
 
 @translates("gpu.alloc")

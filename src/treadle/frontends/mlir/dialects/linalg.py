@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from treadle.frontends.mlir.indices import apply_map
 from treadle.frontends.mlir.launches import launch, per_thread_scratch
@@ -92,7 +93,7 @@ def _loops(
 def _generic(t: Translator, op: Operation, *operands: Item) -> None:
     if not op.segments(operands)[1]:
         raise t.error("it has no output", "Give it one, or write loops.")
-    _loops(t, op, op["indexing_maps"], operands, _counts(t, op["indexing_maps"], operands))
+    _product_or_loops(t, op, op["indexing_maps"], operands)
 
 
 @translates("linalg.fill", "linalg.copy")
@@ -111,15 +112,33 @@ def _index(t: Translator, op: Operation) -> Index:
 @translates("linalg.matmul")
 def _matmul(t: Translator, op: Operation, *operands: Memref) -> None:
     usual = [AffineMap(3, tuple(("input", loop) for loop in each)) for each in _PRODUCT_AXES]
-    maps = op.attributes.get("indexing_maps", usual)
-    counts, (a, b, c) = _counts(t, maps, operands), operands
-    is_product = [each.name for each in op.body.operations[:-1]] == ["arith.mulf", "arith.addf"]
+    _product_or_loops(t, op, op.attributes.get("indexing_maps", usual), operands)
+
+
+def _multiplies(op: Operation) -> bool:
+    """Whether its body adds the product of two inputs to one output."""
+    *steps, end = op.body.operations
+    if [each.name for each in steps] != ["arith.mulf", "arith.addf"] or len(end.operands) != 1:
+        return False
+    (*factors, total), (product, added) = op.body.arguments, steps
+    is_sum = set(added.operands) == {total, *product.results} and end.operands == added.results
+    return is_sum and len(factors) == 2 and set(product.operands) == set(factors)
+
+
+def _product_or_loops(
+    t: Translator, op: Operation, maps: Sequence[AffineMap], operands: Sequence[Any]
+) -> None:
+    counts, (*factors, c) = _counts(t, maps, operands), operands
     is_tuned = (
         not t.kernel
-        and is_product
-        and all(set(x.positions) == set(axes) for x, axes in zip(maps, _PRODUCT_AXES, strict=True))
+        and _multiplies(op)
+        and len(counts) == 3
+        and all(
+            len(x.positions) == 2 and set(x.positions) == set(axes)
+            for x, axes in zip(maps, _PRODUCT_AXES, strict=True)
+        )
         and views.has_matmul(t.unit.target, c.dtype)
-        and not any(c.root.may_alias(each.root) for each in (a, b))
+        and not any(c.root.may_alias(each.root) for each in factors)
     )
     if not is_tuned:
         _loops(t, op, maps, operands, counts)

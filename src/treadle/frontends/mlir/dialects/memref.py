@@ -14,7 +14,7 @@ from treadle.frontends.mlir.dialects.cf import run_region
 from treadle.frontends.mlir.lifetimes import DEALLOC
 from treadle.frontends.mlir.memrefs import Memref, Root, clock, layout_of, reach
 from treadle.frontends.mlir.ranges import SAFE
-from treadle.frontends.mlir.syntax import MemrefType, Operation, Value
+from treadle.frontends.mlir.syntax import TEMPORARY, MemrefType, Operation, Value, kept_axes, mixed
 from treadle.frontends.mlir.translator import Item, Translator, translates
 from treadle.frontends.mlir.unit import WEIGHTS
 from treadle.ir import abi
@@ -26,8 +26,6 @@ from treadle.ir.index import MOST_ELEMENTS, Index, Shape
 from treadle.ir.nodes import Expr, Scope
 from treadle.ir.program import Weight
 
-#: Stands, in a list of constants, for the next operand.
-_DYNAMIC = -(1 << 63)
 #: On the host, a larger alloca, or one that takes its function past its share, is on the heap.
 _MOST_ON_STACK, _STACK_SHARE = 64 << 10, 256 << 10
 #: AMD's limit for a thread is 128 KiB, with its spills.
@@ -39,11 +37,6 @@ _Placer = Callable[[ir.Var, Root], Memref]
 def type_of(value: Value) -> MemrefType:
     assert isinstance(value.type, MemrefType)
     return value.type
-
-
-def mixed(constants: Sequence[int], operands: Sequence[Index]) -> Shape:
-    stream = iter(operands)
-    return tuple(next(stream) if each == _DYNAMIC else each for each in constants)
 
 
 def _layout(t: Translator, type_: MemrefType, sizes: Shape) -> tuple[Index, _Placer]:
@@ -106,6 +99,11 @@ def _alloca(t: Translator, op: Operation, *sizes: Index) -> Memref:
 
 @translates("memref.alloc")
 def _alloc(t: Translator, op: Operation, *sizes: Index) -> Memref:
+    if TEMPORARY in op.attributes and not t.kernel:
+        value = op.results[0]
+        memref = _on_heap(t, value, views.checked_sizes(t, sizes, value.name), Root())
+        t.borrowed.append(memref.pointer)
+        return memref
     if not t.kernel:
         return allocated(t, op.results[0], sizes)
     space = type_of(op.results[0]).space
@@ -212,13 +210,7 @@ def _view_of(
 def _subview(t: Translator, op: Operation, *operands: Item) -> Memref:
     source, starts, sizes, steps = _view_of(t, op, operands)
     views.check_slice(t, source, starts, sizes, steps)
-    # An axis of size 1 may be dropped. Which of several is, changes no element's place.
-    kept: list[int] = []
-    wanted = type_of(op.results[0]).shape
-    for axis, size in enumerate(op["static_sizes"]):
-        if size != 1 or wanted[len(kept) : len(kept) + 1] == (1,):
-            kept.append(axis)
-    return source.sliced(starts, sizes, steps, kept)
+    return source.sliced(starts, sizes, steps, kept_axes(op, type_of(op.results[0]).shape))
 
 
 @translates("memref.cast")
@@ -273,6 +265,25 @@ def _reinterpret_cast(t: Translator, op: Operation, *operands: Item) -> Memref:
     view = source.laid_out(offset, shape, strides)
     views.check_layout(t, view)
     return view
+
+
+@translates("memref.reshape")
+def _reshape(t: Translator, op: Operation, source: Memref, sizes: Memref) -> Memref:
+    if not isinstance(rank := sizes.shape[0], int):
+        raise t.error("the rank of its result is open", "Give the shape a fixed length.")
+    given = [t.index(t.load(sizes, [axis]), "size") for axis in range(rank)]
+    fixed = zip(type_of(op.results[0]).shape, given, strict=True)
+    shape = views.checked_sizes(t, [x if n is None else n for n, x in fixed], op.results[0].name)
+    view = source.laid_out(source.offset, shape, dense_strides(shape))
+    views.check_layout(t, view)
+    t.require_equal(ix.product(shape), ix.product(source.shape), "the number of elements")
+    return view
+
+
+@translates("memref.transpose")
+def _transpose(t: Translator, op: Operation, source: Memref) -> Memref:
+    rank = len(source.shape)
+    return source.sliced((0,) * rank, source.shape, (1,) * rank, op["permutation"].positions)
 
 
 @translates("memref.expand_shape")

@@ -6,12 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from treadle.frontends.mlir.dialects.cf import run_region
-from treadle.frontends.mlir.dialects.memref import mixed
 from treadle.frontends.mlir.indices import compute, count_passes
 from treadle.frontends.mlir.memrefs import clock
 from treadle.frontends.mlir.scalars import TRUE, unsigned
 from treadle.frontends.mlir.slots import Slots
-from treadle.frontends.mlir.syntax import Operation
+from treadle.frontends.mlir.syntax import Operation, mixed
 from treadle.frontends.mlir.translator import Item, Translator, translates
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
