@@ -104,7 +104,11 @@ FILL = "store(tile, thread, f32(1))"
             "Thread 1 of workgroup 0 stores 4 bytes at byte 4",
             "Thread 0 loaded there",
         ),
-        (["store(tile, thread % 64, f32(1))"], "Thread 64 of", "Thread 0 stored"),
+        (
+            ["store(tile, thread % 64, convert(index(thread), f32))"],
+            "Thread 64 of",
+            "Thread 0 stored",
+        ),
         (
             # The first to load is the one that stores, and a shuffle is no barrier.
             [
@@ -122,13 +126,15 @@ def test_a_race_on_shared_memory(lines, first, second):
 
 
 def test_a_race_on_global_memory_within_a_workgroup():
-    found = message(kernel("store(y, thread // 2, f32(1))"), checks=True)
+    found = message(kernel("store(y, thread // 2, convert(index(thread), f32))"), checks=True)
     assert found.startswith("race on global memory")
     assert "Thread 1 of workgroup 0 stores 4 bytes at byte 0 of the buffer 'y'" in found
 
 
 def test_a_race_between_workgroups():
-    text = kernel("barrier()", "store(y, min(task, 2) * 128 + thread, f32(1))", "barrier()")
+    text = kernel(
+        "barrier()", "store(y, min(task, 2) * 128 + thread, convert(index(task), f32))", "barrier()"
+    )
     found = message(text, workgroups=4, checks=True)
     assert "Thread 0 of workgroup 3 stores" in found and "Thread 0 of workgroup 2 stored" in found
 

@@ -39,10 +39,10 @@ CASES = [
     (host("%a = arith.addi »%b, %b : i32"), "undeclared SSA value"),
     (host("%a = »arith.addi %x, %x : f32", "%x: f32"), "must be signless-integer-like"),
     (
-        host('»vector.print %x : f32 loc("other.py":7:7)', "%x: f32"),
-        "vector.print is not supported",
+        host('%c = »complex.create %x, %x : complex<f32> loc("other.py":7:7)', "%x: f32"),
+        "complex.create is not supported",
     ),
-    (host("", "»%x: tensor<4xf32>"), "the type tensor<4xf32> is not supported"),
+    (host("", "»%x: vector<[4]xf32>"), "the type vector<[4]xf32> is not supported"),
     (host("%a = »arith.constant 1 : i4"), "the type i4 is not supported"),
     (host("", "»%x: memref<4xf32, 9>"), "memory space of"),
     (host("", "»%x: memref<8xf32, affine_map<(i) -> (i mod 2, i floordiv 2)>>"), "the layout of"),
