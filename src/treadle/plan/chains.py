@@ -1,11 +1,16 @@
-"""Joins a depthwise convolution or a pool with its neighbours, where their tensors are large."""
+"""Joins a depthwise convolution or a pool with its neighbours, where their tensors are large.
+
+A direct convolution likewise takes in the copy that makes its result row-major.
+"""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
+from treadle.graph import match
 from treadle.graph import nodes as g
 from treadle.graph.nodes import Node, Value
 from treadle.graph.quantized import is_byte_product
@@ -52,7 +57,42 @@ def join_chains(
             stages.append(after)
             position += 1
         joined.append(Chain.of(stages) if len(stages) > 1 else step)
-    return joined
+    return _without_last_copies(joined, readers)
+
+
+def _without_last_copies(
+    steps: Sequence[Group | Node], readers: Counter[Value]
+) -> list[Group | Node]:
+    """A direct convolution can turn its own results, while they are in the cache."""
+    kept: list[Group | Node] = []
+    makers: dict[Value, int] = {}
+    for step in steps:
+        is_copy = isinstance(step, Group) and isinstance(step.root.op, g.Concat)
+        if is_copy and isinstance(step, Group) and len(step.root.inputs) == 1:
+            (x,), (copy,) = step.root.inputs, step.root.outputs
+            if x in makers and readers[x] == 1 and isinstance(maker := kept[makers[x]], Group):
+                same = Node(g.Cast(), (x,), (copy,), step.root.sources)
+                both = replace(maker, epilogue=(*maker.epilogue, same), outputs=(copy,))
+                if conv.writes_planes(both):
+                    kept[makers[x]] = both
+                    continue
+        if isinstance(step, Group) and _is_direct(step):
+            makers[step.outputs[0]] = len(kept)
+        kept.append(step)
+    return kept
+
+
+def _is_direct(group: Group) -> bool:
+    """A convolution that Winograd will not take, with one output and no image in its epilogue."""
+    op = group.root.op
+    if isinstance(group, Chain) or not isinstance(op, g.Conv) or len(group.outputs) != 1:
+        return False
+    is_first = ix.at_most(group.root.inputs[0].shape[1], conv.MOST_PLANES)
+    is_odd = op.groups > 1 or op.window.strides[-2:] != (1, 1) or op.window.taps[-2:] == (1, 1)
+    own = {node.outputs[0] for node in (group.root, *group.epilogue)}
+    others = (match.unbroadcast(x) for node in group.epilogue for x in node.inputs if x not in own)
+    has_image = any(ix.product(x.shape[2:]) != 1 for x in others)
+    return (is_first or is_odd) and not has_image
 
 
 def _is_plain(group: Group) -> bool:

@@ -16,6 +16,7 @@ from treadle.graph.liveness import all_nodes, subgraphs
 from treadle.graph.nodes import Graph, Node, Value
 from treadle.graph.rewrite import rewrite
 from treadle.ir import index as ix
+from treadle.kernels.cpu import conv
 from treadle.kernels.cpu.relayout import DTYPES
 from treadle.kernels.cpu.sliding import pixels
 from treadle.plan.layout import choose_layouts, row_major
@@ -41,7 +42,8 @@ def add_relayouts(graph: Graph) -> Graph:
 def _suited(graph: Graph) -> set[Node]:
     minor = choose_layouts(graph, pixels.suits)
     convs = [node for node in graph.nodes if isinstance(node.op, g.Conv)]
-    convs = [node for node in convs if not pixels.suits(node, minor[node.inputs[0]])]
+    for takes_as_it_is in (pixels.suits, conv.reads_planes):
+        convs = [node for node in convs if not takes_as_it_is(node, minor[node.inputs[0]])]
     return {n for n in convs if _is_worth(n.inputs[0], minor[n.inputs[0]], 1)}
 
 
@@ -75,12 +77,12 @@ def _is_worth(x: Value, old: int, new: int) -> bool:
     return not any(ix.at_most(x.shape[axis] + 1, _SHORTEST) for axis in (old, new))
 
 
-def _with_channels_last(conv: Node) -> Value:
-    (x, weights), (result,), builder = conv.inputs, conv.outputs, current()
+def _with_channels_last(node: Node) -> Value:
+    (x, weights), (result,), builder = node.inputs, node.outputs, current()
     key = g.Concat(1), x
     if key not in builder.results:
         (builder.results[key],) = builder.append(g.Concat(1), [x], [(x.dtype, x.shape)])
-    return ops.emit(conv.op, [builder.results[key], weights], result.dtype, result.shape)
+    return ops.emit(node.op, [builder.results[key], weights], result.dtype, result.shape)
 
 
 def _copy(x: Value, minor: int) -> Node:

@@ -51,7 +51,7 @@ def choose_blocking(frame: Frame, product: FusedProduct, reading: Reading) -> Bl
     step_depth = min(-(-depth // (16 * steps)) * 16, depth)
     resident_rows = None
     is_one_step = not left.is_staged and step_depth == left.depth
-    if is_one_step and product.weights:
+    if is_one_step and product.weights and not reading.writes_planes:
         columns = ix.evaluate(product.columns, {})
         if depth * columns <= cache * 3 // 8 and ix.at_most(depth + columns, product.rows):
             rows = max(cache // 16 // (depth + columns), 2 * tile.rows)

@@ -7,7 +7,9 @@ import math
 from collections.abc import Callable
 from functools import partial, reduce
 
+from treadle.graph import match
 from treadle.graph import nodes as g
+from treadle.graph.quantized import is_byte_product
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir import nodes as ir
@@ -15,14 +17,16 @@ from treadle.ir.buffer import Buffer
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Shape
 from treadle.ir.nodes import Expr
-from treadle.kernels.cpu import gemm
+from treadle.kernels.cpu import gemm, relayout
 from treadle.kernels.cpu.dots import Dot
 from treadle.kernels.cpu.matmul import MatrixRows, dot_for, stage
 from treadle.kernels.cpu.reading import Reading, RowBlock, Rows
 from treadle.kernels.cpu.shuffles import picked
 from treadle.kernels.cpu.sliding.blocks import loops
 from treadle.kernels.cpu.tiling import named
+from treadle.kernels.elements import regroups
 from treadle.kernels.frame import Frame
+from treadle.kernels.group import Group
 from treadle.kernels.product import FusedProduct, of_convolution
 from treadle.kernels.windows import read_padded, under_tap
 from treadle.loops.vectorize import Lanes
@@ -31,6 +35,8 @@ from treadle.loops.vectorize import Lanes
 MOST_PLANES = 4
 #: A panel with one vector of channels for each of so many taps still fits the cache.
 _MOST_TAPS = 49
+#: The most filters of a group that any target slides.
+_MOST_NARROW = 8
 #: With fewer pixels in a block, fetching the weights would take longer than using them.
 _FEWEST_ROWS = 96
 
@@ -41,19 +47,59 @@ def keeps_pixels(node: g.Node) -> bool:
     return is_plain and node.inputs[0].shape[2:] == node.outputs[0].shape[2:]
 
 
+def reads_planes(node: g.Node, minor: int) -> bool:
+    """Whether it needs no copy of an input with this contiguous axis, as it makes one anyway."""
+    op, (x, *_), (result,) = node.op, node.inputs, node.outputs
+    is_cut = x.node is not None and isinstance(x.node.op, g.Slice | g.Pad)
+    if not isinstance(op, g.Conv) or minor != len(x.shape) - 1 or is_cut:
+        return False
+    is_pointwise = set(op.window.taps) == set(op.window.strides) == {1} and set(
+        op.window.before
+    ) == {0}
+    return is_pointwise and x.shape[2:] == result.shape[2:] and _may_turn(node)
+
+
+def writes_planes(group: Group) -> bool:
+    """Whether all that it stores is row-major, with the pixels where they were."""
+    is_row_major = all(group.minor[x] == len(x.shape) - 1 > 1 for x in group.outputs)
+    return is_row_major and _keeps_places(group) and _may_turn(group.root)
+
+
+def _keeps_places(group: Group) -> bool:
+    """Whether the epilogue is elementwise, but for dropping the height of a line."""
+
+    def keeps(node: g.Node) -> bool:
+        is_view = (
+            isinstance(node.op, g.Reshape) and node.outputs[0].shape[:2] == node.inputs[0].shape[:2]
+        )
+        return isinstance(node.op, g.Elementwise | g.Cast) or (is_view and not regroups(node))
+
+    return all(map(keeps, group.epilogue))
+
+
+def _may_turn(node: g.Node) -> bool:
+    """Whether a convolution is left to this template, and each image is worth a product."""
+    assert isinstance(node.op, g.Conv)
+    if ix.at_most(2 * ix.product(node.outputs[0].shape[2:]), _FEWEST_ROWS):
+        return False
+    has_template = node.outputs[0].dtype is DType.f32 or is_byte_product(node)
+    shape = match.static(node.inputs[1].shape)
+    return has_template and shape is not None and shape[0] // node.op.groups > _MOST_NARROW
+
+
 def build(frame: Frame) -> None:
-    gemm.build(frame, *_product(frame))
+    gemm.build(frame, *_product(frame, writes_planes(frame.group)))
 
 
 def build_line(frame: Frame, image: Index, y: Index) -> None:
     """One line of a convolution with a single group, on the calling thread."""
-    (product, reading), (_, _, height, width) = _product(frame), frame.result.shape
-    if isinstance(reading.left, MatrixRows):
+    (product, reading), (_, _, height, width) = _product(frame, False), frame.result.shape
+    if isinstance(reading.left, MatrixRows) and product.batch == 1:
         image, y = 0, image * height + y
     gemm.build_rows(frame, product, reading, image, y * width, width)
 
 
-def _product(frame: Frame) -> tuple[FusedProduct, Reading]:
+def _product(frame: Frame, to_planes: bool) -> tuple[FusedProduct, Reading]:
     op, (x, weights) = frame.node.op, frame.node.inputs
     assert isinstance(op, g.Conv)
     window, space, channels = op.window, frame.result.shape[2:], weights.shape[1]
@@ -67,20 +113,38 @@ def _product(frame: Frame) -> tuple[FusedProduct, Reading]:
     is_interleaved = is_variable and has_whole_vectors and minor > 1 and taps <= _MOST_TAPS
     is_transposed = is_interleaved or (minor == 1 and (taps == 1 or has_whole_vectors))
     dot = dot_for(frame)
+    from_planes = reads_planes(frame.node, frame.group.minor[x])
     # A pointwise convolution has no neighbours to keep together, so images are just more rows.
+    by_image = from_planes or to_planes or not is_pointwise
     product = of_convolution(
-        frame,
-        dot.right.dtype,
-        dot.group,
-        channels_last=not is_interleaved,
-        by_image=not is_pointwise,
+        frame, dot.right.dtype, dot.group, channels_last=not is_interleaved, by_image=by_image
     )
     left: Rows = (
-        MatrixRows(frame, dot, product, 1)
+        (_Planes if from_planes else MatrixRows)(frame, dot, product, 1)
         if is_pointwise
         else _Band(frame, dot, op, may_join=not is_interleaved)
     )
-    return product, Reading(dot, left, is_transposed, taps if is_interleaved else 1)
+    return product, Reading(dot, left, is_transposed, taps if is_interleaved else 1, to_planes)
+
+
+class _Planes(MatrixRows):
+    """The pixels of a row-major image, which are turned in blocks as they are copied."""
+
+    def _stage(self, staged: Buffer, count: Index, at: Callable[[Index, Index], Shape]) -> None:
+        frame, dot, x = self._frame, self._dot, self._view.value
+
+        def copy(channels: Lanes, pixels: Lanes) -> None:
+            def load(n: Index) -> Expr:
+                frame.prefetch(x, at(pixels.first, channels.first + channels.count + n))
+                return pixels.map(lambda pixel: frame.read(x, at(pixel, channels.first + n)))
+
+            def store(n: Index, vector: Expr) -> None:
+                row = ex.reinterpret(staged.address(pixels.first + n, 0), ir.pointer_to(dot.left))
+                frame.b.store(row, channels.first, dot.narrow(ex.select(channels.mask, vector, 0)))
+
+            relayout.turn(frame, channels.active, load, pixels.active, store)
+
+        relayout.in_blocks(frame, self._length, count, copy)
 
 
 class _Band:

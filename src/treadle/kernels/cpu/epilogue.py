@@ -13,6 +13,7 @@ from treadle.ir.buffer import Buffer
 from treadle.ir.index import Index
 from treadle.ir.nodes import Expr
 from treadle.ir.operations import OPERATIONS
+from treadle.kernels.cpu import relayout
 from treadle.kernels.frame import Frame
 from treadle.kernels.product import FusedProduct
 from treadle.loops.vectorize import Lanes, vector_for
@@ -70,6 +71,29 @@ class TileResults:
                 self._write(whole, column, sums.load(row, column))
 
             vector_for(frame.b, self.width, lanes, write)
+
+    def prefetch_planes(self) -> None:
+        """For `write_planes`. One tile in a few asks for a line of each column."""
+        frame, b = self.frame, self.frame.b
+        output = Buffer.dense(frame.buffer(frame.group.outputs[0]).pointer, frame.result.shape)
+        per_line = frame.target.line_bytes // output.pointer.type.dtype.size
+        with b.if_(ex.less(self.row % per_line, self.height)), b.loop("column", self.width) as n:
+            place = self.product.place(self.batch, self.row, self.column + n)
+            b.prefetch(output.address(*place), per_line, level=2)
+
+    def write_planes(self, sums: Buffer) -> None:
+        """With rows across the lanes. This takes many tiles at once."""
+
+        def write_block(columns: Lanes, rows: Lanes) -> None:
+            def load(row: Index) -> Expr:
+                return sums.load(rows.first + row, columns.first, lanes=columns.count)
+
+            def store(n: Index, vector: Expr) -> None:
+                rows.run(lambda i, x: self._write(self.row + i, columns.first + n, x), vector)
+
+            relayout.turn(self.frame, rows.active, load, columns.active, store)
+
+        relayout.in_blocks(self.frame, self.width, self.height, write_block)
 
     def write_from_registers(self, sums: Sequence[Sequence[Expr]]) -> None:
         frame = self.frame

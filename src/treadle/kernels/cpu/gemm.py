@@ -133,6 +133,7 @@ class _Gemm:
         product = self.product
         is_possible = (
             self.steps == 1
+            and not self.reading.writes_planes
             and isinstance(product.rows, int)
             and product.columns % self.width == 0
             and ix.at_most(_FEWEST_INLINED_TILES, self.tiles)
@@ -149,7 +150,9 @@ class _Gemm:
         first_row, row_count = tile_rows.span(b, first_tile, tiles)
 
         prepared = self._prepare(batch, first_row, row_count)
-        held = self.blocking.tile.rows if self.steps == 1 else self.group_panels * self.capacity
+        in_planes = self.reading.writes_planes
+        own_rows = self.capacity if in_planes else self.blocking.tile.rows
+        held = own_rows if self.steps == 1 else self.group_panels * self.capacity
         sums = DeepSums(frame, "sums", (held, self.width), self.steps, self.dot.total)
         packed, is_resident = self._pack_constant(), bool(self.blocking.resident_rows)
         next_block = []
@@ -173,11 +176,15 @@ class _Gemm:
             if is_resident:
                 ahead = [stream.after(nth * tiles * depth) for stream in next_block]
             columns = number * self.width, self.multiplier.columns_of(number)
+            first_sum = 0 if self.steps == 1 else nth * self.capacity
             with tile_rows.each(b, first_tile, tiles) as (tile, row, height):
                 results = TileResults(frame, product, batch, row, height, *columns)
                 with b.if_(self._is_last(step)):
-                    results.prefetch(self.width, has_first_output=is_resident)
-                waiting = 0 if self.steps == 1 else nth * self.capacity + row - first_row
+                    if in_planes:
+                        results.prefetch_planes()
+                    else:
+                        results.prefetch(self.width, has_first_output=is_resident)
+                waiting = first_sum + row - first_row if self.steps != 1 or in_planes else 0
                 own = sums.tile(waiting * self.width, height, results.width)
                 streams = [each.after(tile * self.step_size) for each in ahead]
                 if self.is_inlined:
@@ -186,6 +193,10 @@ class _Gemm:
                     self._call_tile(prepared, panel, results, own, streams)
                     sums.end_call(own, step)
                     self._finish_tile(prepared, panel, results, own)
+            if in_planes:
+                with b.if_(self._is_last(step)):
+                    results = TileResults(frame, product, batch, first_row, row_count, *columns)
+                    results.write_planes(sums.tile(first_sum * self.width, row_count, columns[1]))
 
     def _goes_by_panel(self) -> Index:
         """1 if the rows are so few that all their steps stay in the cache, and else 0.
@@ -262,7 +273,8 @@ class _Gemm:
             if block.large_pairs and panel.whole:
                 with block.large_pairs.if_any(row, results.height) as repair:
                     repair(panel.whole, sums)
-            results.write_from_memory(sums)
+            if not self.reading.writes_planes:
+                results.write_from_memory(sums)
 
     def _inline_tile(
         self, block: _Block, panel: _Panel, results: TileResults, sums: Buffer, ahead: list[Stream]

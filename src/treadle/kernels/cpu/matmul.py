@@ -10,7 +10,8 @@ import numpy as np
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir import nodes as ir
-from treadle.ir.index import Index, Symbol
+from treadle.ir.buffer import Buffer
+from treadle.ir.index import Index, Shape, Symbol
 from treadle.ir.nodes import Expr
 from treadle.kernels.cpu import gemm
 from treadle.kernels.cpu.dots import F32, Dot, choose_dot
@@ -50,12 +51,7 @@ class MatrixRows:
         if self.is_staged:
             shape = capacity, ix.round_up(self.depth, frame.lanes)
             staged = frame.scratch("rows", shape, dot.total)
-            with frame.b.loop("row", count) as row:
-
-                def element(k: Index) -> Expr:
-                    return frame.read(self._view.value, self._view.indices(batch, first + row, k))
-
-                stage(frame, dot, staged.address(row, 0), self._length, element)
+            self._stage(staged, count, lambda row, k: self._view.indices(batch, first + row, k))
             return RowBlock(staged.pointer, lambda row: staged.position((row - first, 0)))
 
         def offset(row: Index) -> Index:
@@ -66,6 +62,17 @@ class MatrixRows:
         is_dense = ix.stride_of(offset(any_row), any_row) == self.depth
         following = ex.address(words, offset(first + count)) if is_dense else None
         return RowBlock(words, offset, following=following)
+
+    def _stage(self, staged: Buffer, count: Index, at: Callable[[Index, Index], Shape]) -> None:
+        frame, value = self._frame, self._view.value
+        with frame.b.loop("row", count) as row:
+            stage(
+                frame,
+                self._dot,
+                staged.address(row, 0),
+                self._length,
+                lambda k: frame.read(value, at(row, k)),
+            )
 
     def _locate(self, batch: Index, row: Index) -> tuple[Expr, Index]:
         place = self._frame.locate(self._view.value, self._view.indices(batch, row, 0))

@@ -7,7 +7,6 @@ window, and make NaN of an infinity.
 
 from __future__ import annotations
 
-import itertools
 import math
 from dataclasses import dataclass
 
@@ -59,14 +58,14 @@ class Pieces:
         """As [filters, pieces * channels, *taps]."""
         if self.count == 1:
             return weights.reshape(*weights.shape[:2], *self.taps)
-        firsts = ([ix.evaluate(tap, {}) for tap in self.first_tap(n)] for n in range(self.count))
-        ends = ([(tap, tap + run) for tap, run in zip(x, self.each, strict=True)] for x in firsts)
-        cuts, shares = (
-            [(..., *itertools.starmap(slice, each)) for each in ends],
-            np.zeros(self.whole),
-        )
+        shares, cuts = np.zeros(self.whole, weights.dtype), []
+        for piece in range(self.count):
+            runs = zip(self.first_tap(piece), self.each, strict=True)
+            cuts.append(tuple(slice(first, first + run) for first, run in runs))
         for cut in cuts:
             shares[cut] += 1
         if self.are_runs:
-            weights = weights / shares.astype(weights.dtype)
-        return np.stack([weights[cut] for cut in cuts], 1).reshape(len(weights), -1, *self.taps)
+            weights = weights / shares
+        return np.stack([weights[:, :, *cut] for cut in cuts], 1).reshape(
+            len(weights), -1, *self.taps
+        )

@@ -47,6 +47,8 @@ class Reading:
     #: With more than one, its k runs through that many segments of the left operand in turn, as it
     #: runs through a filter's taps for each channel. A step of the sum then takes from them all.
     interleaved: int = 1
+    #: Whether the results lie side by side down each column, as a row-major image's pixels do.
+    writes_planes: bool = False
 
 
 class SomeRows:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
 from treadle.graph import nodes as g
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
@@ -21,7 +24,6 @@ def build(frame: Frame) -> None:
     """The earlier of the two contiguous axes is taken as channels, and the later as pixels."""
     b, (x,), count = frame.b, frame.node.inputs, frame.lanes
     old, new = frame.group.minor[x], frame.group.minor[frame.result]
-    block, turned = b.allocate(DType.f32, [count, count]), frame.scratch("turned", [count, count])
     channel_axis, pixel_axis = sorted((old, new))
     joined = range(channel_axis + 1 if _has_whole_planes(frame) else pixel_axis, pixel_axis + 1)
     plane = [x.shape[axis] for axis in joined]
@@ -38,25 +40,49 @@ def build(frame: Frame) -> None:
 
     def copy(channels: Lanes, pixels: Lanes) -> None:
         read, written = (channels, pixels) if old < new else (pixels, channels)
-        with b.loop("read", written.active) as row:
-            vector = read.map(lambda i: frame.read(x, at(i, written.first + row)))
-            b.write(block, [row, 0], _as_words(vector))
+
+        def load(row: Index) -> Expr:
             frame.prefetch(x, at(read.first + ahead[old], written.first + row))
-        b.call(frame.callee(transpose_function(count)), block.pointer, turned.pointer, count)
-        with b.loop("write", read.active) as row:
-            vector = _from_words(turned.load(row, 0, lanes=count), x.dtype)
+            return read.map(lambda i: frame.read(x, at(i, written.first + row)))
+
+        def store(row: Index, vector: Expr) -> None:
             written.run(lambda i, element: frame.write(at(read.first + row, i), element), vector)
             following = at(read.first + row, written.first + ahead[new])
             b.prefetch(frame.buffer(frame.result).address(*following), 0, level=2)
 
+        turn(frame, written.active, load, read.active, store)
+
     length = ix.minimum(ix.product(plane) - first, _PIXELS)
     length = length if isinstance(length, int) else b.symbol(length, "pixels", 0, _PIXELS)
-    vector_loop(
-        b,
-        x.shape[channel_axis],
-        count,
-        lambda channels: vector_loop(b, length, count, lambda pixels: copy(channels, pixels)),
+    in_blocks(frame, x.shape[channel_axis], length, copy)
+
+
+def in_blocks(
+    frame: Frame, outer: Index, inner: Index, body: Callable[[Lanes, Lanes], None]
+) -> None:
+    """Builds `body` for each pair of vectors of two ranges."""
+    b, count = frame.b, frame.lanes
+    vector_loop(b, outer, count, lambda first: vector_loop(b, inner, count, partial(body, first)))
+
+
+def turn(
+    frame: Frame,
+    loads: Index,
+    load: Callable[[Index], Expr],
+    stores: Index,
+    store: Callable[[Index, Expr], None],
+) -> None:
+    """Loads some rows of a square block, and stores some of its columns. Both are by number."""
+    b, shape = frame.b, (frame.lanes, frame.lanes)
+    block, turned = b.allocate(DType.f32, shape), frame.scratch("turned", shape)
+    with b.loop("load", loads) as row:
+        vector = load(row)
+        b.write(block, [row, 0], _as_words(vector))
+    b.call(
+        frame.callee(transpose_function(frame.lanes)), block.pointer, turned.pointer, frame.lanes
     )
+    with b.loop("store", stores) as row:
+        store(row, _from_words(turned.load(row, 0, lanes=frame.lanes), vector.type.dtype))
 
 
 def _has_whole_planes(frame: Frame) -> bool:
