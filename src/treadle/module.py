@@ -20,6 +20,7 @@ from treadle.artifact.files import StrPath
 from treadle.errors import InputError
 from treadle.ir import abi
 from treadle.ir.device import Device
+from treadle.ir.dtypes import Array
 from treadle.ir.program import FunctionInfo, TensorInfo
 from treadle.runtime import Arguments, Destinations, Signature
 from treadle.runtime.conversion import Converter, Strangers, described
@@ -182,6 +183,20 @@ class Module:
             run(arrays, None, words)
             for _ in range(repeat):
                 run(arrays, totals, words)
+        return self._profile_of(totals, repeat, sizes)
+
+    def profile_call(self, name: str, *arguments: Any, repeat: int = 10) -> list[KernelProfile]:
+        """As `profile`, for a named function. Its serial host code is in no launch."""
+        checked, repeat = self._arguments(self._function(name), arguments), _count("repeat", repeat)
+        totals = np.zeros((len(self._artifact.manifest.sites), 2), np.int64)
+        for profile in (None, *[totals] * repeat):
+            self._of_functions().call(checked, profile)
+        return self._profile_of(totals, repeat, {})
+
+    def _profile_of(
+        self, totals: Array, repeat: int, sizes: Mapping[str, int]
+    ) -> list[KernelProfile]:
+        sites = self._artifact.manifest.sites
         return [
             KernelProfile(
                 site.kernel,

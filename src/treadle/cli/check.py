@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from math import inf, prod
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from typer import Exit
 
@@ -15,11 +16,14 @@ from treadle.cli.terminal import say, say_table
 from treadle.data.shapes import format_shape
 
 if TYPE_CHECKING:
+    from treadle.artifact.formula import Formula
     from treadle.debug.check import Comparison, Difference
     from treadle.debug.fragility import Fragility
     from treadle.debug.locate import Diagnosis, Step
     from treadle.driver.options import Options
     from treadle.ir.dtypes import Array
+    from treadle.ir.program import FunctionInfo
+    from treadle.module import Module
 
 
 @options.spread
@@ -31,11 +35,13 @@ def command(
 ) -> None:
     """Compare a compiled model with the NumPy evaluator, and name the first kernel that differs."""
     from treadle.cli import steps
+    from treadle.data.calls import example_arguments
     from treadle.data.given import read_given
     from treadle.debug.check import compare, tolerance_for, tolerance_of
     from treadle.debug.fragility import Evaluation
     from treadle.debug.locate import diagnose
     from treadle.driver.front_halves import model_of
+    from treadle.driver.options import Options
     from treadle.frontends.source import is_loop_ir, open_source
     from treadle.graph.evaluator import evaluate
     from treadle.module import Module
@@ -49,6 +55,18 @@ def command(
     source = open_source(model)
     build, chosen = steps.compile_for_inputs(source, chosen, given)
     module = Module(build.artifact, threads, device)
+    if module.functions:
+        plain = steps.compile_for_inputs(source, Options(math="strict", vectorize=False), given)[0]
+        modules = module, Module(plain.artifact, 1)
+        make = partial(
+            example_arguments, given=given, shapes=flags.shapes, fill_mode=running.fill_mode
+        )
+        found_by_each = [
+            _written_by(each, build.artifact.manifest.functions, make) for each in modules
+        ]
+        is_same = _print_table("Output", compare(found_by_each[0], found_by_each[1], tolerance))
+        _conclude(is_same, source.name, "plain build: this CPU's scalar code, on one thread")
+        return
     arrays = steps.complete_inputs(module, given, flags, running.fill_mode)
 
     def remake(shapes: steps.Shapes) -> Module:
@@ -77,6 +95,23 @@ def command(
     if fragilities:
         say("", *_explain_fragility(fragilities), "")
     _conclude(matches, source.name, "evaluator")
+
+
+def _written_by(
+    module: Module, functions: Sequence[FunctionInfo[Formula]], make: Callable[..., Any]
+) -> dict[str, Array]:
+    """What each function writes and gives, on arguments of its own."""
+    import numpy as np
+
+    found = {}
+    for function in functions:
+        arguments = make(function)[0]
+        returned = module.call(function.name, *arguments)
+        pairs = zip(function.parameters, arguments, strict=True)
+        found |= {f"@{function.name} %{each.name}": x for each, x in pairs if each.is_written}
+        results = returned if isinstance(returned, tuple) else [returned] * len(function.results)
+        found |= {f"@{function.name} result {n}": np.asarray(x) for n, x in enumerate(results)}
+    return found
 
 
 def _device_for(chosen: Options, device: str | None) -> str | None:

@@ -91,19 +91,17 @@ def command(
 
     if module.functions or entry is not None:
         function = choose_function(artifact.manifest.functions, entry)
-        if trace or (profile and not is_counted):
-            raise InputError(
-                "--profile times a model's kernels", "For a function, use --print-time."
-            )
         arguments, made, notices = example_arguments(function, given, flags.shapes, fill_mode)
         say(*notices)
         steps.report_inputs(made, fill_mode)
         run: Callable[[], object] = partial(module.call, function.name, *arguments)
+        launches = partial(module.profile_call, function.name, *arguments)
         arrays, results = made.arrays, _call_results(function, arguments, run())
     else:
         arrays = steps.complete_inputs(module, given, flags, fill_mode)
         module, results = steps.first_run(module, arrays, None if is_artifact(model) else remake)
         run = partial(module.run, arrays)
+        launches = partial(module.profile, arrays)
         _print_outputs(results)
     if outputs:
         write_arrays(outputs, {f"output_{i}": array for i, array in enumerate(results.values())})
@@ -115,12 +113,12 @@ def command(
     if print_time or (repeat and not profile):
         _print_time(time_runs(run, repeat), place)
     runs = repeat or (1 if is_simulator(device) else 10)
-    if profile and module.device is None:
+    if profile and module.device is None and not module.functions:
         _print_profile(module, arrays, repeat)
     elif profile and not is_counted:
-        _print_launches(module.profile(arrays, runs), place)
+        _print_launches(launches(repeat=runs), place)
     if trace:
-        kernels = module.profile(arrays, runs)
+        kernels = launches(repeat=runs)
         _write_trace(trace, kernels, f"{steps.label(model)} {place}")
 
 
@@ -194,6 +192,9 @@ def _print_counts(module: Module) -> None:
 
 
 def _print_launches(kernels: list[KernelProfile], place: str) -> None:
+    if not kernels:
+        say("", "Nothing was launched: it all ran in turn on the host. Time it with --print-time.")
+        return
     total = sum(kernel.seconds for kernel in kernels)
     rows = [
         (

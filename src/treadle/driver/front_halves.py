@@ -66,14 +66,15 @@ def _translate(source: MlirFile, run: Compilation) -> Program:
         (options.precision != "f32", "a precision", "Write the types that it should use."),
         (options.weights, "a format for weights", "Write the types that it should use."),
         (options.binding.keeps_state, "state", "Its functions update buffers in place."),
-        (options.debug, "a debug build", "Its accesses are checked without one."),
         ("graph" in run.dumps, "the dump of a graph", "Dump ir, ll or asm."),
     ):
         if is_asked:
             raise InputError(
                 f"{source.name} has functions on memrefs, which cannot have {what}. {remedy}"
             )
-    return run.passes.run("kernels", source.translate, run.target, run.math, options.bounds_checks)
+    return run.passes.run(
+        "kernels", source.translate, run.target, run.math, options.bounds_checks or options.debug
+    )
 
 
 @program_of.register(LanguageSource)

@@ -77,18 +77,20 @@ class DeviceExecutable:
             finally:
                 self._memory.end_run()
 
-    def call(self, arguments: Arguments) -> list[np.generic]:
+    def call(self, arguments: Arguments, profile: Array | None = None) -> list[np.generic]:
         """Runs a named function. The host's arrays are copied, and back if it writes them."""
-        with self.repeatable(arguments) as call:
+        with self.repeatable(arguments, profile) as call:
             return call()
 
     @contextmanager
-    def repeatable(self, arguments: Arguments) -> Iterator[Callable[[], list[np.generic]]]:
+    def repeatable(
+        self, arguments: Arguments, profile: Array | None = None
+    ) -> Iterator[Callable[[], list[np.generic]]]:
         """Gives the call, to be made any number of times while the buffers stay on the device."""
         function, words = arguments.function, list(arguments.words)
 
         def call() -> list[np.generic]:
-            if self._queue and function.only_launches:
+            if self._queue and function.only_launches and profile is None:
                 self._queue.run(self._library.address(function.entry), words, (), None)
                 self._queue.deliver(())
                 return []
@@ -96,6 +98,7 @@ class DeviceExecutable:
             return arguments.results(np.array(outputs, np.int64).tobytes())
 
         with self._lock:
+            self._profile = profile
             try:
                 for at, (parameter, array) in arguments.buffers.items():
                     span = _span_of(array, function.name, parameter.name)
@@ -201,8 +204,11 @@ class DeviceExecutable:
             arguments[at] = Span(name, values[at], extent)
         if self._manifest.functions:
             with mirrors.on_device(arguments) as placed:
-                self._launch(number, workgroups, placed)
-            return
+                self._timed_launch(number, workgroups, placed)
+        else:
+            self._timed_launch(number, workgroups, arguments)
+
+    def _timed_launch(self, number: int, workgroups: int, arguments: Sequence[Span | int]) -> None:
         if self._profile is None:
             self._launch(number, workgroups, arguments)
             return

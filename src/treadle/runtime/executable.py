@@ -143,16 +143,17 @@ class Executable:
             outputs[name] = support.take_output(results[start], dtype, results[start + 1 : end])
         return outputs
 
-    def call(self, arguments: Arguments) -> list[np.generic]:
+    def call(self, arguments: Arguments, profile: Array | None = None) -> list[np.generic]:
         """Runs a named function, and gives its results."""
         function, context = arguments.function, self._take_context()
         inputs = (ctypes.c_int64 * len(arguments.words))(*arguments.words)
         outputs = (ctypes.c_int64 * len(function.results))()
         entry = self._library.address(function.entry)
+        times = None if profile is None else address_of(profile)
         raised = self._library.raised if isinstance(self._library, Library) else {}
         try:
             status = self._support.call(
-                context.address, entry, self._weights, inputs, outputs, _NO_BLOCKS, None
+                context.address, entry, self._weights, inputs, outputs, _NO_BLOCKS, times
             )
             if context.address in raised:
                 raise raised[context.address]

@@ -36,6 +36,6 @@ class SimulatedExecutable(Executable):
         with self.device.running(inputs):
             return super().run(inputs, profile, state)
 
-    def call(self, arguments: Arguments) -> list[np.generic]:
+    def call(self, arguments: Arguments, profile: Array | None = None) -> list[np.generic]:
         with self.device.running([array for _, array in arguments.buffers.values()]):
-            return super().call(arguments)
+            return super().call(arguments, profile)

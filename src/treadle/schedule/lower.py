@@ -8,7 +8,7 @@ code for a full tile and ordinary loops for the edge.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
@@ -17,12 +17,10 @@ from treadle.ir import index as ix
 from treadle.ir.builder import Builder
 from treadle.ir.index import Index, Shape, Symbol
 from treadle.ir.nodes import Expr, Type
-from treadle.loops.vectorize import accumulator, vector_for, vector_reduce, vector_tile
-from treadle.schedule.compute import Compute, Reduction, Values
+from treadle.loops.vectorize import vector_tile
+from treadle.schedule.compute import Compute, Values
 from treadle.schedule.nest import Loop, Nest
 from treadle.schedule.ranges import span
-from treadle.schedule.refusals import refusal
-from treadle.schedule.stage import Stage
 
 #: Where each loop that is open has got to.
 Positions: TypeAlias = Mapping[Symbol, Index]
@@ -61,13 +59,6 @@ class Surroundings:
     #: None is negative in a GPU's thread that has elements to compute, and that has terms to add.
     limits: tuple[Index, ...] = ()
     term_limits: tuple[Index, ...] = ()
-
-
-def lower(compute: Compute, stage: Stage, b: Builder, task: Index = 0) -> None:
-    """Builds what one of the stage's tasks runs. A parallel loop must be the outermost."""
-    assert [stage.kind_of(axis) for axis in stage.loops[1:]].count("parallel") == 0
-    around = Surroundings(lambda loop, stop, start: nullcontext(task))
-    Lowering(compute, Nest(stage), b, around, Place()).run()
 
 
 @dataclass(frozen=True)
@@ -202,8 +193,6 @@ class Lowering:
         if loop.kind == "unroll" and isinstance(count, int) and count * place.copies <= MOST_COPIES:
             for offset in range(count):
                 iterate(start + offset, replace(place, copies=count * place.copies))
-        elif loop.kind == "vectorize" and loop.mark and loop.mark.lanes:
-            vector_for(b, count, loop.mark.lanes, in_lanes)
         elif loop.kind == "vectorize" and self.around.lanes > 1 and place.lane is None:
             vector_tile(b, ix.maximum(count, 0), self.around.lanes, in_lanes)
         else:
@@ -302,10 +291,7 @@ class Lowering:
             self.walk(loops, with_terms(place), lambda p: self._step(p, read, write))
             self._aside(tile, place, lambda p: self._store(p, read(p)))
 
-        if any(loop.kind == "vectorize" and loop.axis.is_reduction for loop in loops):
-            assert is_whole and not tile
-            self._across_lanes(loops, place)
-        elif tile or place.held:
+        if tile or place.held:
             self._full_or_edge(place, in_arrays)
         else:
             in_variables(place)
@@ -325,24 +311,6 @@ class Lowering:
 
         return lambda p: [array.load(*cell(p), lanes=lanes) for array, lanes in arrays], write
 
-    def _across_lanes(self, loops: Sequence[Loop], place: Place) -> None:
-        """A reduction whose last loop is vectorized. Its lanes are combined at the very end."""
-        b, reduction, (*outer, last) = self.b, self.compute.reduction, loops
-        assert isinstance(reduction, Reduction) and last.mark and last.mark.lanes
-        operation, lanes = reduction.operation, last.mark.lanes
-        total = accumulator(b, operation, reduction.dtype, lanes)
-
-        def row(place: Place) -> None:
-            def term(position: Index) -> Expr:
-                return self._terms(replace(place, at={**place.at, last.symbol: position}))[0]
-
-            start, stop, rest = self._range(last, place)
-            assert start == 0 and not rest.limits
-            vector_reduce(b, ix.maximum(stop, 0), lanes, total, operation, term)
-
-        self.walk(outer, self._with_terms(place), row)
-        self._store(place, [b.let(ex.reduce_lanes(operation, total))])
-
     def _step(self, place: Place, read: Reader, write: Writer) -> None:
         reduction = self.compute.reduction
         assert reduction
@@ -360,12 +328,7 @@ class Lowering:
         return self.compute.terms(*self.nest.element(place.at))
 
     def _load(self, place: Place) -> Values:
-        if self.compute.load is None:
-            cause = (
-                "Its partial results would have to wait in memory, and they have no place there."
-            )
-            remedy = "Reorder the reduction loops to be inside the others."
-            raise refusal(f"lower {self.nest.stage.name}", cause, remedy)
+        assert self.compute.load
         return self.compute.load(self.nest.element(place.at)[0])
 
     def _store(self, place: Place, values: Values) -> None:

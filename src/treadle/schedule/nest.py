@@ -49,8 +49,7 @@ class Loop:
     @property
     def is_rigid(self) -> bool:
         """Whether it becomes straight-line code, as long as nothing cuts it short."""
-        is_tile = self.kind in ("unroll", "vectorize") and self.mark and not self.mark.lanes
-        return bool(is_tile) and isinstance(self.extent, int)
+        return self.kind in ("unroll", "vectorize") and isinstance(self.extent, int)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ from typing import Literal
 from treadle.ir import index as ix
 from treadle.ir.index import Index, IndexExpr
 from treadle.schedule.axis import Axis, Size, as_index, names
-from treadle.schedule.compute import Compute
 from treadle.schedule.refusals import caller, refusal
 from treadle.schedule.terms import axis_symbols
 
@@ -39,8 +38,6 @@ class Mark:
 
     kind: Literal["parallel", "vectorize", "unroll", "bind"]
     source: str
-    #: Of the vectors that a long loop is run in. With None, the loop is a tile of fixed size.
-    lanes: int | None = None
     #: The tag of the thread axis that the loop is bound to.
     thread: str = ""
 
@@ -51,12 +48,6 @@ class Stage:
     def __init__(self, name: str, axes: Sequence[Axis], reduce_axes: Sequence[Axis]) -> None:
         self.name = name
         self.restart(axes, reduce_axes)
-
-    @staticmethod
-    def of(compute: Compute, name: str = "kernel") -> Stage:
-        reduced = compute.reduction.shape if compute.reduction else ()
-        axes = [Axis.over(f"i{n}", size) for n, size in enumerate(compute.shape)]
-        return Stage(name, axes, [Axis.over(f"r{n}", size, True) for n, size in enumerate(reduced)])
 
     def restart(self, axes: Sequence[Axis], reduce_axes: Sequence[Axis]) -> None:
         """Goes back to one plain loop for each axis."""
@@ -129,22 +120,13 @@ class Stage:
         """Makes each iteration a task. Inside another parallel loop, the tasks run in turn."""
         self._mark(var, Mark("parallel", caller()))
 
-    def vectorize(self, var: Axis, lanes: int | None = None) -> None:
-        """Runs a loop in vectors. Only with `lanes` may it be a reduction loop."""
-        self._mark(var, Mark("vectorize", caller(), lanes))
+    def vectorize(self, var: Axis) -> None:
+        """Runs a loop in vectors."""
+        self._mark(var, Mark("vectorize", caller()))
 
     def unroll(self, var: Axis) -> None:
         """Repeats the body for each iteration, wherever their number is known."""
         self._mark(var, Mark("unroll", caller()))
-
-    @property
-    def tasks(self) -> Index:
-        """How many iterations the outermost parallel loop has."""
-        parallel = (axis for axis in self.loops if self.kind_of(axis) == "parallel")
-        return next((axis.extent for axis in parallel), 1)
-
-    def kind_of(self, axis: Axis) -> str | None:
-        return self.marks[axis].kind if axis in self.marks else None
 
     def extents(self, roots: Mapping[Axis, Index]) -> dict[Axis, Index]:
         """The extent of every axis, when some of the computation's own have others than usual."""
@@ -196,7 +178,7 @@ class Stage:
             and "bind" in (old.kind, verb)
         ):
             self._free_position(axis, verb)
-        if axis.is_reduction and mark.kind in ("parallel", "vectorize") and not mark.lanes:
+        if axis.is_reduction and mark.kind in ("parallel", "vectorize"):
             raise refusal(
                 self._action(verb, axis),
                 "It is a reduction axis, so all its iterations update the same element.",

@@ -1,7 +1,9 @@
 """From Python and from the command line, saved and loaded."""
 
 import re
+import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -69,3 +71,15 @@ def test_the_command_line(tmp_path, monkeypatch, capsys):
     status, said = command("run", source, "--entry", "middle")
     assert status == 1 and "Give --entry one of: median" in said
     assert "@median(in: f32[64,130]" in command("inspect", saved)[1]
+
+
+def test_functions_are_checked_profiled_and_debugged():
+    path = Path(__file__).parents[3] / "examples/mlir/tiled_matmul.mlir"
+    command = [sys.executable, "-m", "treadle", "check", path, "--target", "gfx906"]
+    assert (
+        "@matmul %c" in subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    )
+    module = treadle.compile(path, debug=True)
+    a, b, c = (np.ones(shape, np.float32) for shape in [(16, 32), (32, 24), (16, 24)])
+    [launch] = module.profile_call("matmul", a, b, c, repeat=1)
+    assert launch.sources[0].startswith("tiled_matmul.mlir:") and launch.seconds > 0

@@ -37,6 +37,8 @@ def _call(t: Translator, function: str, *parts: str | Index | Expr) -> None:
     t.on_host()
     if not t.unit.target.family.has_own_memory and t.unit.target.family.has_simulator:
         raise t.error(f"code for {t.unit.target.name} cannot print", "Return the values.")
+    if t.unit.target.debug:
+        raise t.error("a debug build cannot print", "Look at the values in gdb.")
     numbers = [ex.as_expr(each) for each in parts if not isinstance(each, str)]
     words = t.b.allocate(DType.i64, [max(len(numbers), 1)], "words").pointer
     for position, each in enumerate(numbers):
