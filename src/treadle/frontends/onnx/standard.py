@@ -99,7 +99,7 @@ _NAMES = {DType.f32: "FLOAT", DType.f64: "DOUBLE"}
 CODES: dict[DType, int] = {x: getattr(TensorProto, _NAMES.get(x, x.value.upper())) for x in DType}
 _DTYPES = {code: dtype for dtype, code in CODES.items()}
 #: For the types whose numbers, if they are not raw bytes, are stored as they are.
-_DATA_FIELDS = {
+_DATA_FIELDS: dict[int, str] = {
     TensorProto.FLOAT: "float_data",
     TensorProto.DOUBLE: "double_data",
     TensorProto.INT32: "int32_data",
