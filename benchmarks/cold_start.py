@@ -108,7 +108,8 @@ def compare(baseline, names, rounds, folder):
         tree.seconds(_COMPILE_MORE.replace(f"9 + {_FURTHER}", "9"), tiny)  # It writes bytecode.
     for name in names:
         if name == _TINY:
-            path, inputs, expected = tiny, {"x": np.ones((3, 8), np.float32)}, np.ones((3, 8))
+            expected = np.ones((3, 8), np.float32)
+            path, inputs = tiny, {"x": expected}
         else:
             path, inputs = models.path(name), models.inputs(name)
             expected = models.reference(name)["plain"]
