@@ -25,7 +25,7 @@ _SHAPES = (
 _KINDS = "full", "attribute", "mask"
 _TARGET = 0.85
 _PEAK_STEPS = 512
-_LINE = 64
+_HUGE_PAGE = 2 << 20
 
 
 def model(kind, batch, length, size):
@@ -69,9 +69,13 @@ def attention(options):
 
 
 def _aligned(array):
-    """A copy that starts a cache line, as the tensors inside a model do."""
-    room = np.empty(array.nbytes + _LINE, np.uint8)
-    copy = room[-room.ctypes.data % _LINE :][: array.nbytes].view(array.dtype).reshape(array.shape)
+    """A copy that starts a huge page, as a model's arena does. NumPy gives them to 4 MiB."""
+    room = np.empty(array.nbytes + 2 * _HUGE_PAGE, np.uint8)
+    copy = (
+        room[-room.ctypes.data % _HUGE_PAGE :][: array.nbytes]
+        .view(array.dtype)
+        .reshape(array.shape)
+    )
     copy[...] = array
     return copy
 

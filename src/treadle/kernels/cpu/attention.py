@@ -98,7 +98,7 @@ class _Attention:
                 keys = b.symbol(keys, "keys", 0, self.chunk_keys)
             self._pack(head, first_key, keys)
             is_last = ex.less(self.chunks - 2, chunk)
-            ahead = self._look_ahead(head, next_head, first_key + keys, is_last)
+            ahead = self._look_ahead(head, next_head, first_key + keys, is_last, turns)
             with b.loop("turn", turns) as turn:
                 first = b.symbol(self._tile_at(first_turn + turn) * rows, "first")
                 _Tile(self, head, first, turn * rows, first_key, keys).build(ahead, is_last)
@@ -122,7 +122,7 @@ class _Attention:
             stage(frame, self.dot, self.staged.address(first_row + row, 0), self.depth, element)
 
     def _look_ahead(
-        self, head: Shape, next_head: Shape, next_key: Index, is_last: Expr | None
+        self, head: Shape, next_head: Shape, next_key: Index, is_last: Expr | None, turns: Index
     ) -> Lookahead:
         """For the next chunk, which after the last is the first of the next head."""
         frame, (q, k, v) = self.frame, self.frame.node.inputs[:3]
@@ -139,7 +139,7 @@ class _Attention:
             (self.depth, lambda token, i: frame.locate(q, (*next_head, token, i))),
             (self.features, lambda token, i: frame.locate_result((*next_head, token, i))),
         ]
-        return Lookahead(frame, matrices)
+        return Lookahead(frame, matrices, turns * (self.features // self.mixing.width))
 
     def _pack(self, head: Shape, first: Index, keys: Index) -> None:
         frame, (k, v) = self.frame, self.frame.node.inputs[1:3]

@@ -22,7 +22,8 @@ Matrix: TypeAlias = tuple[Index, Callable[[Index, Index], tuple[Expr, Index] | N
 
 
 class Lookahead:
-    def __init__(self, frame: Frame, matrices: Sequence[Matrix]) -> None:
+    def __init__(self, frame: Frame, matrices: Sequence[Matrix], calls: Index) -> None:
+        """The last of about so many `calls` do the work, lest the cache lose it again."""
         self._b = b = frame.b
         row, column = Symbol("row"), Symbol("column")
         found = []
@@ -46,11 +47,14 @@ class Lookahead:
             done += lines
         b.write(table, [done, 0], ex.reinterpret(table.pointer, ir.I64))
         b.write(table, [done, 1], 0)
-        self._next = b.variable(ex.as_expr(0), "column")
+        self._next = b.variable(ex.as_expr(ix.minimum(self._columns - calls, 0)), "column")
 
     def take(self) -> tuple[Expr, Expr]:
         """The pointer and the step of a tile's stream."""
-        column = self._b.symbol(self._next, "column")
-        self._b.assign(self._next, ix.minimum(column + 1, self._columns))
+        is_early = ex.apply("lt", self._next, 0)
+        column = self._b.symbol(
+            ex.select(is_early, ex.as_expr(self._columns), self._next), "column"
+        )
+        self._b.assign(self._next, ex.apply("min", ex.add(self._next, 1), self._columns))
         start, step = (self._table.load(column, n) for n in (0, 1))
         return ex.reinterpret(start, ir.pointer_to(DType.u8)), step
