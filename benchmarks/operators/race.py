@@ -26,15 +26,15 @@ SCALE = 10
 SHORTEST_SECONDS = 50e-6
 LEAST_RATIO, MOST_GROWTH = 0.8, 1.5
 
-_ROUNDS, _TURN_SECONDS = 3, 0.004
+_ROUNDS, _TURN_SECONDS = 5, 0.002
 #: Treadle's idle threads have stopped spinning by then. ONNX Runtime's end with their session.
 _PAUSE_SECONDS = 0.002
 
 
 @dataclass(frozen=True)
 class Race:
+    #: The seconds of our fastest turn, which a busy machine disturbs the least.
     ours: float
-    theirs: float
     #: The median over the rounds of their time over ours.
     ratio: float
 
@@ -116,8 +116,7 @@ def _race(case, model, modules, inputs):
         for module, seconds in zip(modules, ours, strict=True):
             time.sleep(_PAUSE_SECONDS * (threads > 1))
             seconds.append(_seconds(partial(module.run, inputs)))
-    median = statistics.median
-    return [Race(median(x), median(theirs), median(np.divide(theirs, x))) for x in ours]
+    return [Race(min(x), statistics.median(np.divide(theirs, x))) for x in ours]
 
 
 def _check(case, found, expected):
@@ -145,4 +144,5 @@ def _seconds(run):
 def _copy_seconds(arrays):
     """To touch as many bytes as these have, by copying half of them."""
     source = np.ones(sum(x.nbytes for x in arrays) // 2, "u1")
-    return _seconds(partial(np.copyto, source.copy(), source))
+    copy = partial(np.copyto, source.copy(), source)
+    return min(_seconds(copy) for _ in range(_ROUNDS))

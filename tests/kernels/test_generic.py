@@ -106,6 +106,15 @@ def test_rows_that_lie_side_by_side():
     assert not {"softmax", "normalize"} & set(kernels)
 
 
+def test_padding_that_also_cuts():
+    def graph(x, like):
+        shift = like.shape[0] - 3
+        return ops.pad(x, [shift, 1, -1], [4 - shift, 0, shift + 4], ops.scalar(7, x.dtype))
+
+    sizes = [{"n": n, "k": k} for n, k in ((0, 3), (2, 0), (40, 1), (900, 9))]
+    check(graph, (2, "n", 5), ("k",), sizes=sizes)
+
+
 def test_a_symbolic_size_may_broadcast():
     sizes = [{"m": 1, "n": 40}, {"m": 40, "n": 1}, {"m": 20, "n": 20}, {"m": 0, "n": 1}]
     check(ops.add, (3, "m"), (3, "n"), sizes=sizes)

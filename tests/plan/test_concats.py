@@ -40,3 +40,12 @@ def test_a_tensor_can_lie_in_only_one_place():
         return tuple(ops.softmax(ops.concat(parts, 1)) for parts in wholes)
 
     assert check(function, (5, 6)).count("generic_concat") == 3
+
+
+def test_an_output_in_another_shape_is_not_copied():
+    def graph(x):
+        joined = ops.concat([x, ops.exp(x)], 1)
+        return ops.reshape(joined, (x.shape[0], 2, 5)), ops.neg(joined)
+
+    kernels = check(graph, ("n", 5), sizes=[{"n": 0}, {"n": 33}])
+    assert kernels == ["generic_concat", "generic_elementwise"]

@@ -81,7 +81,8 @@ def _stretched(load: ir.Load, offset: ir.FromIndex) -> Expr:
     if mask and not isinstance(mask, ir.ActiveLanes):
         return load
     moves = ex.apply("eq", offset.stride, 1)
-    stays = ex.both(ex.apply("not", moves), mask and ex.less(0, mask.count))
+    has_lanes = ex.less(0, mask.count) if isinstance(mask, ir.ActiveLanes) else None
+    stays = ex.both(ex.apply("not", moves), has_lanes)
     vector = ex.load(load.pointer, offset.index, load.type.lanes, ex.both(moves, mask))
     element = ex.load(load.pointer, offset.index, mask=stays)
     return ex.select(moves, vector, ex.select(mask, element, 0))

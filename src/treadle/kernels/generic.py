@@ -39,6 +39,8 @@ def build(frame: Frame, turned: Turned = lambda *_: None) -> None:
             forest.build(frame, frame.node.op)
         case g.Concat(axis):
             run(concat_parts(frame, axis))
+        case g.Pad(before):
+            run(_pad_parts(frame, before))
         case g.Append():
             run(decoding.appended_parts(frame))
         case g.MergeAttention():
@@ -112,6 +114,35 @@ def concat_parts(frame: Frame, axis: int) -> list[Compute]:
 
     sizes = [x.shape[axis] for x in frame.node.inputs]
     return [part(x, ix.total(sizes[:n])) for n, x in enumerate(frame.node.inputs)]
+
+
+def _pad_parts(frame: Frame, before: Shape) -> list[Compute]:
+    """The operand is copied and its borders are filled, so no element needs a test."""
+    (x, fill), shape = frame.node.inputs, frame.result.shape
+    corner: list[Index] = [0] * len(shape)
+    sizes, parts = list(shape), []
+
+    def add(value: Value) -> None:
+        start, is_fill = tuple(corner), value is fill
+
+        def term(i: Shape, _: Shape) -> Expr:
+            moved = (n + at - skip for n, at, skip in zip(i, start, before, strict=True))
+            return frame.read(value, () if is_fill else (*moved,))
+
+        def store(i: Shape, element: Expr) -> None:
+            frame.write(tuple(n + at for n, at in zip(i, start, strict=True)), element)
+
+        if 0 not in sizes:
+            parts.append(Compute(tuple(sizes), term, store))
+
+    for axis, (skip, size, whole) in enumerate(zip(before, x.shape, shape, strict=True)):
+        low = ix.minimum(ix.maximum(skip, 0), whole)
+        high = ix.minimum(ix.maximum(skip + size, low), whole)
+        for corner[axis], sizes[axis] in (0, low), (high, whole - high):
+            add(fill)
+        corner[axis], sizes[axis] = low, high - low
+    add(x)
+    return parts[::-1]
 
 
 def _nest(frame: Frame, compute: Compute, turned: Turned) -> Nest:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import cache
 
+from treadle.graph import match, ops
 from treadle.graph import nodes as g
-from treadle.graph import ops
 from treadle.graph.nodes import Graph, Node, Value
 from treadle.graph.rewrite import rewrite
 from treadle.ir import expr as ex
@@ -21,6 +22,8 @@ from treadle.kernels.frame import Frame
 _LONG_ROW = 512
 #: The length of a chunk where the sizes that would choose it are symbolic.
 _USUAL_CHUNK = 32
+#: More steps than there are from a number to its key.
+_DEEPEST_KEY = 16
 
 
 def sort_whole_rows(graph: Graph) -> Graph:
@@ -39,21 +42,40 @@ def _among_chunks(node: Node) -> Value | None:
         math.isqrt(length // k) if isinstance(length, int) and isinstance(k, int) else _USUAL_CHUNK
     )
     count = ix.ceildiv(length, size)
-    keys = ops.with_length(keys, 1, count * size, ops.scalar(DType.i64.highest))
+    padded = ops.with_length(keys, 1, count * size, ops.scalar(DType.i64.highest))
     bests = ops.reshape(
-        ops.reduce(ops.reshape(keys, (rows, count, size)), "min", [2]), (rows, count)
+        ops.reduce(ops.reshape(padded, (rows, count, size)), "min", [2]), (rows, count)
     )
     kept = ix.minimum(k, count)
     chunks = ops.unsqueeze(_places(bests, kept), [2])
     among = ops.reshape(ops.add(ops.mul(chunks, size), ops.iota(size)), (rows, kept * size))
-    return _least(ops.take_in_rows(keys, among), k)
+    again = _made_again(keys, ops.minimum(among, length - 1))
+    return _least(ops.where(ops.less(among, length), again, DType.i64.highest), k)
+
+
+def _made_again(keys: Value, among: Value) -> Value:
+    """The keys at some places of each row, from what they are made of, so that none is stored."""
+
+    @cache
+    def taken(x: Value, depth: int) -> Value:
+        if (number := match.uniform(x)) is not None:
+            return ops.full(among.shape, number, x.dtype)
+        if depth and x.node and isinstance(x.node.op, g.Elementwise | g.Cast | g.Reinterpret):
+            operands = [taken(each, depth - 1) for each in x.node.inputs]
+            return ops.emit(x.node.op, operands, x.dtype, among.shape)
+        return ops.take_in_rows(x, among)
+
+    return taken(keys, _DEEPEST_KEY)
 
 
 def _places(keys: Value, k: Index) -> Value:
     """Where the least k of each row are. There may be ties."""
     count = keys.shape[1]
     last = ops.reduce(_least(keys, k), "max", [1])
-    lateness = ops.add(*(ops.cast(f(last, keys), DType.i64) for f in (ops.less, ops.less_equal)))
+    # 0 before the last, 1 at it and 2 beyond. As a sum it is stored, and the sort reads only that.
+    beyond, reaches = (ops.unsqueeze(f(last, keys), [0]) for f in (ops.less, ops.less_equal))
+    tests = ops.where(ops.equal(ops.iota(2, 0, 3), 0), beyond, reaches)
+    lateness = ops.squeeze(ops.reduce(ops.cast(tests, DType.i64), "add", [0]), [0])
     places = _least(ops.add(ops.mul(lateness, count), ops.iota(count)), k)
     return ops.where(ops.less(places, count), places, ops.sub(places, count))
 

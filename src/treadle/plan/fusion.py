@@ -158,19 +158,24 @@ class _Fusion:
 
     def _store_for_gathers(self) -> None:
         """What is slow to read, if a gather would read it again and again."""
+        gathered: set[Value] = set()
+        #: Those of them that are gathered an element, or a few, at a time.
         scattered: set[Value] = set()
         for node in self.graph.nodes:
-            if isinstance(node.op, g.Elementwise | g.Cast) and not scattered.isdisjoint(
-                node.inputs
-            ):
-                scattered.update(node.outputs)
+            for each in (gathered, scattered):
+                if isinstance(node.op, g.Elementwise | g.Cast) and not each.isdisjoint(node.inputs):
+                    each.update(node.outputs)
+            if (table := transposed_table(node)) and table.node and self._reorders(table.node):
+                self.stored.add(table)
             if not isinstance(node.op, g.Gather):
                 continue
             (x, indices), (result,), axis = node.inputs, node.outputs, node.op.axis
             if x in scattered and not ix.at_most(ix.product(indices.shape), x.shape[axis]):
                 self.stored.add(x)
-            if (table := transposed_table(node)) and table.node and self._reorders(table.node):
-                self.stored.add(table)
+            is_blend = x in gathered and match.made_by(x, g.Elementwise)
+            if is_blend and self.minor[x] == axis and len(self.readers[x]) > 1:
+                self.stored.add(x)
+            gathered.add(result)
             if self.minor[x] == axis or ix.at_most(x.shape[self.minor[x]], SHORT_ROW):
                 scattered.add(result)
 
@@ -224,11 +229,16 @@ class _Fusion:
         return True
 
     def _store_large_expressions(self) -> None:
-        size: dict[Value, int] = {}
+        """Elementwise nodes keep their index, so each counts once, however often it is read."""
+        parts: dict[Value, dict[Value, int]] = {}
         for node in self.graph.nodes:
             if isinstance(node.op, INLINABLE) and (result := node.outputs[0]) not in self.place:
-                size[result] = 1 + sum(size.get(x, 0) for x in set(node.inputs) - self.stored)
-                if size[result] > MOST_INLINED:
+                operands = [parts.get(x, {}) for x in set(node.inputs) - self.stored]
+                own = {x: size for operand in operands for x, size in operand.items()}
+                size = 1 + sum(own.values())
+                keeps_index = isinstance(node.op, g.Elementwise | g.Cast | g.Reinterpret)
+                parts[result] = own | {result: 1} if keeps_index else {result: size}
+                if size > MOST_INLINED:
                     self.stored.add(result)
 
     def _store_costly_views(self) -> None:

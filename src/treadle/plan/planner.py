@@ -17,7 +17,7 @@ from treadle.kernels.frame import Machine
 from treadle.kernels.group import Group, Kernel, Operand, constant_of
 from treadle.plan import steps as s
 from treadle.plan.chains import join_chains
-from treadle.plan.concats import Piece, remove_concats
+from treadle.plan.concats import Piece, remove_concats, remove_last_reshapes
 from treadle.plan.families import planning_for
 from treadle.plan.fusion import fuse
 from treadle.plan.layout import choose_layouts
@@ -199,6 +199,7 @@ class _Run:
             parts = join_chains(parts, graph.outputs, machine.target)
         if planning.removes_concats and "concats" not in machine.disabled:
             parts, self.pieces = remove_concats(parts, graph.outputs, self.shared.is_known)
+            parts = remove_last_reshapes(parts, graph.outputs, self.pieces)
         return parts
 
     def _touched(self, part: Group | Node) -> Iterable[Value]:
@@ -208,7 +209,9 @@ class _Run:
 
     def _make_room(self, value: Value, group: Group, ending: Sequence[Value]) -> None:
         if piece := self.pieces.get(value):
-            if piece.whole not in self.places:
+            if piece.whole in self.leaving:
+                self._add(s.Allocate(self._own(piece.whole)))
+            elif piece.whole not in self.places:
                 self._use_slot(piece.whole, self.arena.take(bytes_of(piece.whole)))
             return
         if is_made_by(value, g.InPlace):

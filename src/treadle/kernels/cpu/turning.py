@@ -2,8 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
+from treadle.ir import nodes as ir
+from treadle.ir import traverse
+from treadle.ir.builder import Builder
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Shape
 from treadle.kernels.axes import Axes, Usage
@@ -13,8 +19,10 @@ from treadle.kernels.nests import SHORT_ROW, Nest
 from treadle.loops.vectorize import Lanes, vector_loop
 from treadle.schedule.compute import Compute
 
-#: The side of the square that stays in the first-level cache.
-_TILE = 64
+#: A tile reads this much of a vector's worth of rows, so that few are read side by side.
+_RUN = 256
+#: How far along that run memory is asked for. The processor foresees neither side.
+_AHEAD = 32
 
 
 def turned(frame: Frame, compute: Compute, usage: Usage, axes: Axes) -> Nest | None:
@@ -39,8 +47,10 @@ def _in_blocks(frame: Frame, compute: Compute, axes: Axes, read: int, written: i
     transpose = frame.callee(transpose_function(count, held))
     rows, columns = b.allocate(held, [count, count]), frame.scratch("turned", [count, count], held)
 
+    sides = {read: _RUN, written: count}
+
     def tile(at: Shape) -> None:
-        corner = {axis: at[axis] * _TILE for axis in (read, written)}
+        corner = {axis: at[axis] * size for axis, size in sides.items()}
 
         def element(along_read: Index, along_written: Index) -> Shape:
             moved = {read: corner[read] + along_read, written: corner[written] + along_written}
@@ -49,8 +59,10 @@ def _in_blocks(frame: Frame, compute: Compute, axes: Axes, read: int, written: i
         def side(axis: int) -> Index:
             is_whole = shape[axis] % count == 0
             if is_whole:
-                return ix.minimum((shape[axis] - corner[axis]) // count, _TILE // count) * count
-            return ix.minimum(shape[axis] - corner[axis], _TILE)
+                return (
+                    ix.minimum((shape[axis] - corner[axis]) // count, sides[axis] // count) * count
+                )
+            return ix.minimum(shape[axis] - corner[axis], sides[axis])
 
         def active(axis: int, lanes: Lanes) -> Index:
             return count if lanes.mask is None else side(axis) - lanes.first
@@ -59,15 +71,33 @@ def _in_blocks(frame: Frame, compute: Compute, axes: Axes, read: int, written: i
             with b.loop("read", active(written, down)) as row:
                 vector = across.map(lambda i: compute.terms(element(i, down.first + row), ())[0])
                 b.write(rows, [row, 0], ex.convert(vector, held))
+                with _only_prefetching(b):
+                    compute.terms(element(across.first + _AHEAD, down.first + row), ())
             b.call(transpose, rows.pointer, columns.pointer, count)
             with b.loop("write", active(read, across)) as row:
                 vector = ex.convert(columns.load(row, 0, lanes=count), dtype)
                 down.run(lambda i, x: compute.store(element(across.first + row, i), x), vector)
+                with _only_prefetching(b):
+                    later = element(across.first + row + _AHEAD, down.first)
+                    compute.store(later, ex.as_expr(0, dtype))
 
-        def blocks(across: Lanes) -> None:
-            vector_loop(b, side(written), count, lambda down: block(across, down))
+        def blocks(down: Lanes) -> None:
+            vector_loop(b, side(read), count, lambda across: block(across, down))
 
-        vector_loop(b, side(read), count, blocks)
+        vector_loop(b, side(written), count, blocks)
 
-    tiles = [ix.ceildiv(n, _TILE) if axis in (read, written) else n for axis, n in enumerate(shape)]
-    return Nest((*tiles,), ix.minimum(shape[read], _TILE) * ix.minimum(shape[written], _TILE), tile)
+    tiles = tuple(ix.ceildiv(size, sides.get(axis, 1)) for axis, size in enumerate(shape))
+    return Nest(tiles, ix.minimum(shape[read], _RUN) * count, tile)
+
+
+@contextmanager
+def _only_prefetching(b: Builder) -> Iterator[None]:
+    """In place of the code inside, asks for the memory that it would touch."""
+    with b.capture() as statements:
+        yield
+    named = {each.variable for each in statements if isinstance(each, ir.Let)}
+    for _, node in traverse.nodes(tuple(statements)):
+        if isinstance(node, ir.Load | ir.Store) and not isinstance(node.offset, ir.Expr):
+            is_plain = node.pointer not in named and named.isdisjoint(ix.symbols_of(node.offset))
+            if is_plain:
+                b.prefetch(node.pointer, node.offset, level=2)

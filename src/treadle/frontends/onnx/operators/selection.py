@@ -45,7 +45,7 @@ def unique(x: Value, *, axis: int | None = None, sorted: int = 1) -> Sequence[Va
 
 def _box_edges(boxes: Value, centred: int) -> list[Value]:
     """The low and the high edge of each box, along one axis and then the other."""
-    edges = []
+    edges: list[Value] = []
     for axis in (0, 1):
         a, b = ops.pick(boxes, -1, axis), ops.pick(boxes, -1, axis + 2)
         if centred:

@@ -161,6 +161,7 @@ def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
 def space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     _check_blocks(x, blocksize, mode)
     batch, channels, height, width = *x.shape[:2], x.shape[2] // blocksize, x.shape[3] // blocksize
+    x = ops.with_shape(x, (batch, channels, height * blocksize, width * blocksize), "the input")
     x = ops.reshape(x, (batch, channels, height, blocksize, width, blocksize))
     x = ops.transpose(x, (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4))
     return ops.reshape(x, (batch, channels * blocksize**2, height, width))

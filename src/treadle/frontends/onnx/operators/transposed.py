@@ -1,14 +1,20 @@
 """Operators that spread each element over a window: the reverses of convolution and pooling."""
 
+import functools
+import itertools
+import math
 from collections.abc import Sequence
 
 from treadle.frontends.onnx.registry import operator
-from treadle.graph import ops
+from treadle.graph import match, ops
 from treadle.graph.formulas import transposed
 from treadle.graph.formulas.placement import checked_steps
 from treadle.graph.nodes import Reducer, Value
 from treadle.ir.dtypes import DType
 from treadle.ir.index import maximum, product
+
+#: With a stride of 1, a block of up to this many taps is a sum of shifted planes, and no scatter.
+_FEW_TAPS = 49
 
 operator("ConvTranspose", since=1)(transposed.conv_transpose)
 
@@ -66,9 +72,20 @@ def columns_to_image(
     area, blocks = product(block), product(rows.shape[rank:])
     batch, channels = x.shape[0], x.shape[1] // maximum(area, 1)
     x = ops.with_shape(x, (batch, channels * area, blocks), "the input")
+    reducer: Reducer = "max" if x.dtype is DType.bool_ else "add"
+    if set(strides) == {1} and (fixed := match.static(block)) and math.prod(fixed) <= _FEW_TAPS:
+        planes = ops.reshape(x, (batch, channels, area, *rows.shape[rank:]))
+
+        def shifted(number: int, tap: Sequence[int]) -> Value:
+            plane = ops.pick(planes, 2, number)
+            before = [t * step - pad for t, step, pad in zip(tap, dilations, pads, strict=False)]
+            after = [a - b - c for a, b, c in zip(space, plane.shape[2:], before, strict=True)]
+            return ops.pad(plane, [0, 0, *before], [0, 0, *after], ops.scalar(0, x.dtype))
+
+        parts = itertools.starmap(shifted, enumerate(itertools.product(*map(range, fixed))))
+        return functools.reduce(functools.partial(ops.elementwise, reducer), parts)
     updates = ops.swap_axes(ops.reshape(x, (batch * channels, area * blocks)), 0, 1)
     zeros = ops.full(ops.checked_shape((product(padded), batch * channels)), 0, x.dtype)
-    reducer: Reducer = "max" if x.dtype is DType.bool_ else "add"
     sums = ops.scatter(zeros, ops.reshape(rows, [area * blocks]), updates, reducer)
     y = ops.reshape(ops.swap_axes(sums, 0, 1), (batch, channels, *padded))
     for axis, size in enumerate(space):
