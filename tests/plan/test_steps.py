@@ -32,17 +32,17 @@ def planned(proto, target="cpu"):
 
 def test_the_text_has_buffers_lifetimes_launches_and_checks():
     proto = model_from(
-        "(float[n, 8] x) => (float[n, 8] y)", "a = Softmax(x) b = Softmax(a) y = Softmax(b)"
+        "(float[n, 16] x) => (float[n, 16] y)", "a = Softmax(x) b = Softmax(a) y = Softmax(b)"
     )
     head, scratch, *lines = text.show(planned(proto)[0]).splitlines()
     assert head == "plan(input0), with 0 bytes of weights:" and scratch.endswith("for each thread")
     assert lines == [
-        "  slot0: n * 32 bytes, live in launches 0-1",
-        "  slot1: n * 32 bytes, live in launches 1-2",
+        "  slot0: n * 64 bytes, live in launches 0-1",
+        "  slot1: n * 64 bytes, live in launches 1-2",
         "  check 0: no size overflows  # host",
         "  launch 0: softmax_0(scratch0, scratch_stride, input0, slot0, threads, n)  # a",
         "  launch 1: softmax_0(scratch0, scratch_stride, slot0, slot1, threads, n)  # b",
-        "  block0 = allocate n * 32 bytes  # y",
+        "  block0 = allocate n * 64 bytes  # y",
         "  launch 2: softmax_0(scratch0, scratch_stride, slot1, block0, threads, n)  # y",
         "  give block0",
     ]
