@@ -304,6 +304,21 @@ class Module:
         inputs, outputs = ([info.name for info in side] for side in (self.inputs, self.outputs))
         return f"<treadle.Module {inputs} -> {outputs} for {self.target.name!r}>"
 
+    def _run_converted(
+        self,
+        inputs: Mapping[str, Any],
+        out: Mapping[str, Any] | None = None,
+        state: State | None = None,
+        stream: Any = None,
+    ) -> dict[str, Any]:
+        converter = self._converter
+        strangers: Strangers = {}
+        assert converter
+        if out is not None:
+            converter.check_destinations(out)
+        tensors = Module.run(self, converter.split(inputs, strangers), out, state, stream)
+        return converter.join(tensors, strangers)
+
     def _run_on_stream(
         self,
         inputs: Mapping[str, Any],
@@ -415,18 +430,7 @@ class _ConvertingModule(Module):
     def outputs(self) -> tuple[TensorInfo, ...]:
         return described(self._converter.interface.outputs, super().outputs)
 
-    def run(
-        self,
-        inputs: Mapping[str, Any],
-        out: Mapping[str, Any] | None = None,
-        state: State | None = None,
-        stream: Any = None,
-    ) -> dict[str, Any]:
-        converter, strangers = self._converter, Strangers()
-        if out is not None:
-            converter.check_destinations(out)
-        tensors = Module.run(self, converter.split(inputs, strangers), out, state, stream)
-        return converter.join(tensors, strangers)
+    run = Module._run_converted
 
     def profile(
         self, inputs: Mapping[str, Any], repeat: int = 10, state: State | None = None

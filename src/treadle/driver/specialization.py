@@ -87,6 +87,10 @@ class _SpecializingModule(Module):
         else:
             self._converter = plain.interface and Converter(plain.interface)
             self._needs_forms = plain.lack.forms
+        #: What serves most calls, and for a small model in half the time that choosing takes.
+        self._usual: Callable[..., dict[str, Any]] | None = None
+        if isinstance(plain, Module) and not initialized:
+            self._usual = plain._run_converted if plain._converter else plain.run
         self._lock = threading.Lock()
 
     def __getattr__(self, name: str) -> Any:
@@ -115,6 +119,18 @@ class _SpecializingModule(Module):
         out: Mapping[str, Any] | None = None,
         state: State | None = None,
         stream: Any = None,
+    ) -> dict[str, Any]:
+        if self._usual and not self._exceptions:
+            try:
+                return self._usual(inputs, out, state, stream)
+            except InputError as error:
+                may_retry = state is None and _is_wrong_guess(error)
+                if not (may_retry or isinstance(error, FormError)):
+                    raise
+        return self._run_variant(inputs, out, state, stream)
+
+    def _run_variant(
+        self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None, state: State | None, stream: Any
     ) -> dict[str, Any]:
         strangers = Strangers()
 

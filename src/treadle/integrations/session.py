@@ -90,7 +90,7 @@ class InferenceSession:
             if not isinstance(input_feed, Mapping) or not (arrays := self._from_lists(input_feed)):
                 raise
             return self.run(output_names, {**input_feed, **arrays}, run_options)
-        return _named(outputs, output_names)
+        return _named(outputs, output_names) if output_names else [*outputs.values()]
 
     def run_async(
         self,

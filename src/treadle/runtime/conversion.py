@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from itertools import repeat
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -40,7 +41,10 @@ class Converter:
         self._inputs = [x for x in interface.inputs if x.may_vary or not x.is_plain]
         self._codes = {text: code for code, text in enumerate(interface.strings)}
         self._strings = np.array(interface.strings, object)
-        self._readers = [(x.name, self._reader(x)) for x in interface.outputs]
+        self._readers = [(x.name, self._reader(x)) for x in interface.outputs if not x.is_plain]
+        self._has_parts = any(
+            x.is_optional or x.container in ("sequence", "map") for x in interface.outputs
+        )
 
     def forms(self, given: Mapping[str, Any]) -> Forms:
         forms: dict[str, tuple[int, ...] | None] = {}
@@ -68,10 +72,12 @@ class Converter:
         return tensors
 
     def join(self, tensors: dict[str, Any], strangers: Strangers) -> dict[str, Any]:
-        results = {}
+        """The outputs. This changes `tensors`."""
         for name, read in self._readers:
-            results[name] = read(tensors, strangers) if read else tensors[name]
-        return results
+            tensors[name] = read(tensors, strangers)
+        if self._has_parts:
+            return {port.name: tensors[port.name] for port in self.interface.outputs}
+        return tensors
 
     def check_destinations(self, out: object) -> None:
         for port in self.interface.outputs:
@@ -133,11 +139,10 @@ class Converter:
             strings = np.concatenate([strings, np.array([*strangers], object)])
         return strings[np.asarray(tensor), ...]
 
-    def _reader(self, port: Port) -> Callable[[dict[str, Any], Strangers], Any] | None:
+    def _reader(self, port: Port) -> Callable[[dict[str, Any], Strangers], Any]:
         if port.container == "maps":
-            name, make = port.name, _maker_of_maps(port.keys)
-            return lambda tensors, _: make(np.asarray(tensors[name]).tolist())
-        return None if port.is_plain else functools.partial(self._read, port)
+            return functools.partial(_maps, port.name, port.keys)
+        return functools.partial(self._read, port)
 
     def _read(self, port: Port, tensors: dict[str, Any], strangers: Strangers) -> Any:
         name = port.name
@@ -174,12 +179,13 @@ def described(ports: Sequence[Port], tensors: Sequence[TensorInfo]) -> tuple[Ten
     return *infos, *(each for each in tensors if each.name == RANDOM_INPUT)
 
 
-def _maker_of_maps(keys: Sequence[int | str]) -> Callable[[list[list[float]]], list[Any]]:
-    """For two classes, a display is several times as fast as `dict`."""
-    if len(keys) == 2:
-        first, second = keys
-        return lambda rows: [{first: a, second: b} for a, b in rows]
-    return lambda rows: [dict(zip(keys, row)) for row in rows]  # noqa: B905  (strict is slow)
+def _maps(name: str, keys: Sequence[int | str], tensors: dict[str, Any], _: object) -> list[Any]:
+    # A list for each row would keep the garbage collector busy.
+    scores = iter(np.asarray(tensors[name]).ravel().tolist())
+    if len(keys) == 2:  # A display is several times as fast as `dict`.
+        return [{keys[0]: score, keys[1]: next(scores)} for score in scores]
+    rows = zip(*[scores] * len(keys), strict=True)
+    return [*map(dict, map(zip, repeat(keys), rows))]
 
 
 def _value(port: Port, given: Mapping[str, Any]) -> Any:

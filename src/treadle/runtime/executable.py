@@ -7,7 +7,8 @@ import struct
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Protocol
+from functools import partial
+from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from treadle.runtime import blas, sweeper
 from treadle.runtime.arguments import Arguments
 from treadle.runtime.library import Library
 from treadle.runtime.oversight import current_oversight
-from treadle.runtime.support import Support, address_of, shared_support
+from treadle.runtime.support import DATA_OFFSET, Support, address_of, shared_support, word_at
 from treadle.runtime.visible import VisibleLibrary
 from treadle.targets import host
 
@@ -33,6 +34,8 @@ class Code(Protocol):
     def address(self, name: str) -> int: ...
 
 
+_Takers: TypeAlias = list[tuple[str, Callable[[], Array], Callable[[], None] | None]]
+_MOST_TAKERS = 16
 #: The `ranks` of a call that hands over no memory.
 _NO_BLOCKS = (ctypes.c_int64 * 1)(0)
 
@@ -66,6 +69,8 @@ class NativeContext:
         weakref.finalize(self, support.destroy_context, self.address).atexit = False
         self.largest = support.largest(self.address)
         self.inputs, self.outputs = ((ctypes.c_int64 * count)() for count in words)
+        self.pack_inputs = partial(struct.Struct(f"{words[0]}q").pack_into, self.inputs, 0)
+        self.results = memoryview(self.outputs).cast("B") if words[1] else memoryview(b"")
         entry, weights, ranks = model
         lists = map(ctypes.addressof, (self.inputs, self.outputs))
         self.run = support.prepare_call(self.address, entry, weights, *lists, ranks)
@@ -98,8 +103,9 @@ class Executable:
             self._outputs.append((info.name, info.dtype.numpy, start, self._output_words))
         ranks = [len(info.shape) for info in manifest.outputs]
         self._ranks = (ctypes.c_int64 * (1 + len(ranks)))(len(ranks), *ranks)
-        self._pack_inputs = struct.Struct(f"{self._input_words}q").pack_into
         self._unpack_outputs = struct.Struct(f"{self._output_words}q").unpack
+        #: By the words of the outputs, which an allocator soon repeats.
+        self._takers: dict[bytes, _Takers] = {}
         # Popping and appending are atomic, so no lock is needed, nor left held by a fork.
         self._idle: list[NativeContext] = []
 
@@ -119,12 +125,13 @@ class Executable:
         `profile` has two i64 for each launch site.
         """
         # For a small model these lines are most of the time, which is why they are plain loops.
-        support, context, words = self._support, self._take_context(), []
+        context, words = self._take_context(), []
         for array in inputs:
-            words.append(address_of(array))
+            words.append(word_at(id(array) + DATA_OFFSET).value)  # `address_of`
             words += array.shape
+        words += state
         try:
-            self._pack_inputs(context.inputs, 0, *words, *state)
+            context.pack_inputs(*words)
             if profile is not None:
                 status = context.run(ctypes.c_void_p(address_of(profile)))
             elif oversight := current_oversight():
@@ -133,15 +140,28 @@ class Executable:
                 status = context.run(None)
             if status:
                 raise failure(self._artifact.manifest, status, context.details())
-            results = self._unpack_outputs(context.outputs)
+            results = context.results.tobytes()
         finally:
             self._idle.append(context)
             if context.largest.value > sweeper.LARGE:
                 sweeper.look_after(self, self._support)
         outputs = {}
-        for name, dtype, start, end in self._outputs:
-            outputs[name] = support.take_output(results[start], dtype, results[start + 1 : end])
+        for name, take, release in self._takers.get(results) or self._new_takers(results):
+            outputs[name] = take()
+            if release:
+                release()
         return outputs
+
+    def _new_takers(self, results: bytes) -> _Takers:
+        words = self._unpack_outputs(results)
+        takers = [
+            (name, *self._support.taker(words[start], dtype, words[start + 1 : end]))
+            for name, dtype, start, end in self._outputs
+        ]
+        if len(self._takers) >= _MOST_TAKERS:
+            self._takers.clear()
+        self._takers[results] = takers
+        return takers
 
     def call(self, arguments: Arguments, profile: Array | None = None) -> list[np.generic]:
         """Runs a named function, and gives its results."""

@@ -7,7 +7,7 @@ import functools
 import math
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -19,12 +19,15 @@ from treadle.runtime.visible import VisibleLibrary
 from treadle.system.calls import after_fork
 from treadle.targets import host
 
+#: What makes an array of an output's block, and what then releases the block if the array does not.
+Taker: TypeAlias = tuple[Callable[[], Array], Callable[[], None] | None]
+
 #: To copy this much takes less time than to make an array that owns a block.
 _SMALL_BYTES = 16 << 10
 _small_block_at: Callable[[int], Any] = (ctypes.c_char * _SMALL_BYTES).from_address
-_word_at = ctypes.c_int64.from_address
+word_at = ctypes.c_int64.from_address
 #: In NumPy's C ABI, the address of the elements follows the header of the array's object.
-_DATA_OFFSET = object.__basicsize__
+DATA_OFFSET = object.__basicsize__
 
 
 #: Python, as an `abi.Interpreter`. Native code calls these itself, for ctypes would swallow what a
@@ -43,7 +46,7 @@ after_fork(lambda: PYTHON.__setitem__(abi.Interpreter.THREAD, threading.get_iden
 
 def address_of(array: Array) -> int:
     """As `array.ctypes.data`, which takes longer than all the rest of a small model's call."""
-    return _word_at(id(array) + _DATA_OFFSET).value
+    return word_at(id(array) + DATA_OFFSET).value
 
 
 class Support:
@@ -58,8 +61,7 @@ class Support:
         self.call = prototype(self._library.address(abi.CALL))
         self.release = self._function(abi.RELEASE, 2)
         # It returns sooner than the GIL could change hands.
-        keeping_the_gil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
-        self._release_small = keeping_the_gil(self._library.address(abi.RELEASE))
+        self._release_small = ctypes.PYFUNCTYPE(None)(self._library.address(abi.RELEASE))
         create_runtime = self._function(abi.CREATE_RUNTIME, 2)
         self.runtime = _allocated(create_runtime(host.default_threads(), PYTHON))
         try:
@@ -74,7 +76,7 @@ class Support:
 
     def largest(self, context: int) -> ctypes.c_int64:
         """The word of `abi.LARGEST`. It stays 0 if this copy cannot trim."""
-        return _word_at(self._largest(context)) if self._largest else ctypes.c_int64()
+        return word_at(self._largest(context)) if self._largest else ctypes.c_int64()
 
     def trim(self) -> None:
         self._trim_spares(self.runtime)
@@ -87,13 +89,13 @@ class Support:
         unconverting = self._calling(ctypes.c_int64)(self._library.address(abi.CALL))
         return functools.partial(unconverting, *map(ctypes.c_void_p.from_param, words))
 
-    def take_output(self, block: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
-        """An array that has a block's elements. The block is released when it can be."""
+    def taker(self, block: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Taker:
+        """It serves every output that is ever at this address with this shape."""
         if math.prod(shape) * dtype.itemsize > _SMALL_BYTES:
-            return _Block(self, block).as_array(dtype, shape)
-        array: Array = np.ndarray(shape, dtype, _small_block_at(block)).copy()
-        self._release_small(self.runtime, block)
-        return array
+            return lambda: _Block(self, block).as_array(dtype, shape), None
+        words = map(ctypes.c_void_p.from_param, (self.runtime, block))
+        view: Array = np.ndarray(shape, dtype, _small_block_at(block))
+        return view.copy, functools.partial(self._release_small, *words)
 
     def _function(self, name: str, words: int) -> Callable[..., int]:
         prototype = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * words)

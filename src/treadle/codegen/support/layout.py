@@ -66,6 +66,8 @@ class Block(enum.IntEnum):
     PREVIOUS = 1
     #: With the header. They also tell whether it was mapped or came from the C library's heap.
     BYTES = 2
+    #: What the heap gave, before it was aligned.
+    ORIGIN = 3
 
 
 class Share(enum.IntEnum):

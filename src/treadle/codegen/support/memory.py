@@ -70,7 +70,11 @@ def allocate(b: WordBuilder, context: Index, size: Index) -> None:
         b.assign(found, _take_spare(b, b.get(context, Call.RUNTIME), size))
     with b.if_(eq(found, 0)):
         with b.if_(lt(size, _HUGE_PAGE)):
-            b.assign(found, b.result("aligned_alloc", HEADER, size))
+            # glibc's aligned_alloc splits a chunk each time, where malloc gives back the last.
+            origin = b.result("malloc", size + HEADER)
+            b.return_if(eq(origin, 0))
+            b.assign(found, ex.as_expr(ix.round_up(origin, HEADER)))
+            b.set(b.word(found), Block.ORIGIN, origin)
         with b.else_():
             b.assign(found, _map(b, size))
         b.return_if(eq(found, 0))
@@ -121,7 +125,7 @@ def release(b: WordBuilder, runtime: Index, block: Index) -> None:
 def _discard(b: WordBuilder, header: Index) -> None:
     size = b.get(header, Block.BYTES)
     with b.if_(lt(size, _HUGE_PAGE)):
-        b.call("free", header)
+        b.call("free", b.get(header, Block.ORIGIN))
     with b.else_():
         linux.unmap(b, header, size)
 

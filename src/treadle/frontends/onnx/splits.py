@@ -26,18 +26,34 @@ def as_comparisons(trees: Trees, modes: Array, members: Mapping[int, Array]) -> 
         thresholds=np.where(np.isin(modes, (_LT, _GTE)), _below(values), values),
         is_nan_first=trees.is_nan_first ^ is_turned[:, 0],
     )
-    sets = np.flatnonzero(modes >= _EQ).tolist()
-    if not sets:
+    if not (modes >= _EQ).any():
         return compared
-    searches = _Searches(compared)
-    for branch in sets:
-        inside, outside = trees.children[branch].tolist()
-        has_nan = bool(trees.is_nan_first[branch])
+    searches, (is_continued, is_inner) = _Searches(compared), _chains(trees, modes)
+    for branch in np.flatnonzero((modes >= _EQ) & ~is_inner).tolist():
+        chain = [branch]
+        while is_continued[chain[-1]]:
+            chain.append(trees.children[chain[-1], 1])
+        inside, outside = trees.children[chain[-1]].tolist()
+        has_nan = bool(trees.is_nan_first[chain].any())
         if modes[branch] == _NEQ:
             inside, outside, has_nan = outside, inside, False
-        found = members.get(branch, values[branch : branch + 1])
-        searches.replace(branch, found, has_nan, inside, outside)
+        searches.replace(branch, members.get(branch, values[chain]), has_nan, inside, outside)
     return searches.trees()
+
+
+def _chains(trees: Trees, modes: Array) -> tuple[Array, Array]:
+    """Before opset 5, a set is a chain of tests for equality that lead to one child.
+
+    Gives the branches whose chain goes on, and those with which it does. No other way leads to the
+    latter, so a chain that is entered has an end.
+    """
+    ways_in = np.append(trees.children, trees.roots)
+    parents = np.bincount(ways_in[ways_in >= 0], minlength=len(modes))
+    first, second = trees.children.T
+    after = np.maximum(second, 0)
+    is_continued = (modes == _EQ) & (second >= 0) & (modes[after] == _EQ) & (parents[after] == 1)
+    is_continued &= (trees.features[after] == trees.features) & (first[after] == first)
+    return is_continued, np.isin(np.arange(len(modes)), second[is_continued])
 
 
 def _below(values: Array) -> Array:
