@@ -22,6 +22,8 @@ from treadle.loops.vectorize import vector_tile
 _THRESHOLD, _COLUMN, _CHILD, _LEAF = range(4)
 #: Walks through a tree that make a task worth handing out.
 _LEAST_WALKS = 2048
+#: Of one task, so that they stay in the second-level cache.
+_MOST_TOTALS = 1 << 15
 
 
 def build(frame: Frame, op: Forest) -> None:
@@ -32,6 +34,7 @@ def build(frame: Frame, op: Forest) -> None:
         frame.machine.lanes(DType.f64),
     )
     most = frame.pick("rows", 512, (64, 128, 256, 512, 1024))
+    most = ix.minimum(most, ix.ceildiv(_MOST_TOTALS, columns))
     least = ix.ceildiv(_LEAST_WALKS, groups.shape[0] * TREE_GROUP)
     share = ix.minimum(ix.maximum(ix.ceildiv(count, frame.machine.threads), least), most)
     first = b.symbol(frame.split_into(ix.ceildiv(count, share)) * share, "first")

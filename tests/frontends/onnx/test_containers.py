@@ -15,6 +15,8 @@ from tests.frontends.onnx.node_cases import (
 )
 from tests.frontends.onnx.texts import agrees, parse
 from tests.support.graphs import normal
+from treadle.frontends.onnx.importer import import_model
+from treadle.graph.nodes import Loop
 
 #: Makes `s`, whose tensors are the first 1, 2, ... n columns of x.
 GROWING = """
@@ -46,6 +48,23 @@ def test_a_sequence_as_loop_state():
     run = agrees(graph, [normal(2, 3), 4], [normal(2, 3), 1])
     with pytest.raises(treadle.InputError, match="the sequence is empty"):
         run({"x": normal(2, 3), "n": np.array(0)})
+
+
+@pytest.mark.parametrize(("also", "stacked"), [("", 2), ("seen = SequenceLength(b)", 1)])
+def test_a_sequence_that_only_grows_is_not_copied(also, stacked):
+    graph = f"""(float[2] x, int64 n, float most)
+        => (seq(float[]) s, seq(float[]) t, float[] all) {{
+        none = SequenceEmpty()  some = SequenceConstruct(x)  go = Constant<value=bool {{1}}>()
+        s, last, t, all = Loop(n, go, none, x, some) <body = b (int64 i, bool c, seq(float[]) a,
+            float[2] h, seq(float[]) b) => (bool d, seq(float[]) e, float[2] g, seq(float[]) f,
+            float[2] row) {{
+            g = Add(h, h)  top = ReduceMax<keepdims=0>(g)  d = Less(top, most)  row = Neg(g)
+            half = SequenceInsert(a, h)  e = SequenceInsert(half, g)  f = SequenceInsert(b, row)
+            {also} }}> }}"""
+    x = np.float32([1, 2])
+    alike(graph, *({"x": x, "n": np.array(n), "most": np.array(20, "f")} for n in (1, 9)))
+    (loop,) = (x.op for x in import_model(parse(graph)).graph.nodes if isinstance(x.op, Loop))
+    assert loop.stacked == 1 + stacked
 
 
 def test_tensors_of_different_sizes():

@@ -345,3 +345,28 @@ def test_an_operator_that_would_read_strings_is_refused():
     proto = model([helper.make_node("Cast", ["s"], ["y"], to=F32)], s=(TEXT, [1]))
     with pytest.raises(treadle.ModelError, match="an input of strings, which Cast cannot take"):
         engines.compiled(proto)
+
+
+def test_a_chain_of_equalities_is_one_set():
+    """LightGBM's categories. Node 3 has two parents, so it starts a chain of its own."""
+    rows = [("EQ", 2, 6, 1), ("EQ", -0.0, 6, 2), ("EQ", 1, 6, 3), ("EQ", np.inf, 7, 4)]
+    rows += [("EQ", 0.1, 7, 5), ("LT", 0, 8, 9), ("GT", 1, 3, 8)]
+    modes, values, firsts, seconds = ([*each, *[0] * 3] for each in zip(*rows, strict=True))
+    chains = node(
+        "TreeEnsembleRegressor",
+        n_targets=1,
+        nodes_treeids=[0] * 10,
+        nodes_nodeids=range(10),
+        nodes_featureids=[0, 0, 0, 1, 1, 0, 1, 0, 0, 0],
+        nodes_modes=[f"BRANCH_{x}" if x else "LEAF" for x in modes],
+        nodes_values=[*map(float, values)],
+        nodes_truenodeids=firsts,
+        nodes_falsenodeids=seconds,
+        nodes_missing_value_tracks_true=[0, 0, 1, 0, 0, 1, 0, 0, 0, 0],
+        target_treeids=[0] * 3,
+        target_nodeids=[7, 8, 9],
+        target_ids=[0] * 3,
+        target_weights=[1.0, 2.0, 4.0],
+    )
+    x = np.float32([*itertools.product(EDGES, EDGES)])
+    alike(model([chains], x=(F32, ["n", 2])), {"x": x}, oracle=engines.reference)

@@ -111,16 +111,17 @@ class Crossing:
             case Tensors(items):
                 form = replace(form, is_sequence=True)
                 for x in items:
-                    form = form.including(x.dtype, self._outer(x.shape))
+                    form = form.including(x.dtype, self.outer(x.shape))
                 return form
             case Stack(data, _, ragged):
-                sizes = enumerate(self._outer(data.shape[1:]))
+                sizes = enumerate(self.outer(data.shape[1:]))
                 shape = [None if axis in ragged else size for axis, size in sizes]
                 return replace(form, is_sequence=True).including(data.dtype, shape)
         x = as_tensor(item, "a value of its subgraph")
-        return form.including(x.dtype, self._outer(x.shape))
+        return form.including(x.dtype, self.outer(x.shape))
 
-    def _outer(self, shape: Sequence[Index]) -> list[Index | None]:
+    def outer(self, shape: Sequence[Index]) -> list[Index | None]:
+        """With None for each size that has no value outside."""
         newest = self._newest.key
         return [size if all(s.key < newest for s in roots_of(size)) else None for size in shape]
 

@@ -33,6 +33,21 @@ class Stack:
 
 
 @dataclass(frozen=True)
+class Tail:
+    """What a step of a loop has added to a sequence, of which it knows nothing else."""
+
+    origin: object
+    items: tuple[Value, ...] = ()
+
+
+class TailRead(Exception):
+    """The loop does more with that sequence than add to it, and so must carry it as state."""
+
+    def __init__(self, origin: object) -> None:
+        self.origin = origin
+
+
+@dataclass(frozen=True)
 class Nothing:
     """An optional that is empty. One that is not is simply its element."""
 
@@ -105,7 +120,7 @@ class Lone:
 
 
 Item: TypeAlias = (
-    Value | Tensors | Stack | Nothing | Maybe | Lone | Codes | Small | Strings | Map | Maps
+    Value | Tensors | Stack | Tail | Nothing | Maybe | Lone | Codes | Small | Strings | Map | Maps
 )
 
 
@@ -117,6 +132,8 @@ def presence(item: Item | None) -> Value:
 
 def element_of(item: Item) -> Item:
     """What an optional holds, made sure to be there."""
+    if isinstance(item, Tail):
+        raise TailRead(item.origin)
     if isinstance(item, Nothing):
         raise ModelError("the optional is empty")
     if not isinstance(item, Maybe):
@@ -140,7 +157,7 @@ def as_tensor(item: Item, what: str) -> Value:
     if isinstance(item, Strings | Map | Maps):
         kind = "strings" if isinstance(item, Strings) else "maps"
         raise ModelError(f"{what} has {kind}, where a tensor of numbers is needed")
-    element = element_of(item) if isinstance(item, Maybe) else item
+    element = element_of(item) if isinstance(item, Maybe | Tail) else item
     if not isinstance(element, Value):
         raise ModelError(f"{what} is a sequence or an optional, where a tensor is needed")
     return element

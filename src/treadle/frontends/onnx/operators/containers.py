@@ -5,16 +5,17 @@ from collections.abc import Sequence
 from treadle.errors import ModelError
 from treadle.frontends.onnx import draws, stacks
 from treadle.frontends.onnx.arguments import constant_int, element_type
-from treadle.frontends.onnx.crossings import Crossing
 from treadle.frontends.onnx.items import (
     Item,
     Nothing,
     Stack,
+    Tail,
     Tensors,
     as_tensor,
     element_of,
     presence,
 )
+from treadle.frontends.onnx.operators.control import loop
 from treadle.frontends.onnx.operators.slicing import split_by_attribute
 from treadle.frontends.onnx.registry import Subgraph, operator
 from treadle.graph import match, ops
@@ -76,7 +77,9 @@ def construct(*tensors: Value) -> Tensors:
 
 
 @operator("SequenceInsert", since=11, containers=True)
-def insert(sequence: Item, tensor: Item, position: Item | None = None) -> Tensors | Stack:
+def insert(sequence: Item, tensor: Item, position: Item | None = None) -> Item:
+    if isinstance(sequence, Tail) and position is None:
+        return Tail(sequence.origin, (*sequence.items, _tensor(tensor)))
     if isinstance(old := _sequence(sequence, position), Tensors):
         at = _position(position, len(old.items), len(old.items))
         return construct(*old.items[:at], _tensor(tensor), *old.items[at:])
@@ -114,26 +117,27 @@ def length_of(sequence: Item) -> Value:
 def map_over(sequence: Item, *others: Item, body: Subgraph, outputs: int) -> Sequence[Item]:
     inputs = [_sequence(sequence), *(x if isinstance(x, Value) else _sequence(x) for x in others)]
     lengths = [_length(x) for x in inputs if not isinstance(x, Value)]
-    count, crossing = ops.plainest(*lengths), Crossing()
+    count = ops.plainest(*lengths)
     for length in lengths:
         ops.require(length, "eq", count, "its sequences differ in length")
 
     def mapped(step: Value) -> list[Value]:
-        with draws.at_step(step):
-            results = body([x if isinstance(x, Value) else item_at(x, step) for x in inputs])
+        results = body([x if isinstance(x, Value) else item_at(x, step) for x in inputs])
         ops.check_length("the outputs of its body", results, outputs)
         return [as_tensor(x, "an output of its body") for x in results]
 
-    def advance(step: Value, state: Sequence[Value]) -> list[Value]:
-        return crossing.flatten(list(map(insert, crossing.restore(state), mapped(step))))
+    def advance(state: Sequence[Item]) -> list[Item]:
+        step, goes_on, *sequences = state
+        return [goes_on, *map(insert, sequences, mapped(_tensor(step)))]
 
     nothing = [Tensors(())] * outputs
     if isinstance(count, int) and count <= _MAX_LENGTH:
-        rows = [mapped(ops.scalar(step)) for step in range(count)]
+        rows = []
+        for step in map(ops.scalar, range(count)):
+            with draws.at_step(step):
+                rows.append(mapped(step))
         return list(map(Tensors, zip(*rows, strict=True))) if count else nothing
-    return crossing.restore(
-        crossing.settled(lambda: ops.repeat(count, crossing.flatten(nothing), advance))
-    )
+    return loop(ops.scalar(count), None, *nothing, body=advance)
 
 
 @operator("SplitToSequence", since=11)

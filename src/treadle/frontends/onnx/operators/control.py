@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from treadle.errors import ModelError
 from treadle.frontends.onnx import draws
+from treadle.frontends.onnx.appends import with_stacked_appends
 from treadle.frontends.onnx.crossings import Crossing
 from treadle.frontends.onnx.items import Item, Lone, Maybe, Nothing, as_tensor
 from treadle.frontends.onnx.registry import Subgraph, operator
@@ -43,6 +45,12 @@ def branch(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) ->
 
 @operator("Loop", since=1, containers=True)
 def loop(trips: Item | None, condition: Item | None, *carried: Item, body: Subgraph) -> list[Item]:
+    return with_stacked_appends(partial(_loop_of_items, trips, condition), carried, body)
+
+
+def _loop_of_items(
+    trips: Item | None, condition: Item | None, carried: Sequence[Item], body: Subgraph
+) -> list[Item]:
     if trips is None and condition is None:
         raise ModelError("it has neither a trip count nor a condition, so it would never end")
     most, first = (_element(x) if x else None for x in (trips, condition))
