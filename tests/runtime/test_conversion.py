@@ -1,6 +1,8 @@
 """Saved models whose inputs and outputs are not plain tensors."""
 
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import ml_dtypes
@@ -91,6 +93,13 @@ def test_a_wrong_input(saved, change, message):
 def test_codes_are_not_written_to_a_destination(saved):
     with pytest.raises(treadle.InputError, match="out has 'same'"):
         treadle.load(saved).run(INPUTS, out={"same": np.zeros(3, np.int64)})
+
+
+def test_the_command_line_converts_strings(saved, tmp_path):
+    np.save(tmp_path / "words.npy", INPUTS["words"])
+    line = "run", saved, "-i", f"words={tmp_path}/words.npy", "--fill-mode=zeros", "-o", "out.npz"
+    subprocess.run([sys.executable, "-m", "treadle", *line], cwd=tmp_path, check=True)
+    assert np.load(tmp_path / "out.npz")["output_0"].tolist() == ["a", "_Unused", "é"]
 
 
 def test_a_header_has_the_codes(saved):

@@ -98,10 +98,13 @@ def command(
         launches = partial(module.profile_call, function.name, *arguments)
         arrays, results = made.arrays, _call_results(function, arguments, run())
     else:
-        arrays = steps.complete_inputs(module, given, flags, fill_mode)
+        strangers: dict[str, int] = {}
+        arrays = steps.complete_inputs(module, given, flags, fill_mode, strangers)
         module, results = steps.first_run(module, arrays, None if is_artifact(model) else remake)
         run = partial(module.run, arrays)
         launches = partial(module.profile, arrays)
+        if module._converter:
+            results = module._converter.with_strings(results, strangers)
         _print_outputs(results)
     if outputs:
         write_arrays(outputs, {f"output_{i}": array for i, array in enumerate(results.values())})
@@ -152,6 +155,8 @@ def _print_outputs(results: dict[str, Array]) -> None:
 
 def _print_top(scores: Array, number: int) -> None:
     """The largest values of the first item of a batch, with their indices in row-major order."""
+    if scores.dtype.kind == "U":
+        raise InputError("--print-top needs numbers, and the first output has strings", "Use -o.")
     values = (scores[:1] if scores.ndim > 1 else scores).astype("float64").ravel()
     rows = [(str(i), f"{values[i]:.6g}") for i in (-values).argsort(kind="stable")[:number]]
     say("")

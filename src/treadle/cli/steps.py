@@ -150,9 +150,15 @@ def open_or_compile(
 
 
 def complete_inputs(
-    module: Module, given: Given, flags: Flags, fill_mode: FillMode
+    module: Module,
+    given: Given,
+    flags: Flags,
+    fill_mode: FillMode,
+    strangers: dict[str, int] | None = None,
 ) -> dict[str, Array]:
     """Converts the given inputs and makes up the others, and says so."""
+    if module._converter:
+        given = module._converter.with_codes(given, {} if strangers is None else strangers)
     arrays, notices = fit(given, module.inputs)
     say(*notices)
     inputs = example_inputs(module.inputs, arrays, flags.shapes, fill_mode)

@@ -51,7 +51,7 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     """Writes an `.npz` file, whole or not at all. The format has no bf16, so that becomes f32."""
     with saving(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
-            stored = array.astype(np.float32) if DType.of(array) is DType.bf16 else array
+            stored = array.astype(np.float32) if array.dtype.name == DType.bf16.value else array
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, stored, allow_pickle=False)
 

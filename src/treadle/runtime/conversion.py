@@ -79,6 +79,27 @@ class Converter:
             return {port.name: tensors[port.name] for port in self.interface.outputs}
         return tensors
 
+    def with_codes(
+        self, tensors: Mapping[str | int, Array], strangers: Strangers
+    ) -> dict[str | int, Array]:
+        """Converts only tensors of strings, which are given by name or by position."""
+        ports = enumerate(self.interface.inputs)
+        names = {key: x.name for n, x in ports if x.element == STRING for key in (n, x.name)}
+        return {
+            key: self._encoded(names[key], x, STRING, strangers) if key in names else x
+            for key, x in tensors.items()
+        }
+
+    def with_strings(self, tensors: Mapping[str, Array], strangers: Strangers) -> dict[str, Array]:
+        """Converts only those outputs, and to NumPy's own strings."""
+        coded = (
+            x for x in self.interface.outputs if (x.element, x.container) == (STRING, "tensor")
+        )
+        texts = {
+            x.name: self._decoded(tensors[x.name], STRING, strangers).astype(str) for x in coded
+        }
+        return {**tensors, **texts}
+
     def check_destinations(self, out: object) -> None:
         for port in self.interface.outputs:
             if isinstance(out, Mapping) and port.name in out and not port.is_plain:
