@@ -79,7 +79,9 @@ def _trained(name):
     extra = {"categorical_feature": [_FEATURES - 1]} if "categories" in name else {}
     model = getattr(__import__(library), estimator)(**settings, **quiet).fit(x, y, **extra)
     types = [("X", FloatTensorType([None, _FEATURES]))]
-    return getattr(onnxmltools, f"convert_{library}")(model, initial_types=types).SerializeToString()
+    return getattr(onnxmltools, f"convert_{library}")(
+        model, initial_types=types
+    ).SerializeToString()
 
 
 def _session(engine, name, threads):
@@ -157,7 +159,8 @@ def main():
                 os.environ["TREADLE_CACHE_DIR"] = cache
                 _race(table, name, threads, options.rounds)
     print(table)
-    return 0
+    print(*dict.fromkeys(f"Missed: {each}" for each in table.missed), sep="\n")
+    return int(bool(table.missed))
 
 
 if __name__ == "__main__":

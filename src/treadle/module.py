@@ -316,8 +316,9 @@ class Module:
         assert converter
         if out is not None:
             converter.check_destinations(out)
-        tensors = Module.run(self, converter.split(inputs, strangers), out, state, stream)
-        return converter.join(tensors, strangers)
+        if converter.converts_inputs:
+            inputs = converter.split(inputs, strangers)
+        return converter.join(Module.run(self, inputs, out, state, stream), strangers)
 
     def _run_on_stream(
         self,

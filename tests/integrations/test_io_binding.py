@@ -7,6 +7,8 @@ import onnxruntime
 import pytest
 
 import treadle
+from tests.frontends.onnx.node_cases import assert_same
+from tests.frontends.onnx.texts import parse
 from tests.support.drivers import StandIn, build_library
 from tests.support.foreign import Foreign
 from tests.support.graphs import assert_close, normal
@@ -91,3 +93,25 @@ def test_mistakes():
     ]:
         with pytest.raises(treadle.InputError, match=message):
             mistake()
+
+
+def test_a_sequence_passes_from_run_to_run():
+    first = parse("(float[n] x) => (seq(float[?]) s) { s = SequenceConstruct(x, x) }")
+    second = parse(
+        "(seq(float[?]) s, float[n] x) => (seq(float[?]) t) { t = SequenceInsert(s, x) }"
+    )
+    seen = []
+    for ort in onnxruntime, treadle:
+        makes, extends = (ort.InferenceSession(x.SerializeToString()) for x in (first, second))
+        (s,) = makes.run_with_ort_values(None, {"x": ort.OrtValue.ortvalue_from_numpy(X[0])})
+        binding = extends.io_binding()
+        binding.bind_ortvalue_input("s", s)
+        binding.bind_cpu_input("x", Y[0])
+        binding.bind_output("t")
+        extends.run_with_iobinding(binding)
+        (t,) = binding.get_outputs()
+        seen.append([(x.data_type(), x.is_tensor(), x.is_tensor_sequence()) for x in (s, t)])
+        assert_same(binding.copy_outputs_to_cpu(), [[X[0], X[0], Y[0]]])
+    assert seen[0] == seen[1]
+    with pytest.raises(treadle.InputError, match="not a tensor"):
+        t.numpy()

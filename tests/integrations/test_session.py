@@ -14,6 +14,7 @@ import pytest
 from onnx import TensorProto, helper
 
 import treadle
+from tests.frontends.onnx.texts import parse
 from tests.support.drivers import StandIn, build_library
 from tests.support.linear import BIAS, WEIGHTS, linear
 from treadle.targets import installed, parse_target
@@ -355,3 +356,22 @@ def test_a_compiled_model_does_not_ask_for_its_entropy(tmp_path):
     session = treadle.InferenceSession(tmp_path / "random.trd")
     assert [each.name for each in session.get_inputs()] == ["x"]
     assert 0.3 < session.run(None, {"x": X})[0].mean() < 0.7
+
+
+def test_an_adapter_is_refused(tmp_path):
+    proto = parse(
+        "(float[2] x, float[2] w) => (float[2] y) <float[2] w = {0, 0}> { y = Add(x, w) }"
+    )
+    x, file, adapter = np.float32([1, 2]), onnxruntime.AdapterFormat(), onnxruntime.LoraAdapter()
+    file.set_parameters({"w": onnxruntime.OrtValue.ortvalue_from_numpy(x)})
+    file.export_adapter(str(tmp_path / "a.onnx_adapter"))
+    adapter.Load(str(tmp_path / "a.onnx_adapter"))
+    session, options = treadle.InferenceSession(proto), onnxruntime.RunOptions()
+    assert session.run(None, {"x": x}, options)[0].tolist() == [1, 2]
+    options.add_active_adapter(adapter)
+    with pytest.raises(treadle.InputError, match="LoRA adapter"):
+        session.run(None, {"x": x}, options)
+    with pytest.raises(treadle.InputError, match="LoRA adapter"):
+        treadle.RunOptions().add_active_adapter(adapter)
+    theirs = onnxruntime.InferenceSession(proto.SerializeToString()).run(None, {"x": x}, options)
+    assert session.run(None, {"x": x, "w": x})[0].tolist() == theirs[0].tolist() == [2, 4]

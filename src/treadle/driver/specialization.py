@@ -130,7 +130,11 @@ class _SpecializingModule(Module):
         return self._run_variant(inputs, out, state, stream)
 
     def _run_variant(
-        self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None, state: State | None, stream: Any
+        self,
+        inputs: Mapping[str, Any],
+        out: Mapping[str, Any] | None,
+        state: State | None,
+        stream: Any,
     ) -> dict[str, Any]:
         strangers = Strangers()
 

@@ -1,12 +1,14 @@
-"""Reads ONNX Runtime's own `SessionOptions` object.
+"""Reads ONNX Runtime's own `SessionOptions` and `RunOptions` objects.
 
-It has no way to ask for the initializers and the dimensions that were added to it. So it is applied
-to a model with the same names and no operators, whose inputs and outputs then show them.
+They have no way to ask for the initializers, dimensions and adapters that were added to them. So
+they are applied to a model with no operators, whose inputs and outputs then show those.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import functools
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -17,8 +19,10 @@ import numpy as np
 
 from treadle.errors import InputError
 from treadle.integrations.session_options import (
+    NO_ADAPTERS,
     NO_CPU_FALLBACK,
     UNSUPPORTED_ENTRIES,
+    RunOptions,
     SessionOptions,
 )
 
@@ -45,6 +49,31 @@ def adopt(given: object, proto: Callable[[], ModelProto] | None) -> SessionOptio
         if proto:
             _read_overrides(theirs, given, proto(), options)
     return options
+
+
+def refuse_adapters(given: object) -> None:
+    """An active adapter's weights are further inputs of a run, which a model without them refuses.
+
+    One may be added at any time, so each run asks.
+    """
+    theirs = sys.modules.get("onnxruntime")
+    if not theirs or isinstance(given, RunOptions) or not isinstance(given, theirs.RunOptions):
+        return
+    try:
+        _session_without_inputs(theirs).run(None, {}, given)
+    except Exception as error:  # Its errors have no base of their own.
+        if re.search("invalid (feed )?input name", str(error), re.IGNORECASE):
+            raise InputError(NO_ADAPTERS) from None
+
+
+@functools.cache
+def _session_without_inputs(theirs: Any) -> Any:
+    from onnx import ModelProto
+
+    options = theirs.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, _QUIET["log_severity_level"]
+    probe = _probe_for(ModelProto()).SerializeToString()
+    return theirs.InferenceSession(probe, options, ["CPUExecutionProvider"], enable_fallback=0)
 
 
 def initializers_of(graph: GraphProto) -> Iterator[TensorProto]:

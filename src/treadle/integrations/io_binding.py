@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import functools
 import math
@@ -23,10 +24,23 @@ _CPU = "cpu"
 
 
 class OrtValue:
-    """A tensor on the host or on a GPU. ONNX Runtime calls either vendor's GPU "cuda"."""
+    """A tensor on the host or on a GPU, or any other result of a run.
 
-    def __init__(self, array: Array | DeviceArray) -> None:
-        self._array = array
+    ONNX Runtime calls either vendor's GPU "cuda".
+    """
+
+    def __init__(self, value: Any, declared: str = "") -> None:
+        """`declared` is its type, which a list, a dict or None does not show."""
+        self._value, self._declared = value, declared
+
+    @property
+    def _array(self) -> Array | DeviceArray:
+        if not isinstance(self._value, np.ndarray | DeviceArray):
+            raise InputError(
+                f"the value is a {self._declared}, and not a tensor. "
+                "Give it to a run, or take it with copy_outputs_to_cpu."
+            )
+        return self._value
 
     @staticmethod
     def ortvalue_from_numpy(array: Array, device_type: str = _CPU, device_id: int = 0) -> OrtValue:
@@ -73,11 +87,11 @@ class OrtValue:
 
     def data_type(self) -> str:
         """As in "tensor(float)"."""
-        return type_name(self.element_type())
+        return type_name(self.element_type()) if self.is_tensor() else self._declared
 
     def device_name(self) -> str:
         """Either "cpu" or "cuda"."""
-        return "cuda" if isinstance(self._array, DeviceArray) else _CPU
+        return "cuda" if isinstance(self._value, DeviceArray) else _CPU
 
     def data_ptr(self) -> int:
         """The address of the first element, on its device."""
@@ -85,16 +99,20 @@ class OrtValue:
         return array.address if isinstance(array, DeviceArray) else array.ctypes.data
 
     def is_tensor(self) -> bool:
-        """Always: a value is a dense tensor."""
-        return True
+        """As opposed to a sequence, a map or an empty optional."""
+        return isinstance(self._value, np.ndarray | DeviceArray)
 
-    has_value = is_tensor
+    def has_value(self) -> bool:
+        """False for an empty optional."""
+        return self._value is not None
 
     def is_sparse_tensor(self) -> bool:
-        """Never: a value is a dense tensor."""
+        """Never."""
         return False
 
-    is_tensor_sequence = is_sparse_tensor
+    def is_tensor_sequence(self) -> bool:
+        """False for a sequence of maps."""
+        return isinstance(self._value, list) and "seq(tensor" in self._declared
 
     def tensor_size_in_bytes(self) -> int:
         """The memory that the elements take."""
@@ -123,13 +141,16 @@ class OrtValue:
 class _Session(Protocol):
     module: Module
 
+    @property
+    def _types(self) -> Mapping[str, str]: ...
+
 
 class IOBinding:
     """The inputs of a session's runs, and where its outputs go."""
 
     def __init__(self, session: _Session) -> None:
-        self._module = session.module
-        self._inputs: dict[str, Array | DeviceArray] = {}
+        self._module, self._types = session.module, session._types
+        self._inputs: dict[str, Any] = {}
         #: The caller's tensor, or else the GPU for a new one, which is None for the host.
         self._outputs: dict[str, OrtValue | Driver | None] = {}
         self._results: list[OrtValue] = []
@@ -140,7 +161,7 @@ class IOBinding:
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
         """Each run reads the value as it is then."""
-        self._inputs[name] = ortvalue._array
+        self._inputs[name] = ortvalue._value
 
     def bind_input(
         self,
@@ -180,9 +201,9 @@ class IOBinding:
         """Those of the last run, in the order in which they were bound."""
         return list(self._results)
 
-    def copy_outputs_to_cpu(self) -> list[Array]:
+    def copy_outputs_to_cpu(self) -> list[Any]:
         """Copies of `get_outputs`, on the host."""
-        return [np.array(each._array) for each in self._results]
+        return [_copied(each._value) for each in self._results]
 
     def clear_binding_inputs(self) -> None:
         """Forgets every input."""
@@ -205,19 +226,21 @@ class IOBinding:
         out = {name: x._array for name, x in self._outputs.items() if isinstance(x, OrtValue)}
         results = run_in_place(self._module, self._inputs, out)
         self._results = [
-            place if isinstance(place, OrtValue) else OrtValue(_moved(results[name], place))
+            place
+            if isinstance(place, OrtValue)
+            else OrtValue(_moved(results[name], place), self._types[name])
             for name, place in self._outputs.items()
         ]
 
     def _checked(self, name: str) -> str:
-        if name not in (names := [info.name for info in self._module.outputs]):
+        if name not in (names := [*self._types]):
             raise InputError(f"the model has no output {name!r}. Bind one of {names}.")
         return name
 
 
 def run_in_place(
     module: Module, inputs: Mapping[str, Any], out: Mapping[str, Any]
-) -> dict[str, Array | DeviceArray]:
+) -> dict[str, Any]:
     """Leaves the outputs on the module's device. They are complete, as ONNX Runtime's are."""
     if not (device := _driver_of(module)):
         return module.run(inputs, out or None)
@@ -256,7 +279,18 @@ def _gpu(number: int) -> Driver:
     raise InputError("this machine has no GPU that Treadle can use. Use the device type 'cpu'.")
 
 
-def _moved(array: Array | DeviceArray, driver: Driver | None) -> Array | DeviceArray:
+def _copied(value: Any) -> Any:
+    if isinstance(value, list):
+        return [*map(_copied, value)]
+    return np.array(value) if isinstance(value, np.ndarray | DeviceArray) else copy.copy(value)
+
+
+def _moved(array: Any, driver: Driver | None) -> Any:
+    """Only tensors of numbers can be on a GPU."""
+    if isinstance(array, list):
+        return [_moved(each, driver) for each in array]
+    if not isinstance(array, np.ndarray | DeviceArray) or array.dtype == object:
+        return array
     if driver and isinstance(array, DeviceArray) and array.device == driver.name:
         return array
     return DeviceArray.upload(driver, np.asarray(array)) if driver else np.asarray(array)

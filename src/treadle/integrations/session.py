@@ -15,6 +15,7 @@ import numpy as np
 
 from treadle.errors import InputError, TargetError
 from treadle.frontends.source import OnnxLike
+from treadle.integrations.foreign_options import refuse_adapters
 from treadle.integrations.io_binding import IOBinding, OrtValue, run_in_place
 from treadle.integrations.providers import CPU, Providers, gpus_before_cpu
 from treadle.integrations.session_models import ModelMetadata, NodeArg, is_compiled, open_model
@@ -135,10 +136,12 @@ class InferenceSession:
         run_options: RunOptions | None = None,
     ) -> list[OrtValue]:
         """As `run`. The outputs stay on the session's device."""
-        inputs = {name: value._array for name, value in input_dict_ort_values.items()}
+        inputs = {name: value._value for name, value in input_dict_ort_values.items()}
         with self._overseen(run_options):
             outputs = run_in_place(self.module, inputs, {})
-        return [*map(OrtValue, _named(outputs, output_names))]
+        types = self._types
+        values = {name: OrtValue(x, types[name]) for name, x in outputs.items()}
+        return _named(values, output_names)
 
     def get_inputs(self) -> list[NodeArg]:
         """The inputs that a run must give."""
@@ -209,11 +212,16 @@ class InferenceSession:
 
     @contextmanager
     def _overseen(self, run_options: object) -> Iterator[None]:
+        refuse_adapters(run_options)
         trace = self._trace
         oversight = Oversight(stop_of(run_options), is_timed=trace is not None)
         span = trace.span("model_run", oversight, self._provider) if trace else nullcontext()
         with oversight.of_this_thread(), span:
             yield
+
+    @functools.cached_property
+    def _types(self) -> dict[str, str]:
+        return {each.name: each.type for each in self.get_outputs()}
 
     @functools.cached_property
     def _tensors(self) -> frozenset[str]:

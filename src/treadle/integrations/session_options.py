@@ -21,6 +21,10 @@ UNSUPPORTED_ENTRIES = {
     "session.save_model_format": "ONNX",
 }
 NO_CPU_FALLBACK = "session.disable_cpu_ep_fallback"
+NO_ADAPTERS = (
+    "the run's options have a LoRA adapter, which Treadle does not take. "
+    "Give the adapter's parameters as inputs of the run, by their names."
+)
 
 
 class GraphOptimizationLevel(enum.IntEnum):
@@ -151,6 +155,10 @@ class RunOptions:
     def add_run_config_entry(self, key: str, value: str) -> None:
         """These tune ONNX Runtime's internals, and have no effect."""
         self._entries[key] = value
+
+    def add_active_adapter(self, adapter: object) -> NoReturn:
+        """Refused: an adapter's parameters can be given as inputs."""
+        raise InputError(NO_ADAPTERS)
 
     def get_run_config_entry(self, key: str) -> str:
         """Raises a `RuntimeError` if it was not added."""

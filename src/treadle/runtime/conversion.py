@@ -39,6 +39,7 @@ class Converter:
     def __init__(self, interface: Interface) -> None:
         self.interface = interface
         self._inputs = [x for x in interface.inputs if x.may_vary or not x.is_plain]
+        self.converts_inputs = bool(self._inputs)
         self._codes = {text: code for code, text in enumerate(interface.strings)}
         self._strings = np.array(interface.strings, object)
         self._readers = [(x.name, self._reader(x)) for x in interface.outputs if not x.is_plain]
@@ -58,7 +59,7 @@ class Converter:
         self, given: Mapping[str, Any], strangers: Strangers, by_forms: bool = False
     ) -> Mapping[str, Any]:
         """The inputs as tensors. This adds to `strangers`."""
-        if not self._inputs:
+        if not self.converts_inputs:
             return given
         values = [_value(port, given) for port in self._inputs]
         tensors = dict(given)
