@@ -16,7 +16,7 @@ from treadle.module import Module
 from treadle.targets import processors
 
 #: All that a library asks of the system. docs/deployment.md has the same list.
-LIBC = """aligned_alloc calloc clock_gettime fclose fopen fread free getline getpid madvise malloc
+LIBC = """calloc clock_gettime fclose fopen fread free getline getpid madvise malloc
     memmove mmap munmap pthread_create pthread_join pthread_self pthread_sigmask sched_getaffinity
     sched_yield sigfillset strlen strncat strncmp strrchr strsep strstr strtol syscall"""
 

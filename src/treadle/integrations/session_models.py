@@ -66,7 +66,7 @@ class OnnxModel:
         return providers.compile_for_first(gpus, build, falls_back=falls_back)
 
     def inputs(self, *, initialized: bool = False) -> list[NodeArg]:
-        optional, declared = self._source.initialized_inputs(), self._proto.graph.input
+        optional, declared = self._initialized, self._proto.graph.input
         return [self._describe(x) for x in declared if (x.name in optional) == initialized]
 
     def outputs(self) -> list[NodeArg]:
@@ -88,6 +88,11 @@ class OnnxModel:
         contents = serialize(self._source.to_onnx())
         with saving(path) as file:
             file.write(contents)
+
+    @functools.cached_property
+    def _initialized(self) -> frozenset[str]:
+        """Libraries ask for the inputs at each run, and finding these reads the whole graph."""
+        return self._source.initialized_inputs()
 
     @functools.cached_property
     def _proto(self) -> ModelProto:
