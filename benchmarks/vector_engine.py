@@ -24,7 +24,7 @@ TARGETS = {"own": "llvm -mtriple=ve-linux", "CBLAS": "llvm -mtriple=ve-linux -li
 TOLERANCE = 1e-4
 #: All that a library for the Vector Engine may leave undefined. The linker defines the last.
 SYMBOLS = frozenset((
-    "aligned_alloc", "calloc", "clock_gettime", "free", "getpid", "memmove", "mmap", "munmap",
+    "calloc", "clock_gettime", "free", "getpid", "malloc", "memmove", "mmap", "munmap",
     "pthread_create", "pthread_join", "pthread_self", "pthread_sigmask", "sched_yield",
     "sigfillset", "syscall", "_GLOBAL_OFFSET_TABLE_",
 ))  # fmt: skip

@@ -33,8 +33,8 @@ def build(frame: Frame, op: Forest) -> None:
         leaves.shape[1],
         frame.machine.lanes(DType.f64),
     )
-    most = frame.pick("rows", 512, (64, 128, 256, 512, 1024))
-    most = ix.minimum(most, ix.ceildiv(_MOST_TOTALS, columns))
+    wanted = frame.pick("rows", 512, (64, 128, 256, 512, 1024))
+    most = ix.minimum(wanted, ix.ceildiv(_MOST_TOTALS, columns))
     least = ix.ceildiv(_LEAST_WALKS, groups.shape[0] * TREE_GROUP)
     share = ix.minimum(ix.maximum(ix.ceildiv(count, frame.machine.threads), least), most)
     first = b.symbol(frame.split_into(ix.ceildiv(count, share)) * share, "first")
