@@ -124,7 +124,7 @@ class _SpecializingModule(Module):
             try:
                 return self._usual(inputs, out, state, stream)
             except InputError as error:
-                may_retry = state is None and _is_wrong_guess(error)
+                may_retry = state is None and is_wrong_guess(error)
                 if not (may_retry or isinstance(error, FormError)):
                     raise
         return self._run_variant(inputs, out, state, stream)
