@@ -138,3 +138,30 @@ def test_a_mistake_is_still_an_error(recwarn):
     with pytest.raises(Exception, match="no-such-chip"):
         torch.compile(lambda x: x + 1, backend="treadle", options={"target": "no-such-chip"})(x)
     assert not ours(recwarn)
+
+
+def test_values_that_eager_mode_refuses_are_refused(recwarn):
+    def function(x, a, b, c, d, e, f, g, h, i, j):
+        torch._assert_async(a > -1)
+        quotients = x // (b + 1), x % (c + 1), x.fmod(d + 1), x[:0] // a, x // -2
+        updated = x.index_add(0, h, a), x.index_copy(0, i, a)
+        loss = nn.functional.binary_cross_entropy(j + 0.5, a + 0.5)
+        return (
+            loss,
+            updated,
+            quotients,
+            x.gather(0, e),
+            x.scatter(0, f, 1),
+            x.div(g + 1, rounding_mode="trunc"),
+        )
+
+    compiled = torch.compile(function, backend="treadle", fullgraph=True)
+    x, fine = torch.tensor([7, -7, 0]), list(torch.zeros(10, 1, dtype=torch.int64))
+    torch.testing.assert_close(compiled(x, *fine), function(x, *fine))
+    for n in range(len(fine)):
+        for each in (function, compiled):
+            with pytest.raises((RuntimeError, IndexError), match=r"Zero|out of|nonzero|between"):
+                each(x, *fine[:n], fine[n] - 1, *fine[n + 1 :])
+    with pytest.raises(RuntimeError, match="nonzero"):
+        torch.compile(lambda x: torch._assert_async(x.all()), backend="treadle")(x)
+    assert not ours(recwarn)

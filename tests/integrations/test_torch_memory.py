@@ -153,3 +153,12 @@ def test_a_write_to_memory_that_is_shared_behind_pytorchs_back_is_refused():
     with pytest.raises(treadle.InputError, match="shares memory with another"):
         compiled(torch.from_numpy(array), torch.from_numpy(array))
     assert not array.any()
+
+
+def test_distinct_slices_have_eager_modes_strides():
+    def function(x):
+        return x.unique_consecutive(dim=-1), x.unique_consecutive(dim=1), x.unique(dim=1) + 1
+
+    x, options = torch.arange(24).view(2, 3, 4) // 2, {"fallback": False}
+    compiled = torch.compile(function, backend="treadle", fullgraph=True, options=options)
+    torch.testing.assert_close(compiled(x), function(x), check_stride=True)

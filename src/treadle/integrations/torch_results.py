@@ -23,6 +23,8 @@ from treadle.runtime.device_array import DeviceArray
 
 #: Strides and an offset.
 Layout: TypeAlias = tuple[tuple[Any, ...], Any]
+#: Dynamo infers other strides for these than eager mode gives.
+_MISLAID = torch.ops.aten.unique_consecutive.default, torch.ops.aten.unique_dim.default
 
 
 def split(
@@ -44,6 +46,8 @@ def split(
     eager = {
         n: x for n, x in eager.items() if getattr(x, "ndim", 0) == getattr(traced[n], "ndim", 0)
     }
+    if any(node.target in _MISLAID for node in graph.nodes):
+        eager = {n: x for n, x in eager.items() if not free_unbacked_symbols(x)}
     for group in _by_storage(eager):
         if group in owners and all(_is_alike(traced[n], eager[n]) for n in group):
             continue

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -67,7 +67,25 @@ def decompositions() -> dict[Any, Any]:
 
     more = get_decompositions([getattr(aten, name) for name in _ALSO_DECOMPOSED])
     table = {**dict(core_aten_decompositions().items()), **more}
+    for target, check in _CHECKS.items():
+        table[target] = functools.partial(_after_check, check, table[target])
     return {target: rule for target, rule in table.items() if not find_operator(target)} | _OWN
+
+
+def _after_check(
+    check: Callable[..., None], rule: Callable[..., Any], *arguments: Any, **named: Any
+) -> Any:
+    check(*arguments)
+    return rule(*arguments, **named)
+
+
+def _check_indices(x: Tensor, dim: int, indices: Tensor, *rest: Any) -> None:
+    aten._assert_async.msg((indices >= 0).all(), "a negative index is out of bounds")
+
+
+def _check_chances(x: Tensor, target: Tensor, *rest: Any) -> None:
+    holds = (x >= 0) & (x <= 1) & (target >= 0) & (target <= 1)
+    aten._assert_async.msg(holds.all(), "the input and the target should be between 0 and 1")
 
 
 def _fix_window(x: Tensor, weights: Tensor, bias: Tensor | None, *settings: Any) -> Any:
@@ -104,10 +122,24 @@ def _resize(x: Tensor, size: Sequence[int], *, memory_format: Any = None) -> Any
 def _unique_consecutive(
     x: Tensor, inverse: bool = False, counts: bool = False, dim: int | None = None
 ) -> Any:
-    """PyTorch infers the result's shape only for an axis that is counted from the front."""
-    if dim is None or dim >= 0 or not x.ndim:
+    return _along_first_axis(lambda x: aten.unique_consecutive(x, inverse, counts, 0), x, dim)
+
+
+def _unique_dim(x: Tensor, dim: int, *wanted: bool, **named: bool) -> Any:
+    return _along_first_axis(lambda x: aten.unique_dim(x, 0, *wanted, **named), x, dim)
+
+
+def _along_first_axis(unique: Callable[[Tensor], Any], x: Tensor, dim: int | None) -> Any:
+    """As eager mode computes it. For another axis, PyTorch infers wrong strides or a wrong rank."""
+    if not dim or not x.ndim:
         return NotImplemented
-    return aten.unique_consecutive(x, inverse, counts, dim + x.ndim)
+    slices, *others = unique(x.movedim(dim, 0))
+    return slices.movedim(0, dim), *others
+
+
+def _assert_async(holds: Tensor) -> Any:
+    """PyTorch removes an assertion that has no message, as dead code."""
+    return aten._assert_async.msg(holds, "Expected Tensor with single nonzero value, but got zero")
 
 
 def _embedding_renorm(table: Tensor, indices: Tensor, most: float, p: float) -> Tensor:
@@ -185,7 +217,14 @@ def _convolution_backward(
     return [make() if is_wanted else None for make, is_wanted in zip(makers, wanted, strict=True)]
 
 
+#: Eager mode makes these, and PyTorch's rules leave them out.
+_CHECKS: dict[Any, Callable[..., None]] = {
+    aten.binary_cross_entropy.default: _check_chances,
+    aten.index_add.default: _check_indices,
+    aten.index_copy.default: _check_indices,
+}
 _OWN = {
+    aten._assert_async.default: _assert_async,
     aten._trilinear.default: _trilinear,
     aten.addbmm.default: _addbmm,
     aten.avg_pool2d_backward.default: _average_pool_backward,
@@ -197,4 +236,5 @@ _OWN = {
     aten.resize_as.default: lambda x, like, **named: _resize(x, like.shape, **named),
     aten.rrelu_with_noise_functional.default: _rrelu,
     aten.unique_consecutive.default: _unique_consecutive,
+    aten.unique_dim.default: _unique_dim,
 }

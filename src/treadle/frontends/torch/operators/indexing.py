@@ -16,15 +16,18 @@ from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Shape, product
 
 
+def _from_front(indices: Value, x: Value, dim: int) -> Value:
+    """Unlike in `x[indices]`, a negative index is an error."""
+    size, bounds = x.shape[ops.checked_axis(dim, len(x.shape))], bounds_of(indices)
+    if bounds and current().proves(0, bounds[0]):
+        return ops.checked_indices(indices, size)
+    return ops.checked_within(indices, size - 1, "the indices")
+
+
 @aten("index_select")
 def index_select(result: Result, x: Value, dim: int, indices: Value) -> Value:
-    """Unlike in `x[indices]`, a negative index is an error."""
     x = with_an_axis(x)
-    dim, bounds = ops.checked_axis(dim, len(x.shape)), bounds_of(indices)
-    if bounds and current().proves(0, bounds[0]):
-        taken = ops.gather(x, indices, dim)
-    else:
-        taken = ops.take(x, ops.checked_within(indices, x.shape[dim] - 1, "the indices"), dim)
+    taken = ops.take(x, _from_front(indices, x, dim), ops.checked_axis(dim, len(x.shape)))
     return ops.reshape(taken, result.shape)
 
 
@@ -37,7 +40,8 @@ def embedding(result: Result, table: Value, indices: Value, *for_training: objec
 def gather(result: Result, x: Value, dim: int, indices: Value, sparse_grad: bool = False) -> Value:
     if 0 in indices.shape:
         return ops.full(result.shape, 0, x.dtype)
-    taken = indexing.gather_elements(with_an_axis(x), with_an_axis(indices), axis=dim)
+    x = with_an_axis(x)
+    taken = indexing.gather_elements(x, _from_front(with_an_axis(indices), x, dim), axis=dim)
     return ops.reshape(taken, result.shape)
 
 
@@ -52,6 +56,7 @@ def scatter(
         ops.require(indices.shape[axis], "le", size, "the indices exceed ", updates.shape)
         updates = ops.slice_axis(updates, axis, 0, indices.shape[axis])
     updates = ops.broadcast_to(updates, indices.shape)
+    indices = _from_front(indices, with_an_axis(x), dim)
     y = indexing.scatter_elements(with_an_axis(x), indices, updates, axis=dim, reduction=reduction)
     return ops.reshape(y, x.shape)
 

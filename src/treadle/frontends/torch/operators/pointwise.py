@@ -6,12 +6,15 @@ import functools
 import math
 from collections.abc import Callable
 
-from treadle.frontends.torch.registry import Result, as_value, aten, promoted
+from treadle.frontends.torch.registry import Result, as_value, aten, promoted, require_all
 from treadle.graph import ops
+from treadle.graph.bounds import bounds_of
+from treadle.graph.builder import current
 from treadle.graph.formulas import activations, arithmetic
 from treadle.graph.nodes import Value
 from treadle.graph.ops import Operand
 from treadle.ir.dtypes import DType
+from treadle.ir.index import product
 
 
 def _primitive(name: str) -> Callable[..., Value]:
@@ -111,9 +114,19 @@ def sub(result: Result, a: Operand, b: Operand, alpha: Operand = 1) -> Value:
     return ops.sub(as_value(a, result.wide), _scaled(b, alpha, result.wide))
 
 
+def _divisor(result: Result, operand: Operand, dtype: DType) -> Value:
+    """PyTorch raises if an integer is divided by zero."""
+    b = as_value(operand, dtype)
+    bounds, proves = bounds_of(b), current().proves
+    if dtype.is_integer and not (bounds and (proves(1, bounds[0]) or proves(bounds[1], -1))):
+        is_empty = ops.equal(ops.scalar(product(result.shape), DType.i64), 0)
+        require_all(ops.either(ops.cast(b, DType.bool_), is_empty), "integer division by zero")
+    return b
+
+
 @aten("div", "true_divide")
 def div(result: Result, a: Operand, b: Operand, rounding_mode: str | None = None) -> Value:
-    a, b = as_value(a, result.wide), as_value(b, result.wide)
+    a, b = as_value(a, result.wide), _divisor(result, b, result.wide)
     if rounding_mode == "floor":
         return ops.elementwise("floordiv", a, b)
     quotient = ops.div(a, b)
@@ -130,12 +143,12 @@ def floor_divide(result: Result, a: Operand, b: Operand) -> Value:
 @aten("fmod")
 def fmod(result: Result, a: Operand, b: Operand) -> Value:
     """Unlike in other arithmetic, a number is first rounded to f16 or bf16."""
-    return ops.elementwise("rem", as_value(a, result.dtype), as_value(b, result.dtype))
+    return ops.elementwise("rem", as_value(a, result.dtype), _divisor(result, b, result.dtype))
 
 
 @aten("remainder")
 def remainder(result: Result, a: Operand, b: Operand) -> Value:
-    a, b = as_value(a, result.dtype), as_value(b, result.dtype)
+    a, b = as_value(a, result.dtype), _divisor(result, b, result.dtype)
     if result.dtype.is_integer:
         return ops.elementwise("mod", a, b)
     # Not `mod`, because here a zero keeps the sign of the dividend.
