@@ -126,3 +126,9 @@ def test_quantized_embedding():
     inputs += [codes(9, 8), codes(5, 8), codes(2, 8), codes(8), codes(8)[::-1].copy()]
     inputs += [scales(), np.float32(0.03), np.uint8(60), np.uint8(7)]
     compare_node(node, *inputs, outputs="y, count", symbolic=True)
+
+
+def test_distances_between_rows():
+    nodes = """y = com.microsoft.CDist<metric="euclidean">(a, b)
+        z = com.microsoft.CDist<metric="sqeuclidean">(a, b)"""
+    compare_node(nodes, normal(3, 5), normal(4, 5) + 1, outputs="y, z", symbolic=[0])

@@ -10,6 +10,7 @@ import numpy as np
 
 from treadle.errors import ModelError
 from treadle.frontends.names import printable
+from treadle.frontends.onnx.arguments import OTHER_FILES
 from treadle.frontends.onnx.items import Item, Strings, as_tensor
 from treadle.frontends.onnx.registry import MOVERS, Operator
 from treadle.frontends.onnx.standard import (
@@ -90,7 +91,7 @@ def through(
     if kind == "Cast" and keywords["to"] == TensorProto.STRING:
         return list(inputs)
     if kind not in _OPERANDS:
-        raise ModelError(f"it has an input of strings, which {kind} cannot take here")
+        raise ModelError(f"it has an input of strings, which {kind} cannot take here", OTHER_FILES)
     positions = range(len(inputs))[_OPERANDS[kind]]
     if any(isinstance(x, Strings) != (n in positions) for n, x in enumerate(inputs)):
         raise ModelError("its inputs mix strings and numbers")

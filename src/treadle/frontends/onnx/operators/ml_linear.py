@@ -223,3 +223,15 @@ def _coupled(duels: Value, classes: int) -> Value:
 
     even = ops.full((duels.shape[0], classes), 1 / classes, DType.f32)
     return ops.loop([ops.scalar(True, DType.bool_), ops.scalar(0), even], sweep)[2]
+
+
+@operator("com.microsoft.CDist", since=1)
+def distances(a: Value, b: Value, *, metric: str = "sqeuclidean") -> Value:
+    """From each row of a to each of b. skl2onnx writes it for neighbours and Gaussian processes."""
+    ops.check_choice("metric", metric, ("euclidean", "sqeuclidean"))
+    ops.check_rank(a, "the first input", 2, 2)
+    ops.check_rank(b, "the second input", 2, 2)
+    b = ops.with_shape(b, (b.shape[0], a.shape[1]), "the second input")
+    squares = ops.reduce(ops.square(ops.sub(ops.unsqueeze(a, [1]), b)), "add", [2])
+    squares = ops.squeeze(squares, [2])
+    return ops.sqrt(squares) if metric == "euclidean" else squares
