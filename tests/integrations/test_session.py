@@ -375,3 +375,12 @@ def test_an_adapter_is_refused(tmp_path):
         treadle.RunOptions().add_active_adapter(adapter)
     theirs = onnxruntime.InferenceSession(proto.SerializeToString()).run(None, {"x": x}, options)
     assert session.run(None, {"x": x, "w": x})[0].tolist() == theirs[0].tolist() == [2, 4]
+
+
+def test_a_compiled_model_leaves_unnamed_dimensions_unnamed(tmp_path):
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["": 18]>
+        g (float[?, n, 2] x) => (float[?, n, 2] y) { y = Neg(x) }""")
+    treadle.compile(model).save(tmp_path / "open.trd")
+    session = treadle.InferenceSession(tmp_path / "open.trd")
+    assert [x.shape for x in session.get_inputs() + session.get_outputs()] == [[None, "n", 2]] * 2

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -181,9 +182,14 @@ def _threads(options: SessionOptions) -> int | None:
 def _describe(tensors: Sequence[TensorInfo], ports: Sequence[Port]) -> list[NodeArg]:
     ports = ports or [Port(x.name, x.dtype.numpy.name) for x in tensors if x.name != RANDOM_INPUT]
     return [
-        NodeArg(port.name, _type_of(port), list(info.shape if port.container == "tensor" else ()))
+        NodeArg(port.name, _type_of(port), _sizes(info) if port.container == "tensor" else [])
         for port, info in zip(ports, described(ports, tensors), strict=False)
     ]
+
+
+def _sizes(info: TensorInfo) -> list[int | str | None]:
+    """The importer calls a dimension that the file leaves unnamed after its place, as in "x[0]"."""
+    return [None if re.fullmatch(r".*\[\d+\]", str(size)) else size for size in info.shape]
 
 
 def _type_of(port: Port) -> str:
