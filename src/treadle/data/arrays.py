@@ -71,6 +71,10 @@ def _read_array(file: IO[bytes], what: str) -> Array:
     try:
         array: Array = np.lib.format.read_array(file, allow_pickle=False)
     except (ValueError, TypeError, SyntaxError, OverflowError, tokenize.TokenError) as error:
+        if "allow_pickle" in str(error):
+            raise ValueError(
+                f"{what} is not an array of numbers, but of objects. Save strings with .astype(str)"
+            ) from error
         raise ValueError(f"{what} is not an array of numbers, or it is damaged") from error
     return array
 
