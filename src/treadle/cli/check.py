@@ -103,7 +103,7 @@ def _written_by(
     """What each function writes and gives, on arguments of its own."""
     import numpy as np
 
-    found = {}
+    found: dict[str, Array] = {}
     for function in functions:
         arguments = make(function)[0]
         returned = module.call(function.name, *arguments)

@@ -213,7 +213,10 @@ def _convolution_backward(
         operands = coarse, [0, 1, row, *space], fine, [0, 1, column, *space, tap]
         return torch.einsum(*operands, [1, row, column, tap]).flatten(0, 1)
 
-    makers = of_input, of_weights, lambda: gradient.sum([0, *range(2, x.ndim)])
+    def of_bias() -> Tensor:
+        return gradient.sum([0, *range(2, x.ndim)])
+
+    makers = of_input, of_weights, of_bias
     return [make() if is_wanted else None for make, is_wanted in zip(makers, wanted, strict=True)]
 
 
