@@ -173,3 +173,90 @@ def test_reductions_gathers_slices_and_loops(written):
 def test_refusals_point_at_a_line(written, old, new, message):
     with pytest.raises(treadle.ModelError, match=rf"m\.mlir:\d+:\d+: .*{message}"):
         treadle.compile(written(NETWORK.replace(old, new)))
+
+
+GUARDED = """
+func.func private @check(%holds: i1) {
+  cf.assert %holds, "too large"
+  return
+}
+func.func public @main(%x: tensor<?xi32>, %limit: i32) -> (tensor<5xi32>, tensor<?xi32>, tensor<?xi32>) {
+  %c0 = arith.constant 0 : index
+  %nine = arith.constant 9 : i32
+  %n = tensor.dim %x, %c0 : tensor<?xi32>
+  %any = ub.poison : tensor<5xi32>
+  %padded = linalg.generic {indexing_maps = [affine_map<(i) -> (i)>], iterator_types = ["parallel"]} outs(%any : tensor<5xi32>) {
+  ^bb0(%out: i32):
+    %i = linalg.index 0 : index
+    %inside = arith.cmpi slt, %i, %n : index
+    %chosen = scf.if %inside -> (i32) {
+      %e = tensor.extract %x[%i] : tensor<?xi32>
+      scf.yield %e : i32
+    } else {
+      scf.yield %nine : i32
+    }
+    %small = arith.cmpi slt, %chosen, %nine : i32
+    scf.if %inside {
+      func.call @check(%small) : (i1) -> ()
+    }
+    linalg.yield %chosen : i32
+  } -> tensor<5xi32>
+  %doubled = scf.while (%y = %x) : (tensor<?xi32>) -> tensor<?xi32> {
+    %first = tensor.extract %y[%c0] : tensor<?xi32>
+    %more = arith.cmpi slt, %first, %limit : i32
+    scf.condition(%more) %y : tensor<?xi32>
+  } do {
+  ^bb0(%y: tensor<?xi32>):
+    %twice = arith.addi %y, %y : tensor<?xi32>
+    scf.yield %twice : tensor<?xi32>
+  }
+  %powers = math.ipowi %x, %x : tensor<?xi32>
+  return %padded, %doubled, %powers : tensor<5xi32>, tensor<?xi32>, tensor<?xi32>
+}
+"""
+
+
+def test_a_branch_in_a_body_guards_its_reads_and_assertions(written):
+    module, x = treadle.compile(written(GUARDED)), np.array([3, -1, -2, 8], np.int32)
+    for limit, factor in (0, 1), (20, 8):
+        found = [each.tolist() for each in module.run({"x": x, "limit": np.int32(limit)}).values()]
+        assert found == [[*x, 9], [*x * factor], [27, -1, 0, 8**8]]
+    with pytest.raises(treadle.InputError, match="too large"):
+        module.run({"x": x + 1, "limit": np.int32(0)})
+
+
+OF_TORCH = """
+!rows = tensor<2x4x?xf32>
+func.func @main(%x: !rows, %keep: tensor<2x4x4xi1>, %bias: tensor<2x4x4xf32>) -> (!rows, !rows, !rows) {
+  %kept = tm_tensor.attention ins(%x, %x, %x, %keep : !rows, !rows, !rows, tensor<2x4x4xi1>) outs(%x : !rows) -> !rows
+  %biased = tm_tensor.attention {scale = 0.75 : f64} ins(%x, %x, %x, %bias : !rows, !rows, !rows, tensor<2x4x4xf32>) outs(%x : !rows) -> !rows
+  %last = tensor.empty() : tensor<2x4xf32>
+  %sums:2 = tm_tensor.scan dimension(2) inclusive(true) ins(%x : !rows) outs(%x, %last : !rows, tensor<2x4xf32>) {
+  ^bb0(%a: f32, %b: f32):
+    %sum = arith.addf %a, %b : f32
+    tm_tensor.yield %sum : f32
+  } -> !rows, tensor<2x4xf32>
+  return %kept, %biased, %sums#0 : !rows, !rows, !rows
+}
+"""
+
+
+def test_attention_and_scans_of_torch_mlir(written):
+    given = {"x": normal(2, 4, 6), "keep": normal(2, 4, 4) > 0, "bias": normal(2, 4, 4)}
+    given["keep"][0, 1] = False
+    x, keep, bias = map(torch.from_numpy, given.values())
+    attend = F.scaled_dot_product_attention
+    expected = attend(x, x, x, keep), attend(x, x, x, bias, scale=0.75), x.cumsum(2)
+    results = treadle.compile(written(OF_TORCH)).run(given).values()
+    for found, wanted in zip(results, expected, strict=True):
+        assert_close(found, wanted.numpy(), 1e-4)
+
+
+def test_poison_in_a_function_can_be_filled_in(written):
+    text = """func.func @f(%x: f32) -> f32 {
+      %none = ub.poison : vector<2xf32>
+      %one = vector.insert %x, %none[1] : f32 into vector<2xf32>
+      %y = vector.extract %one[1] : f32 from vector<2xf32>
+      return %y : f32
+    }"""
+    assert treadle.compile(written(text)).call("f", 2.5) == 2.5

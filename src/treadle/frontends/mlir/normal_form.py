@@ -85,13 +85,18 @@ def _has_tensors(operation: Any) -> bool:
     return any(isinstance(x, mlir.RankedTensorType | mlir.UnrankedTensorType) for x in types)
 
 
+def _is_public(function: Any) -> bool:
+    given = function.attributes
+    return "sym_visibility" not in given or given["sym_visibility"].value == "public"
+
+
 def _model_in(module: Any, functions: list[Any]) -> Any:
     """Of the functions that nothing calls, the only one, or `main` or `forward`, if on tensors."""
     called = {x.attributes["callee"].value for x in _walk(module) if x.name == "func.call"}
     entries = {
         name: each
         for each in functions
-        if len(each.regions[0].blocks) and "sym_visibility" not in each.attributes
+        if len(each.regions[0].blocks) and _is_public(each)
         if (name := each.attributes["sym_name"].value) not in called
     }
     named = [*entries] if len(entries) == 1 else [x for x in ("main", "forward") if x in entries]

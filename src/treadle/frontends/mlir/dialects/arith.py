@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import TypeAlias
 
 from treadle.frontends.mlir.indices import compute
@@ -38,6 +39,16 @@ def _constant(t: Translator, op: Operation) -> Item:
     if not isinstance(op["value"], int | float):
         raise t.error("this constant is not a number", "Use a memref.global for an array.")
     return ex.as_expr(op["value"] * 1, op.results[0].dtype)
+
+
+@translates("ub.poison")
+def _poison(t: Translator, op: Operation) -> Item:
+    """Any value will do."""
+    if isinstance(type_ := (result := op.results[0]).type, VectorType):
+        return Vector.of(itertools.repeat(ex.as_expr(0, element_of(result).dtype)), type_.shape)
+    if not isinstance(type_, DType) and type_ != "index":
+        raise t.error("only a number or a vector can be poison", "Give it a real memref.")
+    return ex.as_expr(0, result.dtype)
 
 
 @translates("index.sizeof")

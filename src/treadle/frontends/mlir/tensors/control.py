@@ -20,22 +20,42 @@ def _call(scope: Scope, op: Operation, *arguments: Item) -> list[Item]:
 
 def _run(scope: Scope, op: Operation, block: Block, arguments: Sequence[Item]) -> list[Value]:
     if scope.counts:
-        raise ModelError(f"{op.name} is in the body of a linalg operation", "Use arith.select.")
-    return scope.tensors(Scope(scope).run(block, arguments), op.results)
+        raise ModelError(f"{op.name} is in the body of a linalg operation", "Move it outside.")
+    return scope.tensors(Scope(scope).run(block, arguments), block.operations[-1].operands)
+
+
+def _for_elements(scope: Scope, op: Operation, block: Block, taken: Value) -> list[Value]:
+    inner = Scope(scope, scope.loops, scope.counts)
+    inner.taken = scope.where_taken(taken, 0)
+    return scope.tensors(inner.run(block, []), op.results)
 
 
 @imports("scf.if")
 def _if(scope: Scope, op: Operation, condition: Item) -> list[Value]:
     then, otherwise = op.regions
-    if not otherwise:
-        raise ModelError("a branch in a model has no results", "Assert the condition itself.")
+    holds = scope.tensor(condition, DType.bool_)
+    if scope.counts or not op.results:
+        first = _for_elements(scope, op, then[0], holds)
+        second = _for_elements(scope, op, otherwise[0], ops.invert(holds)) if otherwise else []
+        return [ops.where(holds, *pair) for pair in zip(first, second, strict=True)]
     return list(
         ops.branch(
-            scope.tensor(condition, DType.bool_),
+            holds,
             lambda: _run(scope, op, then[0], []),
             lambda: _run(scope, op, otherwise[0], []),
         )
     )
+
+
+@imports("scf.while")
+def _while(scope: Scope, op: Operation, *operands: Item) -> list[Value]:
+    """The state is what `scf.condition` is given."""
+    (before,), (after,) = op.regions
+
+    def advance(state: Sequence[Value]) -> list[Value]:
+        return _run(scope, op, before, _run(scope, op, after, state[1:]))
+
+    return list(ops.loop(_run(scope, op, before, operands), advance)[1:])
 
 
 @imports("scf.for")

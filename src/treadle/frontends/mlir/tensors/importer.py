@@ -58,6 +58,8 @@ class Scope:
         self.loops, self.counts = loops, counts
         #: For a condition that says that a size is 1, the size.
         self.is_one: dict[Value, Index] = outer.is_one if outer else {}
+        #: In a branch within a body, the elements that take it. The others can fail no check.
+        self.taken: Value | None = outer.taken if outer else None
 
     def run(self, block: Block, arguments: Sequence[Item]) -> list[Item]:
         """Gives the operands of its terminator."""
@@ -79,6 +81,9 @@ class Scope:
 
     def tensors(self, items: Sequence[Item], values: Sequence[syntax.Value]) -> list[Value]:
         return [self.tensor(x, dtype_of(value)) for x, value in zip(items, values, strict=True)]
+
+    def where_taken(self, x: Value, otherwise: int) -> Value:
+        return ops.where(self.taken, x, ops.scalar(otherwise, x.dtype)) if self.taken else x
 
     def size(self, item: Item) -> Index:
         if isinstance(item, Loop) or (isinstance(item, Value) and item.shape):

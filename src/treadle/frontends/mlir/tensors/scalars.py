@@ -16,7 +16,7 @@ from treadle.errors import ModelError
 from treadle.frontends.mlir import dialects, translator
 from treadle.frontends.mlir.scalars import wrapped
 from treadle.frontends.mlir.syntax import AffineExpr, Operation
-from treadle.frontends.mlir.tensors.importer import Item, Loop, Scope, dtype_of, imports
+from treadle.frontends.mlir.tensors.importer import Item, Loop, Scope, dtype_of, imports, sizes_of
 from treadle.graph import match, ops
 from treadle.graph.builder import current
 from treadle.graph.nodes import Value
@@ -69,6 +69,24 @@ def _arithmetic(scope: Scope, op: Operation, *operands: Item) -> Item | list[Val
     ):
         scope.is_one[results[0]] = scope.size(operands[0])
     return results
+
+
+@imports("math.ipowi")
+def _integer_power(scope: Scope, op: Operation, *operands: Item) -> Value:
+    """By repeated squaring, so that it wraps."""
+    base, exponent = scope.tensors(operands, op.operands)
+    power, factor = ops.scalar(1, base.dtype), base
+    for bit in range(8 * base.dtype.size - 1):
+        is_unset = ops.equal(ops.elementwise("and", exponent, 1 << bit), 0)
+        power, factor = ops.where(is_unset, power, ops.mul(power, factor)), ops.square(factor)
+    is_fraction = ops.both(ops.less(exponent, 0), ops.elementwise("ne", ops.absolute(base), 1))
+    return ops.where(is_fraction, 0, power)
+
+
+@imports("ub.poison")
+def _poison(scope: Scope, op: Operation) -> Value:
+    shape = [size or 0 for size in sizes_of(op.results[0])]
+    return ops.full(tuple(shape), 0, dtype_of(op.results[0]))
 
 
 def _is_size(item: Item) -> bool:
@@ -188,7 +206,7 @@ def _affine(scope: Scope, op: Operation, *inputs: Item) -> Item:
 
 @imports("cf.assert")
 def _assert(scope: Scope, op: Operation, condition: Item) -> None:
-    holds = scope.tensor(condition, DType.bool_)
+    holds = scope.where_taken(scope.tensor(condition, DType.bool_), 1)
     array = match.constant(match.unbroadcast(holds))
     if array is None or not array.all():
         every = ops.reduce_all(ops.broadcast_to(holds, scope.counts), "min")

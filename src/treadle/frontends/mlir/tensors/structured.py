@@ -23,7 +23,7 @@ from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Shape
 from treadle.ir.operations import identity
 
-_REDUCERS: dict[str, Reducer] = {
+REDUCERS: dict[str, Reducer] = {
     "arith.addf": "add",
     "arith.addi": "add",
     "arith.mulf": "mul",
@@ -34,6 +34,8 @@ _REDUCERS: dict[str, Reducer] = {
     "arith.minsi": "min",
 }
 _OF_BITS: dict[str, Reducer] = {"arith.ori": "max", "arith.andi": "min"}
+#: These may not be given an element that the loops skip.
+_MAY_FAIL = "tensor.extract", "func.call", "scf.if"
 
 
 @imports("linalg.index")
@@ -55,6 +57,7 @@ class _Generic:
         )
         self._totals = op.segments(op.body.arguments)[1]
         *self._steps, end = op.body.operations
+        self._checks = list(filter(_asserts, self._steps))
         self._yielded = end.operands
         self._makers = {value: each for each in self._steps for value in each.results}
         self._scope = Scope(outer, [Loop(n) for n in range(len(self._counts))], self._counts)
@@ -70,12 +73,9 @@ class _Generic:
             found = [self._value(self._scope, each) for _, each in pairs]
         else:
             found = [self._in_one_step(*pair) for pair in pairs]
-        for each in self._steps:
-            if each.name == "cf.assert" and self._inputs_of(*each.operands).isdisjoint(
-                self._carried()
-            ):
-                self._value(self._scope, each.operands[0])
-                self._scope.add(each)
+        for each in self._checks:
+            if self._inputs_of(*_used_by(each)).isdisjoint(self._carried()):
+                self._add(self._scope, [*self._needed(*_used_by(each)), each])
         if None in found:
             found = [x or y for x, y in zip(found, self._step_by_step(), strict=True)]
         return [self._as_output(*pair) for pair in zip(self._totals, found, strict=True)]
@@ -105,20 +105,23 @@ class _Generic:
 
     def _value(self, scope: Scope, value: syntax.Value) -> Any:
         """Only what it needs is added to the graph."""
-        for each in self._needed(value):
+        self._add(scope, self._needed(value))
+        return scope.tensor(scope.values[value], dtype_of(value))
+
+    def _add(self, scope: Scope, needed: Sequence[syntax.Value | Operation]) -> None:
+        for each in needed:
             if isinstance(each, Operation):
-                if each.results[0] not in scope.values.maps[0]:
+                if not each.results or each.results[0] not in scope.values.maps[0]:
                     scope.add(each)
             elif each not in scope.values.maps[0]:
                 scope.values[each] = self._read(each)
-        return scope.tensor(scope.values[value], dtype_of(value))
 
     def _needed(self, *values: syntax.Value) -> list[syntax.Value | Operation]:
         """The arguments, and then the steps in order."""
         wanted, steps = set(values), list[Operation]()
         for each in reversed(self._steps):
             if not wanted.isdisjoint(each.results):
-                wanted.update(x for inner in each.walk() for x in inner.operands)
+                wanted.update(_used_by(each))
                 steps.append(each)
         return [*(each for each in self._given if each in wanted), *reversed(steps)]
 
@@ -128,7 +131,7 @@ class _Generic:
             each
             for each in self._needed(*values)
             if (
-                each.name == "linalg.index"
+                any(inner.name == "linalg.index" for inner in each.walk())
                 if isinstance(each, Operation)
                 else self._given[each][0].shape or each in self._totals
             )
@@ -136,9 +139,9 @@ class _Generic:
 
     def _in_one_step(self, total: syntax.Value, yielded: syntax.Value) -> Value | None:
         step, dtype = self._makers.get(yielded), dtype_of(total)
-        reducer = step and (_OF_BITS if dtype is DType.bool_ else _REDUCERS).get(step.name)
+        reducer = step and (_OF_BITS if dtype is DType.bool_ else REDUCERS).get(step.name)
         terms = [each for each in step.operands if each is not total] if step else []
-        asserts = [each.operands[0] for each in self._steps if each.name == "cf.assert"]
+        asserts = [x for each in self._checks for x in _used_by(each)]
         is_plain = len(terms) == 1 and self._inputs_of(*terms, *asserts).isdisjoint(self._totals)
         if not (reducer and is_plain):
             return None
@@ -168,7 +171,7 @@ class _Generic:
         inputs = list(self._inputs_of(factor))
         if len(inputs) != 1 or isinstance(argument := inputs[0], Operation):
             return None
-        if any(getattr(each, "name", "") == "tensor.extract" for each in self._needed(factor)):
+        if any(isinstance(x, Operation) and x.name in _MAY_FAIL for x in self._needed(factor)):
             return None
         scope, (x, map_) = Scope(self._outer), self._given[argument]
         scope.values[argument] = x
@@ -200,7 +203,18 @@ class _Generic:
         return ops.repeat(ix.product(sizes), initial, advance)
 
     def _is_used(self, value: syntax.Value) -> bool:
-        return any(value in each.operands for each in self._op.walk())
+        return value in _used_by(self._op)
+
+
+def _used_by(op: Operation) -> list[syntax.Value]:
+    return [x for each in op.walk() for x in each.operands]
+
+
+def _asserts(op: Operation) -> bool:
+    return any(
+        each.name == "cf.assert" or (each.name == "func.call" and _asserts(each.lookup("callee")))
+        for each in op.walk()
+    )
 
 
 def _counts(maps: Sequence[AffineMap], operands: Sequence[Value]) -> Shape:

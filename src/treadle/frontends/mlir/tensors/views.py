@@ -18,15 +18,15 @@ from treadle.ir.index import Shape
 
 def _positions(scope: Scope, shape: Shape, indices: Sequence[Item]) -> Value:
     """Row-major, and checked."""
-    pairs = zip(indices, shape, strict=True)
-    inside = [ops.checked_within(scope.tensor(x), size - 1, "an index") for x, size in pairs]
+    pairs = zip((scope.where_taken(scope.tensor(x), 0) for x in indices), shape, strict=True)
+    inside = [ops.checked_within(x, size - 1, "an index") for x, size in pairs]
     return ops.ravel(inside, shape) if inside else ops.scalar(0)
 
 
 def element(scope: Scope, x: Value, indices: Sequence[Item]) -> Value:
-    """A view, unless an index is computed or two are the same loop."""
+    """A view, unless an index is computed or guarded, or two are the same loop."""
     loops = [each.axis for each in indices if isinstance(each, Loop)]
-    if any(isinstance(each, Value) for each in indices) or len(set(loops)) < len(loops):
+    if scope.taken or any(isinstance(x, Value) for x in indices) or len(set(loops)) < len(loops):
         flat = ops.reshape(x, (ix.product(x.shape),))
         return ops.take(flat, _positions(scope, x.shape, indices), 0)
     for axis, index in reversed(list(enumerate(indices))):
