@@ -89,7 +89,7 @@ class Module:
         self._is_model = bool(artifact.manifest.entry)
         self._has_state = bool(artifact.manifest.state)
         interface = artifact.manifest.interface
-        self._converter = interface and Converter(interface)
+        self._converter = Converter(interface) if interface else None
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:

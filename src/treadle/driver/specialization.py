@@ -85,7 +85,7 @@ class _SpecializingModule(Module):
         if isinstance(plain, Module):
             self._converter, self._needs_forms = plain._converter, False
         else:
-            self._converter = plain.interface and Converter(plain.interface)
+            self._converter = Converter(plain.interface) if plain.interface else None
             self._needs_forms = plain.lack.forms
         #: What serves most calls, and for a small model in half the time that choosing takes.
         self._usual: Callable[..., dict[str, Any]] | None = None
