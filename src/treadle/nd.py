@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.errors import TargetError
+from treadle.errors import InputError, TargetError
 from treadle.runtime.families import LAUNCHERS
 from treadle.runtime.ndarray import Device, NDArray
 from treadle.schedule.terms import parse_type
@@ -46,5 +46,7 @@ def array(arr: Any, device: Device | None = None) -> NDArray:
 def empty(shape: Any, dtype: object = "float32", device: Device | None = None) -> NDArray:
     """An array to be written. A vector dtype adds a last axis for its lanes."""
     type_, sizes = parse_type(dtype), [int(each) for each in np.atleast_1d(shape)]
+    if min(sizes, default=0) < 0:
+        raise InputError(f"cannot make an array of shape {sizes}. Give no negative size.")
     sizes += [type_.lanes] * (type_.lanes > 1)
     return NDArray.of(np.zeros(sizes, type_.dtype.numpy), device or cpu())

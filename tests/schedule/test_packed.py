@@ -35,6 +35,17 @@ def test_a_python_function_gets_buffers_numbers_and_text_after_a_load(dtype, tmp
     assert seen == [(0.5, -7, True, "*/ text")]
 
 
+def test_an_input_can_be_read_but_not_written():
+    @treadle.register_func("test.backwards")
+    def backwards(x, y):
+        assert x.__dlpack__() and (np.from_dlpack(x) == 1).all()
+        x.copyfrom(y)
+
+    with pytest.raises(ValueError, match="read-only"):
+        calling("test.backwards")(a := np.ones((2, 3), np.float32), np.zeros_like(a))
+    assert (a == 1).all()
+
+
 def test_a_c_function_gets_addresses():
     copy = ctypes.CDLL(None)["bcopy"]
     with pytest.raises(treadle.InputError, match="no argtypes"):
@@ -73,6 +84,10 @@ def test_mistakes(tmp_path):
     for target in ("sm_80", "ve"):
         with pytest.raises(treadle.ScheduleError, match=r"cannot call test\.missing"):
             calling("test.missing", target=target)
+    with pytest.raises(treadle.ScheduleError, match="Pass its buffer"):
+        tir.call_packed("test.missing", te.placeholder((3,)))
+    with pytest.raises(treadle.InputError, match="no negative size"):
+        treadle.nd.empty((-1,))
     treadle.register_func("test.twice", print)
     with pytest.raises(treadle.InputError, match="override=True"):
         treadle.register_func("test.twice", print)

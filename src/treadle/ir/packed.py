@@ -22,7 +22,8 @@ PRINT, PRINT_ELEMENT = "treadle.print", "treadle.print_element"
 
 
 class Argument(NamedTuple):
-    kind: Literal["buffer", "address", "number", "text"]
+    #: An input is a buffer that may only be read.
+    kind: Literal["buffer", "input", "address", "number", "text"]
     #: A dtype's name, or the text.
     detail: str = ""
     rank: int = 0

@@ -137,7 +137,10 @@ class NDArray:
         return np.array(own.numpy() if isinstance(own, DeviceArray) else own, dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self.contents.__dlpack__(**options)
+        own = self.contents
+        if isinstance(own, np.ndarray) and not (own.flags.writeable or options.get("max_version")):
+            own = own.copy()  # Before version 1, DLPack cannot say that it is read-only.
+        return own.__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self.contents.__dlpack_device__()

@@ -105,7 +105,9 @@ def _values(arguments: list[packed.Argument], address: int) -> Iterator[Any]:
             yield bool(number) if dtype is DType.bool_ else number
         else:
             (data,), shape, strides = take(1), take(rank), take(rank)
-            yield NDArray(_view(data, DType(detail), shape, strides), Device("cpu"))
+            view = _view(data, DType(detail), shape, strides)
+            view.flags.writeable = kind != "input"
+            yield NDArray(view, Device("cpu"))
 
 
 def _view(address: int, dtype: DType, shape: list[int], strides: list[int]) -> Array:

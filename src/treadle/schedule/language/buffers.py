@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from treadle.ir.buffer import dense_strides
@@ -59,8 +60,13 @@ class DeclaredBuffer(Node):
     #: "" for any.
     declared_scope: str
     source: str
+    is_input: bool = False
 
     __iter__ = None
+
+    def as_input(self) -> DeclaredBuffer:
+        """The same memory, which a Python function can then only read."""
+        return replace(self, is_input=True)
 
     @property
     def steps(self) -> Shape:
@@ -227,6 +233,6 @@ def extern(
         return [buffer_for(*pair, action) for pair in zip(tensors, found, strict=True)]
 
     ins, outs = buffers(inputs, in_buffers), buffers(Op(name, results).outputs, out_buffers)
-    body = as_statement(fcompute(list(ins), list(outs)))
+    body = as_statement(fcompute([each.as_input() for each in ins], list(outs)))
     op = ExternOp(name, results, tuple(inputs), (*ins, *outs), body, tag=tag, attrs=attrs or {})
     return op.unpacked()

@@ -172,7 +172,7 @@ def decl_tensor_intrin(
     buffers = {each: buffer_for(each, given.get(each), action, **defaults) for each in tensors}
     if len({each.data for each in buffers.values()}) < len(tensors):
         raise refusal(action, "Two of its tensors have the same buffer.", "Declare one for each.")
-    sides = ([buffers[each] for each in side] for side in (op.input_tensors, op.outputs))
+    sides = [buffers[x].as_input() for x in op.input_tensors], [buffers[x] for x in op.outputs]
     scalars = tuple(scalar_params or ())
     if not all(isinstance(each, Variable | Named) for each in scalars):
         raise refusal(action, f"Its scalar_params are {list(scalars)}.", "Make each with te.var.")

@@ -7,6 +7,7 @@ from treadle.ir.index import Shape
 from treadle.ir.packed import Argument
 from treadle.schedule.language.buffers import DeclaredBuffer
 from treadle.schedule.language.functions import Call
+from treadle.schedule.language.tensor import Tensor
 from treadle.schedule.refusals import refusal
 from treadle.schedule.terms import I32, INDEX_TYPES, Term, as_term, index_term
 
@@ -26,8 +27,12 @@ def call_packed(name: str, *args: object) -> Term:
             arguments.append(Argument("text", each))
         elif isinstance(each, DeclaredBuffer):
             shape, strides = each.layout
-            arguments.append(Argument("buffer", each.item.dtype.value, len(shape)))
+            dtype, rank = each.item.dtype.value, len(shape)
+            arguments.append(Argument("input" if each.is_input else "buffer", dtype, rank))
             words += each.access_ptr("rw"), *_terms(shape), *_terms(strides)
+        elif isinstance(each, Tensor) and each.ndim:
+            remedy = "Pass its buffer, from the ins or outs of a te.extern."
+            raise refusal(f"call {name}", f"{each.name} is a tensor.", remedy)
         elif (term := as_term(each)).type.lanes > 1:
             raise refusal(f"call {name}", f"{term} is a vector.", "Store it, and pass the buffer.")
         else:
