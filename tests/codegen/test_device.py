@@ -118,14 +118,14 @@ def k(task: index, thread: index, x: global_{dtype}):
     [("f32", "gfx906"), ("f64", "sm_75"), ("f16", "sm_80"), ("bf16", "gfx1201"), ("i64", "gfx900")],
 )
 def test_arithmetic_needs_no_device_library(dtype, target):
-    kernel, meanings = arithmetic(DType[dtype])
+    kernel, expected = arithmetic(DType[dtype])
     a, b = (grid.ravel() for grid in np.meshgrid(*[samples(DType[dtype])] * 2))
     outputs = [np.zeros(len(a), each.type.dtype.numpy) for each in kernel.parameters[5:]]
     simulate(kernel, 1, len(a), a, b, *outputs, target=target)
     x = meanings.cast(a, DType.f64)
     # At minus infinity GELU's formula gives NaN, and the quick form gives its limit.
     domains = {"exp_flush": x <= 0, "gelu": x != -np.inf, "gelu_tanh": x != -np.inf}
-    for (name, meaning), found in zip(meanings.items(), outputs, strict=True):
+    for (name, meaning), found in zip(expected.items(), outputs, strict=True):
         if name not in OPERATIONS or not OPERATIONS[name].approximate:
             assert_same(found, meaning(a, b), name)
         else:

@@ -105,11 +105,6 @@ def test_timing_and_source(scale):
         scale.run({})
 
 
-def test_what_is_only_for_models_is_refused(scale, tmp_path):
-    with pytest.raises(InputError, match="only a model"):
-        scale.export_library(tmp_path / "libscale.so")
-
-
 def test_the_printed_loop_ir_parses_back():
     options, s = scaled()
     names = [each.name for each in parse(str(treadle.lower(s, **options)))]

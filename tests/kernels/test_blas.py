@@ -59,7 +59,7 @@ def test_an_exported_library_takes_blas_from_the_program(tmp_path):
 def test_without_the_library(library, monkeypatch):
     monkeypatch.setenv("TREADLE_BLAS", library)
     module = Module(artifact_of(model_of(ops.matmul, (2, 2), (2, 2)), BLAS))
-    with pytest.raises(TargetError, match=r"needs a CBLAS library.*TREADLE_BLAS"):
+    with pytest.raises(TargetError, match=r"need a CBLAS library.*TREADLE_BLAS"):
         module.run({"x0": normal(2, 2), "x1": normal(2, 2)})
 
 

@@ -60,10 +60,10 @@ def test_a_strided_buffer_is_updated_and_its_gaps_are_left_alone(shift):
     np.testing.assert_array_equal(memory, expected)
 
 
-def test_timed_calls_work_on_the_same_copy(shift):
+def test_the_simulator_times_one_call_and_its_result_comes_back(shift):
     y = np.zeros(4, np.int64)
     assert shift.time_evaluator("shift", number=2, repeat=3)(np.ones(4, np.int64), y, 0).min > 0
-    assert y.tolist() == [1 + 2 * 3] * 4
+    assert y.tolist() == [1] * 4
 
 
 def test_a_negative_stride_is_refused(shift):

@@ -90,6 +90,12 @@ def reinterpret(value: Expr, to: Type) -> Expr:
     return value if value.type == to else ir.Reinterpret(to, value)
 
 
+def word_of(value: Expr) -> Expr:
+    """The bits of an address, or of a number that is widened to 64."""
+    wide = DType.f64 if value.type.dtype.is_float else DType.i64
+    return reinterpret(value if value.type.scope else convert(value, wide), I64)
+
+
 def shuffle(first: Expr, second: Expr, lanes: tuple[int, ...]) -> Expr:
     return ir.Shuffle(Type(first.type.dtype, len(lanes)), first, second, lanes)
 

@@ -11,10 +11,6 @@ import json
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from treadle.ir import expr as ex
-from treadle.ir.dtypes import DType
-from treadle.ir.nodes import I64, Expr
-
 PREFIX = "treadle_packed_"
 #: These are always there. The first prints its texts and numbers. The second takes an element of a
 #: tensor, whether it is a character, its indices and the shape, and prints it in its brackets.
@@ -27,11 +23,6 @@ class Argument(NamedTuple):
     #: A dtype's name, or the text.
     detail: str = ""
     rank: int = 0
-
-
-def word_of(value: Expr) -> Expr:
-    wide = DType.f64 if value.type.dtype.is_float else DType.i64
-    return ex.reinterpret(value if value.type.scope else ex.convert(value, wide), I64)
 
 
 def symbol_of(name: str, arguments: Sequence[Argument]) -> str:

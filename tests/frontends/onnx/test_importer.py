@@ -122,10 +122,7 @@ def test_unsupported_operators_are_listed_at_once():
         ("s = SequenceConstruct(x) y = Neg(s)", "'s' is a sequence"),
         ("y = com.microsoft.QuickGelu<beta=1.0>(x)", "no attribute 'beta'"),
         ("y = com.microsoft.Attention(image, x)", "'num_heads' is required"),
-        (
-            "y = com.microsoft.Attention<num_heads=1, do_rotary=1>(x, t) t = Transpose(x)",
-            "do_rotary is 1",
-        ),
+        ("y = com.microsoft.Attention<num_heads=1>(x, t) t = Transpose(x)", "must have rank 3"),
         ("y = Conv<group=2>(image, image)", "1 filters do not divide into 2 groups"),
         ("y = BatchNormalization<training_mode=1>(x, x, x, x, x)", "training mode"),
         ('y = Pad<mode="mirror">(x, i)', "mode is 'mirror', but must be one of"),

@@ -221,7 +221,7 @@ class Translator:
         b = self.workspace.b
         words = b.allocate(DType.i64, [max(len(values), 1)], "words").pointer
         for position, each in enumerate(values):
-            b.store(words, position, packed.word_of(each))
+            b.store(words, position, ex.word_of(each))
         return words
 
     def run(self, statement: Term) -> Translator:

@@ -42,7 +42,7 @@ def _call(t: Translator, function: str, *parts: str | Index | Expr) -> None:
     numbers = [ex.as_expr(each) for each in parts if not isinstance(each, str)]
     words = t.b.allocate(DType.i64, [max(len(numbers), 1)], "words").pointer
     for position, each in enumerate(numbers):
-        t.b.store(words, position, packed.word_of(each))
+        t.b.store(words, position, ex.word_of(each))
     kinds = [
         packed.Argument("text", x)
         if isinstance(x, str)
