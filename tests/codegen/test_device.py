@@ -18,7 +18,7 @@ from treadle import te
 from treadle.codegen.backend import compile_function
 from treadle.errors import InternalError, TargetError
 from treadle.ir import expr as ex
-from treadle.ir import meanings, operations
+from treadle.ir import meanings
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Symbol
 from treadle.ir.interpreter import Interpreter
@@ -62,7 +62,7 @@ def arithmetic(dtype):
     cases = [
         (lambda *xs, n=name, m=module: m.apply(n, *xs[: OPERATIONS[n].arity]))
         for name in names
-        for module in (ex, operations)
+        for module in (ex, meanings)
     ]
     for to in DType:
         cases += [lambda a, _, t=to: ex.convert(a, t), lambda a, _, t=to: meanings.cast(a, t)]
