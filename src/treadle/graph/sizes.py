@@ -158,16 +158,44 @@ def fold_sizes(
             return _computed(lambda *factors: product(bounded_shape(factors)), known, dtype)
         case Gather() if (chosen := indices_of(inputs[1])) is not None and not symbols_of(*chosen):
             arrays = [_positions(inputs[0]), np.array(chosen, np.int64).reshape(_shape(inputs[1]))]
-        case Slice(starts) if not symbols_of(*starts):
-            arrays = [_positions(inputs[0])]
-        case Transpose() | Concat():
-            offsets = np.cumsum([0, *map(len, known)])
-            arrays = [_positions(value) + offsets[i] for i, value in enumerate(inputs)]
+        case _ if _only_moves(op):
+            arrays = _joint_positions(inputs)
         case _:
             return None
     # An operator that only moves elements is run on their positions.
     table = [entry for entries in known for entry in entries]
     return [table[i] for i in compute(op, arrays, DType.i64, shape, {}).flat]
+
+
+def origin_of(value: Value, position: int) -> tuple[Value, int]:
+    """The tensor that an element was moved here from, and its row-major position there.
+
+    It may be known there, though some of its neighbours here are not.
+    """
+    while value.node and _only_moves(op := value.node.op):
+        inputs = value.node.inputs
+        shapes = [static(each.shape) for each in inputs]
+        if any(shape is None or math.prod(shape) > MAX_ELEMENTS for shape in shapes):
+            break
+        moved = compute(op, _joint_positions(inputs), DType.i64, _shape(value), {})
+        position = int(moved.flat[position])
+        for value in inputs:
+            if position < (count := math.prod(_shape(value))):
+                break
+            position -= count
+    return value, position
+
+
+def _only_moves(op: Op) -> bool:
+    is_fixed_slice = isinstance(op, Slice) and not symbols_of(*op.starts)
+    return is_fixed_slice or isinstance(op, Reshape | Transpose | Concat)
+
+
+def _joint_positions(values: Sequence[Value]) -> list[Array]:
+    """The places of their elements in one list of them all."""
+    positions = list(map(_positions, values))
+    offsets = np.cumsum([0, *(each.size for each in positions[:-1])])
+    return [each + offset for each, offset in zip(positions, offsets, strict=True)]
 
 
 def _computed(

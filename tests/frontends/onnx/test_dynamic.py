@@ -27,6 +27,21 @@ def test_shape_arithmetic_leaves_only_the_reshape():
     assert model.graph.outputs[0].shape == (*model.graph.inputs[0].shape[:2], 3, 2)
 
 
+def test_one_pad_from_data_leaves_the_others_known():
+    """PyTorch's exporter reverses and transposes the amounts of `F.pad`."""
+    model = compare(
+        """(float[b, 3, t] x, int64[1] extra) => (float[] y) <int64[1] two = {2},
+            int64[4] zeros = {0, 0, 0, 0}, int64[2] pairs = {-1, 2}, int64[1] back = {-1},
+            int64[1] end = {-9}, int64[1] axis = {0}> {
+            all = Concat<axis=0>(two, extra, zeros)  rows = Reshape(all, pairs)
+            turned = Slice(rows, back, end, axis, back)  sides = Transpose(turned)
+            pads = Reshape(sides, back)  y = Pad<mode="reflect">(x, pads) }""",
+        *([normal(2, 3, 7), ints(extra)] for extra in (0, 3, -2)),
+    )
+    assert kinds(model).count(nodes.ReadSize) == 1
+    assert model.graph.outputs[0].shape[:2] == model.graph.inputs[0].shape[:2]
+
+
 def test_a_comparison_of_sizes_needs_no_read():
     model = compare(
         """(float[n] x) => (float[] y) <int64[1] three = {3}> {

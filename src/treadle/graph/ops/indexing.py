@@ -31,7 +31,7 @@ from treadle.graph.ops.checks import (
 )
 from treadle.graph.ops.reductions import reduce_all, scan
 from treadle.graph.ops.views import reshape, slice_axis, unsqueeze, with_shape
-from treadle.graph.sizes import MAX_ELEMENTS, entries_of, indices_of
+from treadle.graph.sizes import MAX_ELEMENTS, entries_of, indices_of, origin_of
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Symbol, product, range_of, symbols_of
 from treadle.ir.operations import ANY, INTEGERS, OPERATIONS
@@ -81,13 +81,17 @@ def read_sizes(x: Value, what: str) -> list[Index]:
     if not isinstance(count, int) or count > MAX_ELEMENTS:
         message = f"{what} must have a small, fixed length, not the shape {list(x.shape)}"
         raise NotConstantError(message, x)
-    entries = (reshape(slice_axis(reshape(x, [count]), 0, i, 1), ()) for i in range(count))
+    entries = (_element(*origin_of(x, position)) for position in range(count))
     # Whatever lies beyond any size acts alike, and clipping it keeps sums from overflowing.
     limit = 2 * MAX_TENSOR_ELEMENTS
     return [
         read_size(e if entries_of(e) else clip(e, -limit, limit), "size", -limit, limit)
         for e in entries
     ]
+
+
+def _element(x: Value, position: int) -> Value:
+    return reshape(slice_axis(reshape(x, [product(x.shape)]), 0, position, 1), ())
 
 
 def read_count(x: Value, what: str) -> Index:
