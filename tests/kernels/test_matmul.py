@@ -6,6 +6,7 @@ from tests.support.native import Native
 from tests.support.processors import LEVELS
 from treadle.codegen.lower import lower_to_llvm
 from treadle.graph import ops
+from treadle.ir.dtypes import DType
 from treadle.kernels.cpu.tile import Tile, tile_function
 from treadle.kernels.cpu.tiling import choose_tile
 from treadle.plan.program import plan
@@ -90,6 +91,36 @@ def test_every_size_symbolic(transposed, target):
 
     right = ("b", "n", "k") if transposed else ("b", "k", "n")
     assert check(product, ("b", "m", "k"), right, sizes=sizes, target=target) == ["matmul"]
+
+
+@pytest.mark.parametrize("target", LEVELS)
+def test_f64_has_the_tile_too(target):
+    def products(x, y):
+        x, y = (ops.div(ops.cast(each, DType.f64), 3) for each in (x, y))
+        constant = ops.constant(normal(1300, 37, dtype=np.float64))
+        wide = ops.matmul(ops.swap_axes(x, 0, 1), x)
+        return (
+            ops.exp(ops.div(ops.matmul(x, constant), 50)),
+            ops.matmul(x, ops.swap_axes(y, 0, 1)),
+            wide,
+        )
+
+    sizes = [{"m": m, "n": n} for m, n in [(1, 1), (45, 70), (7, 9)]]
+    kernels = check(products, ("m", 1300), ("n", 1300), sizes=sizes, target=target, tolerance=1e-14)
+    assert kernels.count("matmul") == 3
+
+
+def test_a_few_rows_by_a_transpose_read_it_in_place():
+    def scores(queries, heads, keys, head_keys):
+        plain = ops.matmul(queries, ops.swap_axes(keys, 0, 1))
+        return ops.maximum(plain, 0), ops.matmul(heads, ops.swap_axes(head_keys, 1, 2))
+
+    shapes = (2, 4, 50), (3, 5, 20), ("n", 50), (3, "n", 20)
+    check(scores, *shapes, sizes=[{"n": n} for n in (0, 1, 301)])
+    functions = plan(model_of(scores, *shapes), parse_target("x86-64-v3"), "default").functions
+    tiles = [each.name for each in functions if each.name.startswith("tile")]
+    assert tiles
+    assert all("x8of8" in name for name in tiles)
 
 
 def test_prologue_on_a_transposed_operand():

@@ -77,7 +77,7 @@ def _widened(half: DType) -> WeightFormat:
     return WeightFormat(f"wide_{half}", DType.f32, 1, half, _plain(half).pack, decode, load)
 
 
-F32 = _plain(DType.f32)
+F32, F64 = _plain(DType.f32), _plain(DType.f64)
 BF16 = _in_words(DType.bf16, DType.f32)
 INT8 = _in_words(DType.i8, DType.i32)
 #: Bytes are widened to these for a processor that cannot multiply them as they are.
@@ -87,11 +87,12 @@ WIDENED = {half: _widened(half) for half in (DType.f16, DType.bf16)}
 
 FORMATS = (
     F32,
+    F64,
     BF16,
     INT8,
     INT16,
     INT32,
-    *map(_plain, (DType.f16, DType.bf16, DType.f64, DType.i8)),
+    *map(_plain, (DType.f16, DType.bf16, DType.i8)),
 )
 
 

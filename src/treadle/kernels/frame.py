@@ -69,6 +69,7 @@ class Frame:
     def __init__(self, group: Group, machine: Machine) -> None:
         self.group, self.machine, self.target = group, machine, machine.target
         self.node, self.result = group.root, group.root.outputs[0]
+        #: Of 32 bits. A template that works on wider numbers lowers this first.
         self.lanes = machine.lanes()
         self.b = Builder(", ".join(group.root.sources[:1]))
         self._parameters = Symbol("task"), Symbol("thread")

@@ -62,7 +62,7 @@ from treadle.plan.reductions import divide_long_reductions
 from treadle.plan.relayouts import add_relayouts
 from treadle.plan.rows import across_rows
 from treadle.plan.scans import divide_long_scans
-from treadle.plan.thin import reduce_thin_products
+from treadle.plan.thin import respell_thin_products
 from treadle.targets import families
 from treadle.targets.target import Target
 
@@ -176,10 +176,10 @@ def _choose_for_cpu(group: Group, machine: Machine) -> Choice | None:
         return "matmul_blocks", block_matmul.build
     if machine.target.blas and blas.can_build(node):
         return "cblas", blas.build
+    if isinstance(node.op, g.MatMul) and _has_template(node, (DType.f32, DType.f64)):
+        return "matmul", matmul.build
     if _has_template(node):
         match node.op:
-            case g.MatMul():
-                return "matmul", matmul.build
             case g.Attention():
                 return "attention", attention.build
             case g.CachedAttention() if has_whole_blocks(node):
@@ -248,7 +248,7 @@ _CPU = Planning(
         "masks": lambda machine, graph: graph if machine.math == "strict" else add_spans(graph),
         "quantize": _quantize,
         "thin": lambda machine, graph: (
-            graph if machine.target.blas else reduce_thin_products(graph)
+            graph if machine.target.blas else respell_thin_products(graph)
         ),
         "divide": lambda _, graph: divide_context(graph, decoding.parts_of),
         "rows": lambda machine, graph: across_rows(graph, machine.math),

@@ -34,7 +34,8 @@ def choose_blocking(frame: Frame, product: FusedProduct, reading: Reading) -> Bl
     else:
         tile = tiling.pick_tile(frame, product.columns, dot=reading.dot, may_widen=True)
     kibibytes = min(frame.target.l2_bytes // 1024, 1024)
-    cache = frame.pick("cache", kibibytes, (kibibytes // 2, kibibytes * 3 // 2)) * 256
+    cache = frame.pick("cache", kibibytes, (kibibytes // 2, kibibytes * 3 // 2))
+    cache *= 1024 // reading.dot.total.size
     deepest = min(cache * 3 // 16 // (tile.vectors * frame.lanes), 1024)
     if ix.at_most(256, left.segments * left.depth):
         deepest = frame.pick("depth", deepest, (192, 1536))

@@ -2,7 +2,7 @@
 
 Each works on 32-bit *words*. A word holds one f32, two bf16 or four bytes that are neighbours
 along the sum, and each lane of the total gains the products of two words' elements. Counted in
-words, a product is the same for all of them.
+words, a product is the same for all of them. Only f64 has words of 64 bits.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ class Dot:
     @property
     def group(self) -> int:
         """The elements in a word."""
-        return 4 // self.left.size
+        return self.total.size // self.left.size
 
     @property
     def cycles(self) -> float:
@@ -97,6 +97,7 @@ class Dot:
 
 
 F32 = Dot(DType.f32, formats.F32, DType.f32)
+F64 = Dot(DType.f64, formats.F64, DType.f64)
 _I32 = Dot(DType.i32, formats.INT32, DType.i32)
 
 # The loop IR carries a bf16 as its bits. LLVM still reads these intrinsics with integer types.

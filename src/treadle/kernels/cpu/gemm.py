@@ -330,9 +330,9 @@ class _Gemm:
         steps, streams = calls * self.left.depth, []
         rows_step = self.blocking.tile.rows / ix.evaluate(self.panels, {})
         if rows.following:
-            streams.append(
-                Stream.over(b, rows.following, count * self.left.depth, steps, rows_step)
-            )
+            wide = self.dot.total.size // 4
+            words = count * self.left.depth * wide
+            streams.append(Stream.over(b, rows.following, words, steps, rows_step * wide))
         if output := self.frame.destination(product.place(batch, first + count, 0)):
             size = output.type.dtype.size
             output_step = self.blocking.tile.rows * self.width * size / 4 / self.step_size
@@ -428,7 +428,8 @@ class _Gemm:
 
     def _copy_panel(self, batch: Index, panel: Index, first_k: Index, depth: Index) -> Expr:
         frame, right, interleaved = self.frame, self.product.right, self.reading.interleaved
-        buffer = frame.scratch("panel", [panel_rows(frame, self.step_size), self.width])
+        shape = panel_rows(frame, self.step_size), self.width
+        buffer = frame.scratch("panel", shape, self.dot.total)
 
         def at(k: Index, column: Index) -> Shape:
             return right.indices(batch, panel * self.width + column, first_k * interleaved + k)

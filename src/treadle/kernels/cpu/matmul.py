@@ -11,10 +11,11 @@ from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir import nodes as ir
 from treadle.ir.buffer import Buffer
+from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Shape, Symbol
 from treadle.ir.nodes import Expr
 from treadle.kernels.cpu import gemm
-from treadle.kernels.cpu.dots import F32, Dot, choose_dot
+from treadle.kernels.cpu.dots import F32, F64, Dot, choose_dot
 from treadle.kernels.cpu.halves import panels_of
 from treadle.kernels.cpu.reading import Reading, RowBlock
 from treadle.kernels.formats import WIDENED
@@ -94,7 +95,9 @@ def stage(
 
 
 def dot_for(frame: Frame) -> Dot:
-    """Only constant weights are packed for other instructions than f32's."""
+    """Only constant weights are packed for other instructions than the result's own."""
+    if frame.result.dtype is DType.f64:
+        return F64
     if not frame.group.has_constant_weights:
         return F32
     return choose_dot(frame.target, frame.machine.precision, frame.node.inputs[0].dtype)
@@ -102,6 +105,7 @@ def dot_for(frame: Frame) -> Dot:
 
 def build(frame: Frame) -> None:
     dot, right = dot_for(frame), frame.node.inputs[1]
+    frame.lanes = frame.machine.lanes(dot.total)
     product = of_matmul(frame, dot.right.dtype, dot.group)
     if panels := panels_of(frame):
         product = replace(product, weights=Weights(WIDENED[panels.dtype], 1, np.asarray))

@@ -54,17 +54,18 @@ def copy_panel(
     turn to `interleaved` parts of the panel. `prefetch` asks for an element, which need not exist.
     """
     b, count, width = frame.b, frame.lanes, panel.shape[1]
-    zeros = ir.Const(Type(DType.f32, count), 0)
+    dtype = panel.pointer.type.dtype
+    zeros = ir.Const(Type(dtype, count), 0)
 
     def copy_block(first: Index, lanes: Lanes) -> None:
-        block = b.allocate(DType.f32, [count, count], "block")
+        block = b.allocate(dtype, [count, count], "block")
         with b.loop("column", count) as column:
             b.write(block, [column, 0], zeros)
             with b.if_(ex.less(first + column, columns)):
                 b.write(block, [column, 0], lanes.map(lambda k: element(k, first + column)))
             if prefetch:
                 prefetch(lanes.first, first + column + count)
-        transpose = frame.callee(transpose_function(count))
+        transpose = frame.callee(transpose_function(count, dtype))
         if interleaved == 1:
             b.call(transpose, block.pointer, panel.address(lanes.first, first), width)
             return
@@ -82,7 +83,7 @@ def copy_panel(
         return
     with b.loop("k", depth) as k:
         if prefetch:
-            line = frame.target.line_bytes // 4
+            line = frame.target.line_bytes // dtype.size
             with b.loop("line", ix.ceildiv(width, line)) as nth:
                 prefetch(k + _ROWS_AHEAD, nth * line)
         if columns != width:

@@ -71,7 +71,7 @@ def choose_tile(
 
     With 16 registers, three vectors take fewer loads than two, but only `may_widen` allows them.
     """
-    lanes = target.vector_bytes // 4
+    lanes = target.vector_bytes // dot.total.size
     needed = -(-columns // lanes) if isinstance(columns, int) else 8
 
     def cycles(tile: TileShape) -> float:
@@ -172,7 +172,7 @@ class Stream:
 
     @staticmethod
     def over(b: Builder, start: Expr, elements: Index, steps: Index, usual: float) -> Stream:
-        """`usual` is about how many elements that makes for each step."""
+        """Elements are of 4 bytes. `usual` is about how many that makes for each step."""
         pointer = b.let(ex.reinterpret(start, ir.pointer_to(DType.u8)), "ahead")
         return Stream(pointer, named(b, ix.ceildiv(4 * elements, steps), "step"), 4 * usual)
 
@@ -268,10 +268,10 @@ class Multiplier:
         # Where another thread shares the core, every instruction of the loop's own counts.
         is_small = shape.rows * shape.vectors <= 12 and ix.at_most(128, panel_depth)
         exact = [count for count in (8 if is_small else 4, 4, 3) if depth_factor % count == 0]
-        size = dot.right.stored.size
-        is_near = ix.at_most(panel_depth * self.width * 4, frame.target.l1_bytes * 5 // 4)
+        size, row_bytes = dot.right.stored.size, self.width * dot.total.size
+        is_near = ix.at_most(panel_depth * row_bytes, frame.target.l1_bytes * 5 // 4)
         # Halves, and a panel that is read at under two lines a step, are fetched in time unaided.
-        is_wide = size == 4 and self.width * 4 >= 2 * frame.target.line_bytes
+        is_wide = size >= 4 and row_bytes >= 2 * frame.target.line_bytes
         is_far = not is_near or ix.at_most(panel_tiles, 3)
         prefetches = frame.pick("prefetch", is_wide and is_far, (True, False))
         near_prefetch = frame.target.line_bytes // size if prefetches else 0
@@ -333,7 +333,7 @@ class Multiplier:
     def _from_memory(self, tile: Tile) -> Tile:
         """Strands of halves end too soon for the processor to get ahead of them by itself."""
         size, tile = tile.dot.right.stored.size, replace(tile, unrolled=min(tile.unrolled, 4))
-        if self._frame.pick("strands", size == 4, (True, False)):
+        if self._frame.pick("strands", size >= 4, (True, False)):
             return replace(tile, near_prefetch=0, is_stranded=True)
         line, rows = self._frame.target.line_bytes // size, BYTES_AHEAD // (self.width * size)
         return replace(tile, near_prefetch=line, rows_ahead=rows)
