@@ -3,14 +3,19 @@ import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
-from tests.support.programs import write_without_code
+from tests.support.programs import write, write_without_code
 from treadle.artifact import cache
+from treadle.artifact.writer import Code
 from treadle.errors import ArtifactError, InputError
+from treadle.ir.program import Program, Weight
+from treadle.system import calls
 from treadle.targets import parse_target
 
 A, B, C = (letter * 64 for letter in "abc")
+LARGE = np.arange(3 << 20).view(np.uint8)
 
 
 @pytest.fixture(autouse=True)
@@ -23,8 +28,13 @@ def never(file):
     pytest.fail("the entry was built again")
 
 
-def no_room(file):
+def no_room(*_):
     raise OSError(errno.ENOSPC, "No space left on device")
+
+
+def write_large(file):
+    program = Program((), (), (), (Weight(0, lambda: LARGE),), LARGE.size, (), ())
+    write(file, program, parse_target("cpu"), "default", Code({}, {}))
 
 
 def test_a_hit_builds_nothing():
@@ -127,12 +137,24 @@ def test_a_folder_that_cannot_be_written(folder):
     assert cache.info().entries == 0
 
 
-def test_a_full_disk(folder):
-    attempts = iter([no_room, write_without_code])
-    assert cache.get_or_build(A, lambda file: next(attempts)(file)).weights[0] == 7
-    with pytest.raises(ArtifactError, match=r"No space left.*TREADLE_CACHE_DIR"):
+@pytest.mark.parametrize("call", ["write_at", "write_past_cache"])
+def test_a_full_disk_costs_no_second_build(folder, monkeypatch, call):
+    monkeypatch.setattr(calls, call, no_room)
+    attempts = iter([write_large, never])
+    assert (cache.get_or_build(A, lambda file: next(attempts)(file)).weights == LARGE).all()
+    assert not any(folder.iterdir())
+
+
+def test_a_build_that_the_system_refuses(folder):
+    with pytest.raises(ArtifactError, match=r"cannot make the compiled model.*No space left"):
         cache.get_or_build(A, no_room)
     assert not any(folder.iterdir())
+
+
+def test_a_large_entry_is_what_was_built(folder):
+    built = cache.get_or_build(A, write_large)
+    assert (folder / f"{A}.trd").read_bytes() == built.contents()
+    assert (cache.get_or_build(A, never).weights == LARGE).all()
 
 
 def test_rebuilding_replaces_the_entry():

@@ -11,19 +11,18 @@ import hashlib
 import json
 import os
 import re
-import tempfile
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
 
 import llvmlite
 import platformdirs
 from blake3 import blake3
 
 from treadle.artifact.files import DRAFT_PATTERN, atomic_file, make_folder
+from treadle.artifact.image import Image
 from treadle.artifact.reader import Artifact
 from treadle.errors import ArtifactError, InputError
 from treadle.targets import Target
@@ -79,23 +78,23 @@ def get(key: str) -> Artifact | None:
     return None
 
 
-def get_or_build(key: str, build: Callable[[BinaryIO], None], rebuild: bool = False) -> Artifact:
+def get_or_build(key: str, build: Callable[[Image], None], rebuild: bool = False) -> Artifact:
     """The cached artifact, or else the one that `build` writes to an empty file.
 
-    If the cache's disk fills up, `build` is called again with a temporary file.
+    If the cache cannot be written, or its disk fills up, the artifact is only in memory.
     """
     path, limit = folder() / f"{key}.trd", limit_bytes()
     if not rebuild and (artifact := get(key)):
         return artifact
-    try:
+    built = None
+    with suppress(OSError):
         # Entries are code that this user will run, so nobody else may add any.
         make_folder(path.parent, 0o700)
-        with atomic_file(path) as file:
-            artifact = _build_in(file, build)
-    except OSError:
-        return build_uncached(build)
-    _evict(limit - limit // _OBJECTS_SHARE)
-    return artifact
+        with atomic_file(path) as file, Image(file.fileno()) as image:
+            built = _build_in(image, build)
+            image.finish_copy()
+        _evict(limit - limit // _OBJECTS_SHARE)
+    return built or build_uncached(build)
 
 
 def info() -> CacheInfo:
@@ -116,21 +115,17 @@ def clear() -> CacheInfo:
     return before
 
 
-def _build_in(file: BinaryIO, build: Callable[[BinaryIO], None]) -> Artifact:
-    build(file)
-    file.flush()
-    return Artifact(file, _NAME)
+def build_uncached(build: Callable[[Image], None]) -> Artifact:
+    with Image() as image:
+        return _build_in(image, build)
 
 
-def build_uncached(build: Callable[[BinaryIO], None]) -> Artifact:
+def _build_in(image: Image, build: Callable[[Image], None]) -> Artifact:
     try:
-        with tempfile.TemporaryFile() as file:
-            return _build_in(file, build)
+        build(image)
     except OSError as error:
-        raise ArtifactError(
-            f"cannot write {_NAME} to {folder()} or to a temporary file: {error}. "
-            "Set TREADLE_CACHE_DIR to a folder that can be written and has room."
-        ) from error
+        raise ArtifactError(f"cannot make {_NAME}: {error}.") from error
+    return Artifact(image.contents(), _NAME)
 
 
 def _evict(limit: int) -> None:

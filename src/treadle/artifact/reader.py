@@ -55,12 +55,18 @@ _MALFORMED = (
 class Artifact:
     """A checked copy of an artifact, which does not depend on what becomes of its file."""
 
-    def __init__(self, source: BinaryIO | Snapshot, name: str) -> None:
-        """A file may be closed afterwards. `name` is what messages call the artifact."""
+    def __init__(self, source: BinaryIO | Snapshot | memoryview, name: str) -> None:
+        """A file may be closed afterwards. `name` is what messages call the artifact.
+
+        A memoryview is what this process has just written. It is neither copied nor summed again.
+        """
         self.name = name
-        self._snapshot = source if isinstance(source, Snapshot) else self._read_file(source)
+        if not isinstance(source, Snapshot | memoryview):
+            source = self._read_file(source)
+        self._snapshot = source if isinstance(source, Snapshot) else None
+        self._data = source.data if isinstance(source, Snapshot) else source
         try:
-            with zipfile.ZipFile(_Reader(self._snapshot.data)) as archive:
+            with zipfile.ZipFile(_Reader(self._data)) as archive:
                 self.manifest = self._read_manifest(archive)
                 #: The model's object files, and the native runtime's.
                 self.code = tuple(_read(archive, name) for name in self.manifest.code)
@@ -96,7 +102,7 @@ class Artifact:
 
     def contents(self) -> memoryview:
         """The bytes of the file."""
-        return self._snapshot.data[:]
+        return self._data[:]
 
     def save(self, path: StrPath) -> None:
         with saving(path) as file, self.contents() as contents:
@@ -134,13 +140,13 @@ class Artifact:
         return manifest
 
     def _checked_weights(self, member: zipfile.ZipInfo) -> Array:
-        data = self._snapshot.data
+        data = self._data
         signature, *lengths = _LOCAL_HEADER.unpack_from(data, member.header_offset)
         start = member.header_offset + _LOCAL_HEADER.size + sum(lengths)
         size = self.manifest.weight_bytes
         if signature != _SIGNATURE or start % abi.ALIGNMENT or member.compress_size != size:
             raise ValueError("its weights have been moved or compressed")
-        if self._snapshot.crc32(start, start + size) != member.CRC:
+        if self._snapshot and self._snapshot.crc32(start, start + size) != member.CRC:
             raise ValueError("its weights do not match their checksum")
         return np.frombuffer(data, np.uint8, size, start)
 

@@ -7,11 +7,12 @@ import struct
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, is_dataclass, replace
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeAlias
 
 from zlib_ng import zlib_ng
 
 from treadle.artifact import formula
+from treadle.artifact.image import Image
 from treadle.artifact.manifest import MANIFEST, WEIGHTS, Kernel, Manifest, Site
 from treadle.errors import InternalError
 from treadle.ir import abi
@@ -21,9 +22,11 @@ from treadle.ir.program import Program
 from treadle.ir.sizes import names_in
 from treadle.targets import MathMode, Target
 
+Output: TypeAlias = BinaryIO | Image
+
 _PAGE = 4096
 #: Still in the cache when it is written, after its checksum was taken.
-_PIECE = 2 << 20
+_PIECE = 512 << 10
 _LOCAL_HEADER_BYTES = 30
 _ZIP64_FIELD_BYTES = 20
 #: The extra field that Android's zipalign pads with: a tag, a length and the alignment.
@@ -47,13 +50,16 @@ class Code:
 class Writer:
     """Fills an empty, seekable file. The weights go first, so the code need not be ready."""
 
-    def __init__(self, file: BinaryIO, program: Program) -> None:
+    def __init__(self, file: Output, program: Program) -> None:
         self._file, self._program = file, program
         self._weights = _aligned_first_member(WEIGHTS, program.weight_bytes)
 
     def write_weights(self, report: Callable[[float], None] = lambda done: None) -> None:
         """Not through `zipfile`, whose checksum takes longer than all the rest."""
         file, member = self._file, self._weights
+        if isinstance(file, Image):
+            attached = sum(map(len, self._program.attachments.values()))
+            file.reserve(_PAGE + member.file_size + attached)
         file.write(member.FileHeader(zip64=True))
         for data in _weights(self._program, report):
             for start in range(0, len(data), _PIECE):

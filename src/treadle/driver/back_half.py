@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import BinaryIO
 
-from treadle.artifact.writer import Code, Writer
+from treadle.artifact.writer import Code, Output, Writer
 from treadle.codegen.device import device_kernels
 from treadle.codegen.families import host_of, rules_of
 from treadle.codegen.objects import CompiledObject
@@ -20,7 +19,7 @@ from treadle.targets import MathMode, Target
 
 
 def emit(
-    file: BinaryIO,
+    file: Output,
     program: Program,
     target: Target,
     math: MathMode,

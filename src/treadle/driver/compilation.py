@@ -7,9 +7,10 @@ import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
-from typing import BinaryIO, TypeAlias, cast
+from typing import TypeAlias, cast
 
 from treadle.artifact import Artifact, cache
+from treadle.artifact.image import Image
 from treadle.codegen.object_cache import ObjectCache
 from treadle.codegen.workers import Compiler, Workers
 from treadle.driver.options import Options, target_of
@@ -85,7 +86,7 @@ class Compilation:
     def build_uncached(self, program: Program, compiler: Compiler) -> Build:
         return Build(cache.build_uncached(partial(self._emit, program, compiler)), self.dumps)
 
-    def _run(self, front_half: FrontHalf, file: BinaryIO) -> None:
+    def _run(self, front_half: FrontHalf, file: Image) -> None:
         known = None if self.passes.watch else ObjectCache(*cache.room_for_objects())
         # The workers start while the front half runs.
         with collecting_seldom(), Workers(known=known) as workers:
@@ -97,7 +98,7 @@ class Compilation:
             start_support(workers, self.target)
             self._emit(front_half(self), workers, file)
 
-    def _emit(self, program: Program, compiler: Compiler, file: BinaryIO) -> None:
+    def _emit(self, program: Program, compiler: Compiler, file: Image) -> None:
         # A cache hit needs neither.
         from treadle.driver.back_half import emit
         from treadle.ir.text import show

@@ -19,6 +19,7 @@ STOPPING_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGALRM
 
 _ANONYMOUS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
 _SYNC_FILE_RANGE_WRITE = 2
+_MADV_POPULATE_WRITE = 23
 _MAP_FAILED = c_void_p(-1).value
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -41,6 +42,12 @@ def map_pages(size: int, huge: bool | None = None) -> memoryview:
         with suppress(OSError):  # where the system has no huge pages
             pages.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE, start, size)
     return memoryview(pages)[start : start + size]
+
+
+def populate_pages(memory: memoryview) -> None:
+    """Takes the page faults of part of `map_pages` ahead of time, if the system can."""
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    _libc.madvise(address, len(memory), _MADV_POPULATE_WRITE)
 
 
 def discard_pages(address: int, size: int) -> None:
@@ -78,6 +85,29 @@ def open_library(name: str) -> tuple[ctypes.CDLL, bool]:
 def read_at(descriptor: int, buffer: memoryview, offset: int) -> int:
     """Several threads may read one file at once. Gives the count of bytes, 0 at the end."""
     return os.preadv(descriptor, [buffer], offset)
+
+
+def write_at(descriptor: int, data: memoryview, offset: int) -> None:
+    while data:
+        count = os.pwrite(descriptor, data, offset)
+        data, offset = data[count:], offset + count
+
+
+def write_past_cache(descriptor: int, pages: memoryview, offset: int) -> None:
+    """The disk reads whole pages where they lie. A file system that cannot gets a plain write."""
+    import fcntl  # Loading an artifact has no use for it.
+
+    flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | os.O_DIRECT)
+        write_at(descriptor, pages, offset)
+        return
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+    finally:
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
+    write_at(descriptor, pages, offset)
 
 
 def sync(path: Path) -> None:
