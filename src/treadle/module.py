@@ -9,7 +9,6 @@ import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, SupportsIndex, cast
 
@@ -18,6 +17,7 @@ import numpy as np
 from treadle.artifact import Artifact, formula
 from treadle.artifact.files import StrPath
 from treadle.errors import InputError
+from treadle.frozen import frozen
 from treadle.ir import abi
 from treadle.ir.device import Device
 from treadle.ir.dtypes import Array
@@ -58,7 +58,7 @@ OTHER_FORMAT = re.compile(
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class KernelProfile:
     """What one launch of a kernel took in a run. A launch in a loop counts every pass."""
 

@@ -14,7 +14,6 @@ import re
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 import llvmlite
@@ -25,6 +24,7 @@ from treadle.artifact.files import DRAFT_PATTERN, atomic_file, make_folder
 from treadle.artifact.image import Image
 from treadle.artifact.reader import Artifact
 from treadle.errors import ArtifactError, InputError
+from treadle.frozen import frozen
 from treadle.targets import Target
 
 _DEFAULT_LIMIT_BYTES = 8 << 30
@@ -36,7 +36,7 @@ _ABANDONED_SECONDS = 3600
 _NAME = "the compiled model"
 
 
-@dataclass(frozen=True)
+@frozen
 class CacheInfo:
     folder: Path
     entries: int

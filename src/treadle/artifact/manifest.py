@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from treadle.artifact.formula import Formula, evaluate
+from treadle.frozen import frozen
 from treadle.ir.dtypes import DType
 from treadle.ir.interface import Interface
 from treadle.ir.program import ArenaMap, FunctionInfo, TensorInfo
@@ -23,7 +23,7 @@ MANIFEST = "manifest.json"
 WEIGHTS = "weights.bin"
 
 
-@dataclass(frozen=True)
+@frozen
 class Site:
     """A `LaunchSite` as it is stored."""
 
@@ -36,7 +36,7 @@ class Site:
     result: str = ""
 
 
-@dataclass(frozen=True)
+@frozen
 class Kernel:
     """A `DeviceKernel` as it is stored: `code` and `llvm_ir` name members."""
 
@@ -47,7 +47,7 @@ class Kernel:
     llvm_ir: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Manifest:
     abi_version: int
     #: The symbol of the model. It is empty if there are only named functions.

@@ -10,12 +10,13 @@ from pathlib import Path
 from treadle.artifact.files import StrPath, saving
 from treadle.artifact.from_json import reader
 from treadle.errors import InputError
+from treadle.frozen import frozen
 
 FORMAT = "treadle-tuning"
 FORMAT_VERSION = 1
 
 
-@dataclass(frozen=True)
+@frozen
 class Conditions:
     """What the measurements hold for."""
 
@@ -30,7 +31,7 @@ class Conditions:
         return f"{machine}, precision {self.precision}, math {self.math}, threads {self.threads}"
 
 
-@dataclass(frozen=True)
+@frozen
 class Trial:
     picks: dict[str, str]
     #: Its time over the default's, or else why it has none.

@@ -6,7 +6,7 @@ import os
 import struct
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, is_dataclass, replace
+from dataclasses import field, is_dataclass, replace
 from typing import Any, BinaryIO, TypeAlias
 
 from zlib_ng import zlib_ng
@@ -15,6 +15,7 @@ from treadle.artifact import formula
 from treadle.artifact.image import Image
 from treadle.artifact.manifest import MANIFEST, WEIGHTS, Kernel, Manifest, Site
 from treadle.errors import InternalError
+from treadle.frozen import frozen
 from treadle.ir import abi
 from treadle.ir.device import DeviceKernel
 from treadle.ir.index import IndexExpr
@@ -34,7 +35,7 @@ _PADDING = struct.Struct("<HHH")
 _PADDING_TAG = 0xD935
 
 
-@dataclass(frozen=True)
+@frozen
 class Code:
     """All that was compiled for a program, by the names of the functions."""
 

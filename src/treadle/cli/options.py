@@ -2,13 +2,14 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import fields, is_dataclass
 from functools import wraps
 from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
 from treadle.data.shapes import parse_input_shapes
+from treadle.frozen import frozen
 
 ModelOrLoops = Annotated[
     str,
@@ -79,7 +80,7 @@ Threads = Annotated[
 ]
 
 
-@dataclass(frozen=True)
+@frozen
 class Flags:
     """Those that say how to compile. Each is None or False unless it was given."""
 
@@ -108,7 +109,7 @@ class Flags:
         return parse_input_shapes(" ".join(self.input_shapes or ()))
 
 
-@dataclass(frozen=True)
+@frozen
 class Running:
     """Those that say where to run, and on what."""
 

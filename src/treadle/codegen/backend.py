@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from treadle.codegen.llvm.syntax import global_name
 from treadle.codegen.lower import lower_to_llvm
 from treadle.codegen.object_cache import ObjectCache
 from treadle.codegen.objects import CompiledObject, ForeignCode, LlvmText
+from treadle.frozen import frozen
 from treadle.ir import abi, traverse
 from treadle.ir import nodes as ir
 from treadle.ir.pass_runner import Passes
@@ -84,7 +85,7 @@ def compile_module(
     return module.compiled(name, module.code(), want_text)
 
 
-@dataclass(frozen=True)
+@frozen
 class _Module:
     text: str
     target: Target

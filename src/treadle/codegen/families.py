@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ from treadle.codegen.llvm import vendors
 from treadle.codegen.llvm.device import emit_device_module
 from treadle.codegen.llvm.module import emit_module
 from treadle.codegen.ve import legalize_for_ve
+from treadle.frozen import frozen
 from treadle.ir.nodes import Function
 from treadle.objects import lld
 from treadle.targets import MathMode, Target, families, host_target
@@ -40,7 +40,7 @@ class Machine(NamedTuple):
     abi: str = ""
 
 
-@dataclass(frozen=True)
+@frozen
 class Rules:
     """The steps from a function to what an artifact stores, in their order."""
 

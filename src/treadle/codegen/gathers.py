@@ -9,8 +9,9 @@ from __future__ import annotations
 import operator
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from treadle.frozen import frozen
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir import nodes as ir
@@ -27,7 +28,7 @@ _INDEX_OPERATIONS: dict[str, Callable[[Index, Index], Index]] = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class _Window:
     """A vector's worth of memory."""
 

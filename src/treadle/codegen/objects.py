@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
+
+from treadle.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class LlvmText:
     """A module for the host that is LLVM text already, as the simulator's are."""
 
@@ -13,7 +15,7 @@ class LlvmText:
     text: str
 
 
-@dataclass(frozen=True)
+@frozen
 class CompiledObject:
     """One function as a position-independent ELF object, which finds others by their names."""
 
@@ -28,6 +30,6 @@ class CompiledObject:
     seconds: tuple[tuple[str, float], ...] = field(default=(), compare=False)
 
 
-@dataclass(frozen=True)
+@frozen
 class ForeignCode(LlvmText):
     """A module that a user wrote, for any CPU target."""

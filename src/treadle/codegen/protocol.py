@@ -8,17 +8,18 @@ from __future__ import annotations
 import io
 import pickle
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from operator import attrgetter
 from typing import IO, Any
 
 from treadle.codegen.object_cache import ObjectCache
 from treadle.codegen.objects import CompiledObject, LlvmText
+from treadle.frozen import frozen
 from treadle.ir import nodes as ir
 from treadle.targets.target import MathMode, Target
 
 
-@dataclass(frozen=True)
+@frozen
 class Job:
     function: ir.Function | LlvmText
     target: Target
@@ -35,7 +36,7 @@ class Job:
         )
 
 
-@dataclass(frozen=True)
+@frozen
 class Failure:
     """In place of the result of a call that raised an error, or whose worker died."""
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 import numpy as np
 
 from treadle.data.shapes import format_shape
 from treadle.errors import InputError
+from treadle.frozen import frozen
 from treadle.ir.dtypes import Array, DType
 from treadle.ir.program import TensorInfo
 
@@ -21,7 +21,7 @@ _TOKENS = 128
 _TOKEN_IDS = 100
 
 
-@dataclass(frozen=True)
+@frozen
 class Inputs:
     arrays: dict[str, Array]
     #: The inputs that were made up.

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import numpy as np
 
+from treadle.frozen import frozen
 from treadle.graph.evaluator import evaluate
 from treadle.graph.liveness import all_nodes
 from treadle.graph.nodes import Cast, Conv, MatMul, Model, Packed
@@ -20,7 +20,7 @@ _BYTE_TOLERANCE = 1e-1
 _HALVES = DType.f16, DType.bf16
 
 
-@dataclass(frozen=True)
+@frozen
 class Comparison:
     """One output of the compiled model, beside the evaluator's."""
 
@@ -35,7 +35,7 @@ class Comparison:
         return self.error <= self.tolerance
 
 
-@dataclass(frozen=True)
+@frozen
 class Difference:
     """Where and how far a tensor is wrong."""
 

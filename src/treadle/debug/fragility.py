@@ -16,6 +16,7 @@ import numpy as np
 
 from treadle.debug.check import Comparison, Difference, compare, difference
 from treadle.errors import InputError
+from treadle.frozen import frozen
 from treadle.graph import nodes as g
 from treadle.graph.evaluator import Bindings, compute, evaluate
 from treadle.graph.nodes import Model, Value
@@ -26,7 +27,7 @@ _MOST_SUSPECTS = 3
 _ROUNDING = {DType.f64: 2.0**-53, DType.f32: 2.0**-24, DType.f16: 2.0**-11, DType.bf16: 2.0**-8}
 
 
-@dataclass(frozen=True)
+@frozen
 class Fragility:
     sources: tuple[str, ...]
     #: What rounding errors do to the node's own result.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from treadle.driver.compiler import build
 from treadle.driver.options import Options
 from treadle.errors import InputError
 from treadle.frontends.source import Source
+from treadle.frozen import frozen
 from treadle.graph import nodes as g
 from treadle.graph.evaluator import Bindings, evaluate
 from treadle.graph.nodes import Graph, Model, Value
@@ -28,7 +29,7 @@ from treadle.plan.steps import Plan
 _CLOSE_CALLS = 1e-3
 
 
-@dataclass(frozen=True)
+@frozen
 class Step:
     """A launch, or a branch or a loop with all of its launches."""
 
@@ -40,7 +41,7 @@ class Step:
     control: str = ""
 
 
-@dataclass(frozen=True)
+@frozen
 class FirstNan:
     step: Step
     place: tuple[int, ...]
@@ -48,7 +49,7 @@ class FirstNan:
     is_expected: bool
 
 
-@dataclass(frozen=True)
+@frozen
 class Diagnosis:
     launches: int
     #: The first step whose result is not what the evaluator makes of the same operands.

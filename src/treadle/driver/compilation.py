@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias, cast
 
@@ -14,6 +13,7 @@ from treadle.artifact.image import Image
 from treadle.codegen.object_cache import ObjectCache
 from treadle.codegen.workers import Compiler, Workers
 from treadle.driver.options import Options, target_of
+from treadle.frozen import frozen
 from treadle.ir.nodes import Function
 from treadle.ir.pass_runner import Passes, Watch
 from treadle.ir.program import Program
@@ -28,7 +28,7 @@ FrontHalf: TypeAlias = "Callable[[Compilation], Program]"
 _log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@frozen
 class Build:
     artifact: Artifact
     dumps: dict[str, str]

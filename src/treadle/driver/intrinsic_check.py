@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from treadle.driver.scheduled import build
 from treadle.errors import InputError
+from treadle.frozen import frozen
 from treadle.ir import index as ix
 from treadle.ir.dtypes import Array, DType
 from treadle.ir.index import Index, Symbol
@@ -27,7 +28,7 @@ _TILES, _PARTS = 3, 2
 _TOLERANCES = {DType.f16: 1e-2, DType.bf16: 5e-2, DType.f32: 1e-4, DType.f64: 1e-10}
 
 
-@dataclass(frozen=True)
+@frozen
 class _Layout:
     shape: tuple[int, ...]
     strides: tuple[int, ...]

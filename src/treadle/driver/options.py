@@ -5,13 +5,14 @@ from __future__ import annotations
 import logging
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import get_args
 
 from treadle.artifact.files import StrPath
 from treadle.artifact.records import Conditions, Records
 from treadle.errors import InputError, TargetError
 from treadle.frontends.binding import UNBOUND, Binding
+from treadle.frozen import frozen
 from treadle.ir.pass_runner import OPTIONAL, check_names
 from treadle.targets import MathMode, Target, parse_target
 
@@ -20,7 +21,7 @@ WEIGHTS = "q8", "q4", "f16", "bf16"
 _log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@frozen
 class Options:
     target: str = "cpu"
     input_shapes: Mapping[str, Sequence[int]] | None = None

@@ -7,7 +7,7 @@ import shlex
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from treadle.artifact import Artifact, Manifest
@@ -22,6 +22,7 @@ from treadle.export.functions import FunctionInterface
 from treadle.export.gpu import GpuEngine
 from treadle.export.interface import Interface
 from treadle.export.sequences import Sequences
+from treadle.frozen import frozen
 from treadle.ir import packed
 from treadle.objects.elf import ObjectFile
 from treadle.objects.writer import Member, data_object, renamed, write_archive
@@ -32,7 +33,7 @@ from treadle.targets.processors import architecture_of
 _TAKEN = ("aio", "cnd", "epoll", "mtx", "pthread", "sem", "thrd", "timer", "tss")
 
 
-@dataclass(frozen=True)
+@frozen
 class Export:
     """The files that were written."""
 

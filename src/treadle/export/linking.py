@@ -7,11 +7,11 @@ import shlex
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
 from treadle.errors import TargetError
+from treadle.frozen import frozen
 from treadle.objects.lld import ToolFailure, find_linker, run_tool
 from treadle.objects.writer import Member, data_object, write_archive
 from treadle.targets import Target, host
@@ -24,7 +24,7 @@ _NEEDED = ("libc.so.6", "libpthread.so.0")
 Libraries: TypeAlias = Sequence[tuple[str, int]]
 
 
-@dataclass(frozen=True)
+@frozen
 class Linker:
     command: tuple[str, ...]
     #: It is a C compiler, which brings the target's own C library.

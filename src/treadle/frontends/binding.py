@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TypeAlias
 
 from treadle.errors import ModelError
+from treadle.frozen import frozen
 from treadle.ir.dtypes import Array
 from treadle.ir.interface import Forms, Interface
 from treadle.ir.program import TensorInfo
@@ -21,7 +22,7 @@ FOR_THESE_SHAPES = "Compile it with these input_shapes."
 Axis: TypeAlias = tuple[str, int]
 
 
-@dataclass(frozen=True)
+@frozen
 class Binding:
     #: Inputs, and tensors of the main graph, that are taken to have these values. Such inputs
     #: stay inputs, but nothing reads them.
@@ -47,7 +48,7 @@ class Binding:
 UNBOUND = Binding()
 
 
-@dataclass(frozen=True)
+@frozen
 class Lack:
     """What a call must tell: some inputs' values, some of their sizes, or a tensor's value."""
 

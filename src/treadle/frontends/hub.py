@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from urllib.parse import quote, unquote
 
 from treadle.errors import ModelError
+from treadle.frozen import frozen
 
 PREFIX = "hf://"
 
@@ -25,7 +25,7 @@ _URL = re.compile(
 )
 
 
-@dataclass(frozen=True)
+@frozen
 class Location:
     #: As the user wrote it.
     address: str

@@ -6,7 +6,6 @@ import os
 import posixpath
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, TypeAlias, runtime_checkable
 
@@ -15,6 +14,7 @@ from treadle.frontends import hub, zoo
 from treadle.frontends.binding import UNBOUND, Binding
 from treadle.frontends.mlir.text import MlirFile, is_mlir
 from treadle.frontends.onnx.files import OnnxFile
+from treadle.frozen import frozen
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -121,7 +121,7 @@ def serialize(proto: ModelProto) -> bytes:
         ) from error
 
 
-@dataclass(frozen=True)
+@frozen
 class _ZooSource:
     name: str
     make: zoo.Maker

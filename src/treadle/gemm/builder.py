@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import zipfile
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from treadle.artifact.files import StrPath
 from treadle.codegen.executor import open_executor
 from treadle.errors import InputError
+from treadle.frozen import frozen
 from treadle.gemm import c_source, report, rocblas
 from treadle.gemm.formats import read_source
 from treadle.gemm.formats.source import parse_architectures
@@ -26,7 +26,7 @@ from treadle.objects.lld import find_linker, link_shared
 from treadle.system.threads import map_on_threads
 
 
-@dataclass(frozen=True)
+@frozen
 class Summary:
     """Each count is summed over the architectures."""
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 import struct
-from dataclasses import dataclass
 from pathlib import Path
 
 from treadle.codegen.assembler import assemble
 from treadle.errors import ModelError
+from treadle.frozen import frozen
 from treadle.gemm.assertions import predicates_of
 from treadle.gemm.custom_arguments import custom_layout
 from treadle.gemm.formats import document, parameters
@@ -40,7 +40,7 @@ class UnavailableError(Exception):
     """Why there is no such kernel for this chip. A generated one may take its place."""
 
 
-@dataclass(frozen=True)
+@frozen
 class CustomKernel:
     entry: Entry
     shape: Geometry

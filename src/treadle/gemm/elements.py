@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
+from treadle.frozen import frozen
 from treadle.ir.dtypes import DType
 
 
-@dataclass(frozen=True)
+@frozen
 class Element:
     #: Tensile's names for it, in a kernel's name and in a library file.
     letter: str

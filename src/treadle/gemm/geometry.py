@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, TypeAlias
+
+from treadle.frozen import frozen
 
 #: Values by Tensile's names. Lists are tuples, and a map is a tuple of its pairs.
 Parameters: TypeAlias = Mapping[str, Any]
@@ -16,7 +17,7 @@ class RejectedError(Exception):
     """These parameters make no kernel, for the reason given."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Geometry:
     """How a workgroup covers its tile, in pairs of (M, N)."""
 

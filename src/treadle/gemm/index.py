@@ -5,12 +5,13 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any, Literal
 
 from treadle.artifact.from_json import reader
 from treadle.errors import ArtifactError
+from treadle.frozen import frozen
 from treadle.gemm.elements import TYPES
 from treadle.gemm.problem import (
     CONVENTIONS,
@@ -28,7 +29,7 @@ FORMAT, VERSION = "treadle-gemm-library", 2
 _NAME_PATTERN = r"[A-Za-z_][A-Za-z0-9_.+-]*"
 
 
-@dataclass(frozen=True)
+@frozen
 class Custom:
     """What the arguments of a hand-written kernel depend on."""
 
@@ -38,7 +39,7 @@ class Custom:
     argument_bytes: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Entry:
     """A solution. Those that came to the same code share a kernel."""
 
@@ -58,7 +59,7 @@ class Entry:
         return -(-problem.m // self.tile[0]), -(-problem.n // self.tile[1])
 
 
-@dataclass(frozen=True)
+@frozen
 class Row:
     size: Size
     #: A position in `Table.solutions`.
@@ -71,7 +72,7 @@ class Row:
     is_exact_only: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class Table:
     """One problem type on one architecture."""
 
@@ -85,7 +86,7 @@ class Table:
     llvm_ir: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Index:
     tables: tuple[Table, ...]
     #: The SHA-256 of each file that the tables name.

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from treadle.artifact.cache import compiler_fingerprint
 from treadle.codegen.backend import compile_module
 from treadle.codegen.lower import lower_to_llvm
 from treadle.errors import InternalError
+from treadle.frozen import frozen
 from treadle.gemm import validation
 from treadle.gemm.kernel import PartSums, build_kernel
 from treadle.gemm.solution import Solution
@@ -20,7 +20,7 @@ Work = TypeVar("Work")
 _UNNAMED = "treadle_unnamed_kernel"
 
 
-@dataclass(frozen=True)
+@frozen
 class Job(Generic[Work]):
     #: What to call it in an error.
     name: str

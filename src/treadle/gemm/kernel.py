@@ -7,8 +7,8 @@ order, and applies alpha and beta. So results are the same in every run.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
+from treadle.frozen import frozen
 from treadle.gemm.arguments import SUM_THREADS
 from treadle.gemm.assertions import allowed_values
 from treadle.gemm.given import Given
@@ -28,7 +28,7 @@ from treadle.loops.vectorize import Lanes
 from treadle.targets.matrix import accumulator_of
 
 
-@dataclass(frozen=True)
+@frozen
 class PartSums:
     """Stands for a second kernel of the solutions that have GlobalSplitU."""
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from treadle.errors import ModelError, TargetError
+from treadle.frozen import frozen
 from treadle.gemm import rocblas
 from treadle.gemm.custom import (
     CustomKernel,
@@ -27,7 +28,7 @@ from treadle.targets import Target
 _ANY_CHIP = "fallback"
 
 
-@dataclass(frozen=True)
+@frozen
 class CustomPolicy:
     folder: Path | None = None
     is_excluded: bool = False

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
+from treadle.frozen import frozen
 from treadle.gemm.elements import TYPES, Element
 from treadle.ir.dtypes import DType
 from treadle.targets.matrix import accumulator_of
@@ -98,7 +99,7 @@ class ProblemType:
         return {"d": (m, n), "c": (m, n), "a": a, "b": b}
 
 
-@dataclass(frozen=True)
+@frozen
 class Problem:
     """One call, but for its pointers. A `stride` leads to the next matrix of a batch."""
 

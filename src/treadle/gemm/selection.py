@@ -6,9 +6,9 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 from treadle.errors import TargetError
+from treadle.frozen import frozen
 from treadle.gemm.index import Entry, Index, Row, Table
 from treadle.gemm.problem import Problem, first_failed
 
@@ -19,7 +19,7 @@ _RANKED_BY = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Choice:
     entry: Entry
     #: None for the fallback.

@@ -8,8 +8,9 @@ four times as long.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from treadle.frozen import frozen
 from treadle.gemm.assertions import allowed_values
 from treadle.gemm.geometry import Pair
 from treadle.gemm.problem import SIZE_NAMES, Predicate, ProblemType
@@ -20,7 +21,7 @@ from treadle.targets import Target
 from treadle.targets.matrix import accumulator_of
 
 
-@dataclass(frozen=True)
+@frozen
 class Solution:
     """All that a generated kernel depends on, apart from the chip."""
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from treadle.errors import SimulationError
+from treadle.frozen import frozen
 from treadle.gemm.arguments import MATRICES, fields_of
 from treadle.gemm.assertions import allowed_values
 from treadle.gemm.index import Entry
@@ -26,7 +27,7 @@ _MOST_PRODUCTS, _MOST_ELEMENTS = 1 << 30, 1 << 24
 _MOST_TILES = 17
 
 
-@dataclass(frozen=True)
+@frozen
 class Subject:
     kind: ProblemType
     entry: Entry

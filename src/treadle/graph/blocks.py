@@ -11,11 +11,12 @@ lie in an artifact is up to a target's `kernels.layouts.BlockLayout`.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import field, fields, replace
 
 import numpy as np
 
 from treadle.errors import ModelError
+from treadle.frozen import frozen
 from treadle.ir.dtypes import Array, DType
 
 #: Every block of integers is a multiple of this long.
@@ -24,7 +25,7 @@ GRANULE = 16
 _CHUNK = 1 << 18
 
 
-@dataclass(frozen=True)
+@frozen
 class BlockFormat:
     #: Of a code, which is unsigned: 2 to 8. With 16, the codes are the weights themselves.
     bits: int
@@ -85,7 +86,7 @@ class BlockFormat:
 F16, BF16 = BlockFormat(16, 1, DType.f16), BlockFormat(16, 1, DType.bf16)
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Blocks:
     """Some rows, with an element for each number. Codes past a row's length are arbitrary."""
 
@@ -136,7 +137,7 @@ class Blocks:
         return numbers if own is None else np.asarray(numbers * own)
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class BlockMatrix:
     """It holds only a way to read its rows, so a file's weights stay mapped, and stay packed."""
 

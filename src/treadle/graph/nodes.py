@@ -10,6 +10,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
+from treadle.frozen import frozen
 from treadle.graph.blocks import BlockMatrix
 from treadle.ir.dtypes import Array, DType
 from treadle.ir.index import Index, Shape, Symbol
@@ -27,7 +28,7 @@ class Value:
     node: Node | None = field(default=None, repr=False)
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@frozen(eq=False, slots=True)
 class Node:
     op: Op
     inputs: tuple[Value, ...]
@@ -36,7 +37,7 @@ class Node:
     sources: tuple[str, ...]
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@frozen(eq=False, slots=True)
 class Graph:
     """Nodes in the order in which they run.
 
@@ -49,7 +50,7 @@ class Graph:
     outputs: tuple[Value, ...]
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@frozen(eq=False, slots=True)
 class Model:
     """A graph with named inputs and outputs. An input's dimension is a number or a symbol."""
 
@@ -77,14 +78,14 @@ class Op:
     __slots__ = ()
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Origin:
     """A constant that was not folded from larger ones."""
 
     elements: int
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Constant(Op):
     """() -> the array, which may be a read-only or strided view."""
 
@@ -93,7 +94,7 @@ class Constant(Op):
     origins: frozenset[Origin] = frozenset()
 
 
-@dataclass(frozen=True)
+@frozen
 class Packed(Op):
     """() -> the f32 weights that a matrix stands for. Kernels decode what they read."""
 
@@ -102,48 +103,48 @@ class Packed(Op):
     turned: BlockMatrix | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Sizes(Op):
     """() -> a small i64 tensor that holds these indices, in row-major order."""
 
     values: tuple[Index, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Iota(Op):
     """() -> the i64 vector 0, 1, 2, ..."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Elementwise(Op):
     """An operation of `ir.operations` on operands that all have the output's shape."""
 
     function: str
 
 
-@dataclass(frozen=True)
+@frozen
 class Cast(Op):
     """(x) -> x in the output's dtype."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Reinterpret(Op):
     """(x) -> the bits of x as the output's dtype, which is as wide. Neither is bool."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Reshape(Op):
     """(x) -> the same elements in row-major order."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Transpose(Op):
     """(x) -> a tensor whose axis `i` is axis `order[i]` of x."""
 
     order: tuple[int, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Slice(Op):
     """(x) -> out[i] = x[starts + i * steps], on every axis."""
 
@@ -151,24 +152,24 @@ class Slice(Op):
     steps: tuple[int, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Broadcast(Op):
     """(x) -> x repeated, at the same rank. At run time each size is the output's, or 1."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Pad(Op):
     """(x, scalar fill) -> out[i] = x[i - before] where that lies in x, and `fill` elsewhere."""
 
     before: tuple[Index, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Concat(Op):
     axis: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Gather(Op):
     """(x, i64 indices) -> `numpy.take(x, indices, axis)`, for indices in [0, size)."""
 
@@ -177,7 +178,7 @@ class Gather(Op):
     is_thorough: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class Scatter(Op):
     """(x [n, m], i64 indices [k], updates [k, m]) -> x with its rows updated, in order."""
 
@@ -186,12 +187,12 @@ class Scatter(Op):
     has_spare_row: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class InPlace(Op):
     """Its kernel writes only what differs from its first operand, whose memory it takes over."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Update(InPlace):
     """As `Scatter`, but it skips negative indices.
 
@@ -203,7 +204,7 @@ class Update(InPlace):
     is_atomic: bool
 
 
-@dataclass(frozen=True)
+@frozen
 class Sort(Op):
     """(i64 x [n, m]) -> x with each row ascending, or each run of `run` elements in a row.
 
@@ -213,7 +214,7 @@ class Sort(Op):
     run: int | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Suppress(Op):
     """(top, bottom, left, right, bool candidates: each [n, m]; scalar threshold) -> i64 [n, k].
 
@@ -222,12 +223,12 @@ class Suppress(Op):
     """
 
 
-@dataclass(frozen=True)
+@frozen
 class Merge(Op):
     """(i64 x [n, m] in sorted runs, their length as a scalar) -> x in runs of twice that."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Scan(Op):
     """(x) -> the inclusive running sum, product or extreme along an axis."""
 
@@ -235,7 +236,7 @@ class Scan(Op):
     axis: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Reduce(Op):
     """(x) -> x reduced over sorted `axes`, which stay with size 1."""
 
@@ -243,12 +244,12 @@ class Reduce(Op):
     axes: tuple[int, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class MatMul(Op):
     """(a [*batch, m, k], b [*batch, k, n] or [k, n]) -> [*batch, m, n]."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Project(Op):
     """(x [*batch, k], packed weights [n, k], gain [*batch, k]?) -> (x * gain) @ transpose(weights).
 
@@ -261,7 +262,7 @@ class Project(Op):
     gate: str | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Window:
     """Along each spatial axis, output `o` reads `o * stride - before + tap * dilation`."""
 
@@ -275,7 +276,7 @@ class Window:
         return (outputs - 1) * self.strides[axis] + (self.taps[axis] - 1) * self.dilations[axis] + 1
 
 
-@dataclass(frozen=True)
+@frozen
 class Conv(Op):
     """(x [n, c, *space], weights [m, c / groups, *taps]) -> [n, m, *space']. Outside x is 0."""
 
@@ -283,7 +284,7 @@ class Conv(Op):
     groups: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Pool(Op):
     """(x [n, c, *space]) -> [n, c, *space'], reducing the part of each window that lies in x."""
 
@@ -291,12 +292,12 @@ class Pool(Op):
     window: Window
 
 
-@dataclass(frozen=True)
+@frozen
 class Softmax(Op):
     """(x) -> its softmax along the last axis."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Normalize(Op):
     """(x) -> y / sqrt(mean(y * y) + epsilon) along the last axis.
 
@@ -307,7 +308,7 @@ class Normalize(Op):
     centered: bool
 
 
-@dataclass(frozen=True)
+@frozen
 class Attention(Op):
     """(q [*batch, m, d], k [*batch, d, n], v [*batch, n, e], bias?, keep?) -> [*batch, m, e].
 
@@ -331,7 +332,7 @@ class Attention(Op):
 HIDDEN_BY = 30000.0
 
 
-@dataclass(frozen=True)
+@frozen
 class KeySpans(Op):
     """(bias [*batch, n]) -> i64 [*batch, 3]: a start, a middle and a stop for each row.
 
@@ -340,7 +341,7 @@ class KeySpans(Op):
     """
 
 
-@dataclass(frozen=True)
+@frozen
 class Append(InPlace):
     """(cache [p, h, s, d], i64 pages [t], i64 slots [t], *parts [t, h_i, d]) -> the cache.
 
@@ -353,7 +354,7 @@ class Append(InPlace):
 TREE_GROUP = 8
 
 
-@dataclass(frozen=True)
+@frozen
 class Forest(Op):
     """(keys [n, c], nodes [p, 4, 2], i64 groups [g, 2], leaves [l, w]) -> f64 [n, m].
 
@@ -373,7 +374,7 @@ class Forest(Op):
 KEY_BLOCK = 64
 
 
-@dataclass(frozen=True)
+@frozen
 class CachedAttention(Op):
     """(q [t, h, d], keys [p, g, s, d], values [p, g, s, e], table [n, w], sequences [t],
     positions [t], bias [t, keys]?) -> [t, h, e], in f32 whatever floats the cache has.
@@ -393,19 +394,19 @@ class CachedAttention(Op):
     is_partial: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class MergeAttention(Op):
     """(a partial attention [t, h, parts, e + 2]) -> the whole one, [t, h, e]."""
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class ReadSize(Op):
     """(i64 scalar) -> (). Defines `symbol` as that value, for the nodes that follow."""
 
     symbol: Symbol
 
 
-@dataclass(frozen=True)
+@frozen
 class Require(Op):
     """() -> (). Ends the run with an `InputError` unless `left` and `right` are so related.
 
@@ -418,7 +419,7 @@ class Require(Op):
     message: tuple[str | Index, ...]
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class If(Op):
     """(bool scalar, *arguments) -> the outputs of one branch, run on the arguments.
 
@@ -430,7 +431,7 @@ class If(Op):
     defines: tuple[Symbol, ...]
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Loop(Op):
     """(*state, *arguments) -> state, after running `body` for as long as state[0] is true.
 

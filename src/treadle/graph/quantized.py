@@ -11,11 +11,12 @@ templates take such mixed dtypes, so the plan applies this.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
+from treadle.frozen import frozen
 from treadle.graph import match, ops
 from treadle.graph.evaluator import compute
 from treadle.graph.liveness import indices_in
@@ -36,7 +37,7 @@ _ROUNDING = 1e-6
 _USEFUL_SPARE_BITS = 6
 
 
-@dataclass(frozen=True)
+@frozen
 class _Quantized:
     """(integers - zero) * scale, with one i32 zero and one scale for the whole tensor."""
 
@@ -45,7 +46,7 @@ class _Quantized:
     scale: Value | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Operands:
     """What a target multiplies by i8 weights."""
 
@@ -68,7 +69,7 @@ class Operands:
         return DType.u8 if is_paired else self.usual
 
 
-@dataclass(frozen=True)
+@frozen
 class WeightRange:
     """All that the kernel for a product of bytes may know of its weights' values."""
 

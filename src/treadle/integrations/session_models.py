@@ -6,7 +6,7 @@ import functools
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TYPE_CHECKING, Any
 
 from treadle.artifact import Artifact
@@ -14,6 +14,7 @@ from treadle.artifact.files import saving
 from treadle.driver.compiler import compile
 from treadle.errors import InputError
 from treadle.frontends.source import OnnxLike, open_onnx, serialize
+from treadle.frozen import frozen
 from treadle.integrations import providers
 from treadle.integrations.foreign_options import adopt, initializers_of
 from treadle.integrations.io_binding import type_name
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
     from onnx import ModelProto, TensorShapeProto, TypeProto, ValueInfoProto
 
 
-@dataclass(frozen=True)
+@frozen
 class NodeArg:
     """An input or output, as the model declares it. An open dimension is its name, or None."""
 
@@ -39,7 +40,7 @@ class NodeArg:
     shape: list[int | str | None]
 
 
-@dataclass(frozen=True)
+@frozen
 class ModelMetadata:
     """What the model's file says of itself."""
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from treadle.frozen import frozen
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir.index import Index, Shape
@@ -23,7 +23,7 @@ def dense_strides(shape: Sequence[Index], minor: int = -1) -> Shape:
     return tuple(strides)
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Buffer:
     """A tensor in memory. Its pointer's type gives the dtype and the scope, which views keep."""
 

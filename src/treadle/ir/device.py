@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Protocol
+
+from treadle.frozen import frozen
 
 #: Drivers take 4 KiB of arguments. A kernel that has more takes the address of a table of them.
 MAX_ARGUMENTS = 512
@@ -15,7 +16,7 @@ TABLE = "%arguments"
 DYNAMIC_SHARED = "dynamic_shared_"
 
 
-@dataclass(frozen=True)
+@frozen
 class DeviceKernel:
     """A compiled kernel. Each of its arguments is one 64-bit word: a pointer or an index."""
 
@@ -45,7 +46,7 @@ class DeviceKernel:
         return b"griddepcontrol.wait;" in self.code
 
 
-@dataclass(frozen=True)
+@frozen
 class Span:
     """The part of device memory that a pointer argument stands for."""
 

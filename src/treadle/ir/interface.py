@@ -13,9 +13,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+from treadle.frozen import frozen
 from treadle.ir.dtypes import DType
 
 PRESENT, DATA, SHAPES, KEYS, VALUES = "present", "data", "shapes", "keys", "values"
@@ -32,7 +32,7 @@ def named(whole: str, part: str | int) -> str:
     return f"{whole}[{part}]"
 
 
-@dataclass(frozen=True)
+@frozen
 class Port:
     """An input or output, as the caller has it."""
 
@@ -59,7 +59,7 @@ class Port:
         return self.is_optional or self.container == "sequence" or self.shape is None
 
 
-@dataclass(frozen=True)
+@frozen
 class Interface:
     """All of a model's inputs and outputs, in order. A model of plain tensors has none."""
 

@@ -8,9 +8,10 @@ Every operand of an expression is evaluated, so a load that may be out of bounds
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal, TypeAlias
 
+from treadle.frozen import frozen
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Symbol
 
@@ -18,7 +19,7 @@ Scope: TypeAlias = Literal["global", "shared", "private"]
 Block: TypeAlias = "tuple[Stmt, ...]"
 
 
-@dataclass(frozen=True, slots=True)
+@frozen(slots=True)
 class Type:
     """A scalar or a vector of any length. With a scope, a pointer to scalars of that dtype."""
 
@@ -40,19 +41,19 @@ def pointer_to(dtype: DType, scope: Scope = "global") -> Type:
     return Type(dtype, 1, scope)
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@frozen(eq=False, slots=True)
 class Expr:
     type: Type
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@frozen(eq=False, slots=True)
 class Const(Expr):
     """The same value in every lane. A float is rounded to the dtype."""
 
     value: int | float
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@frozen(eq=False, slots=True)
 class Var(Expr):
     """A variable. Only a mutable one may be assigned: that is how a loop carries a value."""
 
@@ -60,7 +61,7 @@ class Var(Expr):
     mutable: bool = False
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@frozen(eq=False, slots=True)
 class FromIndex(Expr):
     """An index as an i64. Lane `i` of a vector is `index + i * stride`."""
 
@@ -68,14 +69,14 @@ class FromIndex(Expr):
     stride: Index = 0
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@frozen(eq=False, slots=True)
 class ActiveLanes(Expr):
     """The mask of a tail: true in the first `count` lanes. `count` may be any number."""
 
     count: Index
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@frozen(eq=False, slots=True)
 class Apply(Expr):
     """An operation of `ir.operations`, lane by lane. The condition of `select` may be a scalar."""
 
@@ -83,28 +84,28 @@ class Apply(Expr):
     operands: tuple[Expr, ...]
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@frozen(eq=False, slots=True)
 class Convert(Expr):
     """The value in another dtype, as `meanings.cast` defines it."""
 
     value: Expr
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@frozen(eq=False, slots=True)
 class Reinterpret(Expr):
     """The same bits as another type. A pointer has the size of an i64."""
 
     value: Expr
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@frozen(eq=False, slots=True)
 class Splat(Expr):
     """A scalar in every lane."""
 
     value: Expr
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@frozen(eq=False, slots=True)
 class Shuffle(Expr):
     """The chosen lanes of two vectors laid end to end. One chosen lane gives a scalar."""
 
@@ -113,7 +114,7 @@ class Shuffle(Expr):
     lanes: tuple[int, ...]
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@frozen(eq=False, slots=True)
 class ReduceLanes(Expr):
     """A vector's lanes combined by `add`, `mul`, `min` or `max`, in any order."""
 
@@ -121,7 +122,7 @@ class ReduceLanes(Expr):
     value: Expr
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@frozen(eq=False, slots=True)
 class Address(Expr):
     """A pointer moved by a number of elements. It keeps its scope."""
 
@@ -129,14 +130,14 @@ class Address(Expr):
     offset: Index
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@frozen(eq=False, slots=True)
 class FunctionAddress(Expr):
     """The address of a function, or of data that is linked with it, as an i64."""
 
     name: str
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@frozen(eq=False, slots=True)
 class Load(Expr):
     """Consecutive elements from `offset` on, or with a vector of i64 offsets, a gather.
 
@@ -149,7 +150,7 @@ class Load(Expr):
     mask: Expr | None = None
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@frozen(eq=False, slots=True)
 class Intrinsic(Expr):
     """A call of an LLVM intrinsic that has no side effect."""
 
@@ -157,13 +158,13 @@ class Intrinsic(Expr):
     operands: tuple[Expr, ...]
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@frozen(eq=False, slots=True)
 class Stmt:
     #: The model node or source line that the statement came from.
     source: str = field(default="", kw_only=True)
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@frozen(eq=False, slots=True)
 class Let(Stmt):
     """Defines a variable. A symbol takes an i64 scalar, which must lie within its bounds."""
 
@@ -171,13 +172,13 @@ class Let(Stmt):
     value: Expr
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@frozen(eq=False, slots=True)
 class Assign(Stmt):
     variable: Var
     value: Expr
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@frozen(eq=False, slots=True)
 class Allocate(Stmt):
     """Defines a private or shared pointer to `count` uninitialised elements, 64-byte aligned."""
 
@@ -185,7 +186,7 @@ class Allocate(Stmt):
     count: int
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@frozen(eq=False, slots=True)
 class Store(Stmt):
     """The counterpart of `Load`. Where a scatter's offsets repeat, the last lane wins."""
 
@@ -195,7 +196,7 @@ class Store(Stmt):
     mask: Expr | None = None
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@frozen(eq=False, slots=True)
 class Prefetch(Stmt):
     """Asks for an element to be brought into a cache level, from 1 to 3. It never faults."""
 
@@ -204,7 +205,7 @@ class Prefetch(Stmt):
     level: int
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@frozen(eq=False, slots=True)
 class Atomic(Stmt):
     """A sequentially consistent access to one element. `result` gets the value before it.
 
@@ -219,12 +220,12 @@ class Atomic(Stmt):
     operands: tuple[Expr, ...]
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@frozen(eq=False, slots=True)
 class Barrier(Stmt):
     """Waits for every thread of the workgroup, each of which then sees what the others stored."""
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@frozen(eq=False, slots=True)
 class Exchange(Stmt):
     """`result` gets the scalar `value` of another lane of this wave. Every lane must take part."""
 
@@ -233,7 +234,7 @@ class Exchange(Stmt):
     lane: Index
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@frozen(eq=False, slots=True)
 class MatrixMultiply(Stmt):
     """`result = a @ b + c` by one of the target's matrix instructions, for a whole wave.
 
@@ -247,7 +248,7 @@ class MatrixMultiply(Stmt):
     c: Expr
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@frozen(eq=False, slots=True)
 class For(Stmt):
     """Runs the body for `variable` in `range(start, stop)`."""
 
@@ -257,13 +258,13 @@ class For(Stmt):
     body: Block
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@frozen(eq=False, slots=True)
 class While(Stmt):
     condition: Expr
     body: Block
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@frozen(eq=False, slots=True)
 class If(Stmt):
     condition: Expr
     then: Block
@@ -272,7 +273,7 @@ class If(Stmt):
     is_rare: bool = field(default=False, kw_only=True)
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@frozen(eq=False, slots=True)
 class Call(Stmt):
     """Calls, as C does, a function by its name or at an i64 address.
 
@@ -284,7 +285,7 @@ class Call(Stmt):
     arguments: tuple[Expr, ...]
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@frozen(eq=False, slots=True)
 class Launch(Stmt):
     """Runs a kernel once for each task in `range(tasks)`, on the context's threads, and waits.
 
@@ -302,12 +303,12 @@ class Launch(Stmt):
     extents: tuple[Index, ...] = ()
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@frozen(eq=False, slots=True)
 class Return(Stmt):
     value: Expr | None = None
 
 
-@dataclass(frozen=True, eq=False, slots=True, weakref_slot=True)
+@frozen(eq=False, slots=True, weakref_slot=True)
 class Function:
     """A function with C's calling convention, or a kernel, which only `Launch` can run.
 

@@ -6,8 +6,7 @@ NaN passes through every floating-point operation. Nothing traps.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
+from treadle.frozen import frozen
 from treadle.ir.dtypes import DType
 
 FLOATS = frozenset(dtype for dtype in DType if dtype.is_float)
@@ -20,7 +19,7 @@ ANY = frozenset(DType)
 EXP_FLUSH_LIMIT = -64.0
 
 
-@dataclass(frozen=True)
+@frozen
 class Operation:
     arity: int
     dtypes: frozenset[DType]

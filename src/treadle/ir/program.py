@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TYPE_CHECKING, Generic, TypeVar
 
+from treadle.frozen import frozen
 from treadle.ir.dtypes import Array, DType
 from treadle.ir.index import Index
 from treadle.ir.interface import Interface
@@ -17,7 +18,7 @@ if TYPE_CHECKING:  # loading an artifact has no use for the loop IR
 Size = TypeVar("Size")
 
 
-@dataclass(frozen=True)
+@frozen
 class TensorInfo:
     """An input or output. A dimension that is not fixed has a name, or a formula for one."""
 
@@ -26,7 +27,7 @@ class TensorInfo:
     shape: tuple[int | str, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Parameter(Generic[Size]):
     """A buffer that a function works on in place, or with no shape, a scalar.
 
@@ -45,7 +46,7 @@ class Parameter(Generic[Size]):
     alignment: int = 1
 
 
-@dataclass(frozen=True)
+@frozen
 class FunctionInfo(Generic[Size]):
     """A function that is called by name."""
 
@@ -61,7 +62,7 @@ class FunctionInfo(Generic[Size]):
     only_launches: bool = False
 
 
-@dataclass(frozen=True)
+@frozen
 class LaunchSite:
     """One launch of a kernel, for the profiler."""
 
@@ -80,7 +81,7 @@ class LaunchSite:
     result: str = ""
 
 
-@dataclass(frozen=True)
+@frozen
 class Tenant(Generic[Size]):
     """A tensor in a slot of the arena, from the launch site `start` until before `stop`."""
 
@@ -90,7 +91,7 @@ class Tenant(Generic[Size]):
     stop: int
 
 
-@dataclass(frozen=True)
+@frozen
 class ArenaMap(Generic[Size]):
     """How a run uses its arena, in bytes, for reports. The code places the slots by itself."""
 
@@ -100,7 +101,7 @@ class ArenaMap(Generic[Size]):
     tenants: tuple[Tenant[Size], ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Weight:
     """A constant. It is packed only when it is written, so that few are in memory at once."""
 
@@ -109,7 +110,7 @@ class Weight:
     make: Callable[[], Array]
 
 
-@dataclass(frozen=True)
+@frozen
 class Program:
     """A model's function, named `abi.ENTRY`, or else `exports`; and all that they need."""
 

@@ -6,8 +6,8 @@ Fusion hides views and broadcasts inside that code, so the layouts of its operan
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 
+from treadle.frozen import frozen
 from treadle.ir import index as ix
 from treadle.ir import nodes as ir
 from treadle.ir import traverse
@@ -16,7 +16,7 @@ from treadle.ir.index import Index, Shape, Symbol
 from treadle.ir.operations import OPERATIONS
 
 
-@dataclass(frozen=True)
+@frozen
 class Axes:
     """Loops over a shape, the outermost first. One may run on through the axes outside its own."""
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from treadle.frozen import frozen
 from treadle.graph import nodes as g
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
@@ -28,7 +29,7 @@ _FEW_ROWS = 16
 _CHAINS, _CHEAP_STATEMENTS = 4, 8
 
 
-@dataclass(frozen=True)
+@frozen
 class _Fold:
     """For each `i` in `shape`, combines `term(i, r)` over each `r` in `terms`."""
 

@@ -8,17 +8,17 @@ in panels or in tiles, is each family's own, and it fills their edges with bits 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 
+from treadle.frozen import frozen
 from treadle.ir import expr as ex
 from treadle.ir.dtypes import Array, DType
 from treadle.ir.index import Index
 from treadle.ir.nodes import Expr
 
 
-@dataclass(frozen=True)
+@frozen
 class WeightFormat:
     name: str
     #: The multiplier gets `depth` weights of this dtype from a block.

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import TypeAlias
 
+from treadle.frozen import frozen
 from treadle.graph import match
 from treadle.graph.blocks import BlockFormat, BlockMatrix
 from treadle.graph.nodes import Value
@@ -31,7 +32,7 @@ from treadle.targets.target import MathMode, Target
 ChooseLayout: TypeAlias = Callable[["Machine", BlockFormat, tuple[int, int]], BlockLayout | None]
 
 
-@dataclass(frozen=True)
+@frozen
 class Machine:
     """What all the kernels of a model are built for."""
 

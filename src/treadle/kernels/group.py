@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 
+from treadle.frozen import frozen
 from treadle.graph import match
 from treadle.graph import nodes as g
 from treadle.graph.liveness import indices_in
@@ -18,7 +19,7 @@ from treadle.kernels.layouts import BlockLayout
 _SHARED = g.Constant, g.Broadcast, g.Sizes, g.Iota
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Group:
     """Nodes that run as one kernel, with nothing in memory between its inputs and outputs."""
 
@@ -80,7 +81,7 @@ class Group:
         return tuple(sorted(ix.symbols_of(*indices), key=lambda symbol: symbol.key))
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Chain(Group):
     """Groups that run as one kernel. What one passes to the next, nothing else reads."""
 
@@ -100,7 +101,7 @@ class Chain(Group):
         return tuple(dict.fromkeys(name for stage in self.stages for name in stage.sources))
 
 
-@dataclass(frozen=True)
+@frozen
 class Operand:
     """A pointer that a kernel takes."""
 
@@ -112,7 +113,7 @@ class Operand:
     layout: BlockLayout | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Kernel:
     """Code for a group, and for every group that differs from it only in its tensors.
 

@@ -7,12 +7,12 @@ the output layer is stored once, and one artifact serves one row and many.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import cached_property, reduce
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
+from treadle.frozen import frozen
 from treadle.graph.blocks import BlockFormat, BlockMatrix
 from treadle.ir import expr as ex
 from treadle.ir import nodes as ir
@@ -85,7 +85,7 @@ class _Plane(NamedTuple):
     words: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Planes:
     """Any format in no more bits than it has, for any target.
 

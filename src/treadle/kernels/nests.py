@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import TypeAlias
 
+from treadle.frozen import frozen
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir.builder import Builder
@@ -25,7 +25,7 @@ _MOST_SHARED_TASKS = 4096
 Body: TypeAlias = Callable[[Shape], object]
 
 
-@dataclass(frozen=True)
+@frozen
 class Nest:
     """`body` runs at each position of `shape`, and there does about `work` elements' worth."""
 

@@ -6,11 +6,11 @@ A *line* is a row of the left operand or a column of the right one. Both run alo
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
 
+from treadle.frozen import frozen
 from treadle.graph import nodes as g
 from treadle.graph.nodes import Value
 from treadle.ir import expr as ex
@@ -26,7 +26,7 @@ from treadle.kernels.windows import read_padded, under_tap
 Indices: TypeAlias = Callable[[Index, Index, Index], Shape]
 
 
-@dataclass(frozen=True)
+@frozen
 class Operand:
     """A batch of matrices, each seen as lines."""
 
@@ -42,7 +42,7 @@ class Operand:
     decode: Callable[[Expr, Index, Index], Expr] | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Product:
     """`batch` products of [rows, depth] by [depth, columns]. It knows nothing of graphs."""
 
@@ -71,7 +71,7 @@ class Product:
         return Product(*sizes, self.dtype, self.right, self.left, write)
 
 
-@dataclass(frozen=True, kw_only=True)
+@frozen(kw_only=True)
 class View(Operand):
     """A tensor as an operand, which is read through the prologue."""
 
@@ -82,7 +82,7 @@ class View(Operand):
     run: Index
 
 
-@dataclass(frozen=True)
+@frozen
 class Weights:
     """How a constant right operand is packed. Batch `n` uses matrix `n % matrices`."""
 
@@ -92,7 +92,7 @@ class Weights:
     arrange: Callable[[Array], Array]
 
 
-@dataclass(frozen=True)
+@frozen
 class FusedProduct(Product):
     """The product at the root of a group, whose sums go through the epilogue."""
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
+from treadle.frozen import frozen
 from treadle.graph import nodes as g
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
@@ -19,7 +19,7 @@ from treadle.kernels.sums import reduce_in_lanes
 from treadle.loops.vectorize import vector_for
 
 
-@dataclass(frozen=True)
+@frozen
 class Row:
     """A row in scratch memory, which is reduced in vectors of `lanes`."""
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from random import Random
 from typing import Generic, TypeVar
 
+from treadle.frozen import frozen
 from treadle.ir.dtypes import Array
 from treadle.llm.sampling import Sampling
 from treadle.llm.sequences import Cache, Sequence
@@ -28,7 +29,7 @@ class Answer:
     read_tokens: int = 0
 
 
-@dataclass(frozen=True)
+@frozen
 class Limits:
     context: int
     max_tokens: int | None

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left, bisect_right
-from dataclasses import dataclass
 from itertools import accumulate
 from numbers import Integral, Real
 from random import Random
@@ -17,12 +16,13 @@ from random import Random
 import numpy as np
 
 from treadle.errors import Error, InputError
+from treadle.frozen import frozen
 from treadle.ir.dtypes import Array
 
 _COLUMNS = 128
 
 
-@dataclass(frozen=True)
+@frozen
 class Sampling:
     """The temperature applies first, then top-k, top-p and min-p."""
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import numpy as np
 
 from treadle.driver.compiler import compile, peak_module
+from treadle.frozen import frozen
 from treadle.ir.dtypes import Array
 from treadle.module import KernelProfile, Module
 from treadle.runtime.timing import sample
@@ -79,7 +79,7 @@ class BandwidthMeter:
         return 4 * _STRANDS * math.prod(_STRAND_SHAPE) / seconds[len(seconds) // 4]
 
 
-@dataclass(frozen=True)
+@frozen
 class Profile:
     #: The slowest first.
     kernels: list[KernelProfile]

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import BinaryIO
 
 from treadle.errors import ArtifactError
+from treadle.frozen import frozen
 from treadle.ir import abi
 from treadle.objects import elf
 from treadle.objects.elf import HEADER, SECTION, SYMBOL, ObjectFile
@@ -26,7 +26,7 @@ _LARGEST_MEMBER = 10**10 - 1
 _COPY_BYTES = 8 << 20
 
 
-@dataclass(frozen=True)
+@frozen
 class Member:
     """An object file, in parts, so that the weights are never copied."""
 

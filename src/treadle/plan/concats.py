@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from treadle.frozen import frozen
 from treadle.graph import nodes as g
 from treadle.graph.nodes import Node, Value
 from treadle.ir.buffer import dense_strides
@@ -14,7 +15,7 @@ from treadle.kernels.group import Group
 from treadle.plan.layout import row_major
 
 
-@dataclass(frozen=True)
+@frozen
 class Piece:
     """Where a tensor lies within a larger one."""
 

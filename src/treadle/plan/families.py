@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import partial
 from typing import TypeAlias
 
+from treadle.frozen import frozen
 from treadle.graph import nodes as g
 from treadle.graph.nodes import Graph, Node, Value
 from treadle.graph.paging import divide_context
@@ -71,7 +72,7 @@ Template: TypeAlias = Callable[[Frame], None]
 Choice: TypeAlias = tuple[str, Template]
 
 
-@dataclass(frozen=True)
+@frozen
 class Planning:
     #: The template for a group. None leaves it to `generic`, which builds any.
     choose: Callable[[Group, Machine], Choice | None]

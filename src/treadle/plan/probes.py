@@ -6,10 +6,10 @@ Only the host function changes. The kernels, their layouts and their memory are 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import numpy as np
 
+from treadle.frozen import frozen
 from treadle.graph.nodes import Node, Value
 from treadle.ir import index as ix
 from treadle.ir.buffer import dense_strides
@@ -19,7 +19,7 @@ from treadle.kernels.group import Group
 from treadle.plan.sizes import bytes_spanned
 
 
-@dataclass(frozen=True)
+@frozen
 class Probe:
     """A further output of the program: a tensor's memory, from its first element to its last."""
 

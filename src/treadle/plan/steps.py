@@ -5,9 +5,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal
 
+from treadle.frozen import frozen
 from treadle.graph.nodes import Model
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Shape, Symbol
@@ -17,14 +18,14 @@ from treadle.kernels.frame import Machine
 from treadle.plan.probes import Probe
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Buffer:
     """A stretch of memory, whose address only a run knows."""
 
     kind: Literal["weights", "scratch", "slot", "input", "state", "block"]
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Block(Buffer):
     """One that holds a single tensor: an input, state, or what is allocated in mid-run."""
 
@@ -35,7 +36,7 @@ class Block(Buffer):
 WEIGHTS = Buffer("weights")
 
 
-@dataclass(frozen=True)
+@frozen
 class Place:
     buffer: Buffer
     #: In bytes.
@@ -44,18 +45,18 @@ class Place:
     dtype: DType = DType.u8
 
 
-@dataclass(frozen=True)
+@frozen
 class Step:
     #: The node of the model that it is for.
     source: str = field(default="", kw_only=True)
 
 
-@dataclass(frozen=True)
+@frozen
 class Allocate(Step):
     block: Block
 
 
-@dataclass(frozen=True)
+@frozen
 class Copy(Step):
     """Allocates the block too."""
 
@@ -63,7 +64,7 @@ class Copy(Step):
     original: Place
 
 
-@dataclass(frozen=True)
+@frozen
 class Commit(Step):
     """Copies a state's next value over it, and frees that. Nothing that can fail comes later."""
 
@@ -71,12 +72,12 @@ class Commit(Step):
     block: Block
 
 
-@dataclass(frozen=True)
+@frozen
 class Free(Step):
     block: Block
 
 
-@dataclass(frozen=True)
+@frozen
 class Launch(Step):
     kernel: str
     tasks: Index
@@ -86,20 +87,20 @@ class Launch(Step):
     extents: tuple[Index, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class ReadSize(Step):
     symbol: Symbol
     place: Place
 
 
-@dataclass(frozen=True)
+@frozen
 class Check(Step):
     """If it fails, the run ends with this one of the plan's `checks`."""
 
     number: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Require(Check):
     left: Index
     relation: Literal["eq", "le"]
@@ -108,13 +109,13 @@ class Require(Check):
     details: tuple[Index, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class RefuseOverflow(Check):
     sums: tuple[Index, ...]
     shapes: tuple[Shape, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Body:
     """The steps for one graph. Whatever runs it owns the outputs afterwards."""
 
@@ -122,7 +123,7 @@ class Body:
     outputs: tuple[Block, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Region:
     """Slots and the threads' scratch memory, which share one stretch of memory."""
 
@@ -138,7 +139,7 @@ class Region:
     branches: tuple[Branch, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Branch:
     """It has a region of its own, so that it cannot fail a run that skips it."""
 
@@ -151,7 +152,7 @@ class Branch:
     source: str
 
 
-@dataclass(frozen=True)
+@frozen
 class If(Step):
     condition: Place
     then: Branch
@@ -161,7 +162,7 @@ class If(Step):
     defines: tuple[Symbol, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Loop(Step):
     """Runs while the first carried tensor is true, and frees what each pass leaves behind."""
 
@@ -185,7 +186,7 @@ class Loop(Step):
         return [x for x in outputs if x not in growing]
 
 
-@dataclass(frozen=True)
+@frozen
 class Plan:
     """The result of the pass `plan`."""
 

@@ -7,17 +7,17 @@ import shutil
 import subprocess
 import sysconfig
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
 
 from treadle.errors import ArtifactError, TargetError
+from treadle.frozen import frozen
 from treadle.ir.device import DeviceKernel
 from treadle.objects.code_object import kernel_metadata
 from treadle.targets import Target, families
 from treadle.targets.gpus import CHIPS
 
 
-@dataclass(frozen=True)
+@frozen
 class Resources:
     """PTX has no registers until it is assembled. Without `ptxas`, what needs them is None."""
 

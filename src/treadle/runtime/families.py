@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
 from treadle.artifact import Artifact
 from treadle.errors import Error, TargetError
+from treadle.frozen import frozen
 from treadle.ir.device import Device
 from treadle.runtime.executable import Executable, check_machine
 from treadle.runtime.stream_executable import StreamExecutable
@@ -23,7 +23,7 @@ Loaded: TypeAlias = "Executable | DeviceExecutable | StreamExecutable"
 _SIMULATORS = {"sim": False, "sim:check": True}
 
 
-@dataclass(frozen=True)
+@frozen
 class Launcher:
     """What only a GPU or a simulator needs is imported late, so that loading stays quick."""
 

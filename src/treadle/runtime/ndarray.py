@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from treadle.errors import InputError
+from treadle.frozen import frozen
 from treadle.ir import abi
 from treadle.ir.dtypes import Array
 from treadle.runtime.device_array import DeviceArray
@@ -23,7 +23,7 @@ _GPUS: dict[str, tuple[str, Callable[[str, int], Driver]]] = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Device:
     """A CPU or a GPU. On a machine with no such GPU, the simulator stands in, with a warning."""
 

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from time import perf_counter
 from typing import TypeVar
 
 import numpy as np
 
+from treadle.frozen import frozen
+
 Sample = TypeVar("Sample")
 
 
-@dataclass(frozen=True)
+@frozen
 class Timing:
     """Seconds for one call: the mean of each repeat, and statistics over those."""
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import TypeAlias
 
+from treadle.frozen import frozen
 from treadle.ir import expr as ex
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Shape
@@ -16,7 +16,7 @@ from treadle.ir.operations import identity
 Values: TypeAlias = Sequence[Expr]
 
 
-@dataclass(frozen=True)
+@frozen
 class Reduction:
     """Combines terms by one operation. Only such a reduction can run across a vector's lanes."""
 
@@ -38,7 +38,7 @@ class Reduction:
         return None
 
 
-@dataclass(frozen=True)
+@frozen
 class Fold:
     """A reduction of any number of results, by any commutative and associative function."""
 
@@ -50,7 +50,7 @@ class Fold:
     where: Callable[[Shape, Shape], Expr | None]
 
 
-@dataclass(frozen=True)
+@frozen
 class Compute:
     """For each `i` in `shape`, `store(i, *term(i, ()))`.
 

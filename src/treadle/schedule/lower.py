@@ -9,9 +9,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import TypeAlias
 
+from treadle.frozen import frozen
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir.builder import Builder
@@ -32,7 +33,7 @@ MOST_ACCUMULATORS = 2048
 MOST_COPIES = 1024
 
 
-@dataclass(frozen=True)
+@frozen
 class Tensorized:
     """Code that stands for a full tile of the loops from `depth` on."""
 
@@ -45,7 +46,7 @@ class Tensorized:
     update: Callable[[Positions], None] | None
 
 
-@dataclass(frozen=True)
+@frozen
 class Surroundings:
     """What a nest needs from the function that it is part of."""
 
@@ -61,7 +62,7 @@ class Surroundings:
     term_limits: tuple[Index, ...] = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class Place:
     """A point inside some loops."""
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
+from treadle.frozen import frozen
 from treadle.ir import index as ix
 from treadle.ir.index import Index, Shape, Symbol
 from treadle.schedule.axis import Axis
@@ -13,7 +13,7 @@ from treadle.schedule.stage import Fuse, Mark, Split, Stage
 from treadle.schedule.terms import AxisSymbol
 
 
-@dataclass(frozen=True)
+@frozen
 class Window:
     """The part of an axis that is computed at once: `size` positions from `start` on.
 
@@ -30,7 +30,7 @@ class Window:
         return Window(0, size, size - 1)
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Loop:
     axis: Axis
     #: The most iterations that it has.
@@ -52,7 +52,7 @@ class Loop:
         return self.kind in ("unroll", "vectorize") and isinstance(self.extent, int)
 
 
-@dataclass(frozen=True)
+@frozen
 class Iteration:
     """One iteration of a nest. It exists where none of the limits is negative."""
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Literal
 
+from treadle.frozen import frozen
 from treadle.ir import index as ix
 from treadle.ir.index import Index, IndexExpr
 from treadle.schedule.axis import Axis, Size, as_index, names
@@ -13,7 +13,7 @@ from treadle.schedule.refusals import caller, refusal
 from treadle.schedule.terms import axis_symbols
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Split:
     """`parent` is `outer * inner.extent + inner`. The last `outer` may cut `inner` short."""
 
@@ -24,7 +24,7 @@ class Split:
     fixes_inner: bool
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Fuse:
     """`fused` counts through `parents` in row-major order."""
 
@@ -32,7 +32,7 @@ class Fuse:
     fused: Axis
 
 
-@dataclass(frozen=True)
+@frozen
 class Mark:
     """How a loop runs, if not in turn."""
 

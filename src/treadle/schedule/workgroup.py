@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import TypeAlias
 
+from treadle.frozen import frozen
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir.builder import Builder
@@ -21,7 +21,7 @@ Combine: TypeAlias = Callable[[Sequence[Expr], Sequence[Expr]], Sequence[Expr]]
 MOST_READ_BY_ALL = 16
 
 
-@dataclass(frozen=True)
+@frozen
 class Team:
     """The `size` threads, `stride` apart, that work on one result.
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 from treadle.frontends.source import open_onnx
+from treadle.frozen import frozen
 from treadle.graph import ops
 from treadle.graph.formulas import activations, windows
 from treadle.graph.nodes import Model, Reducer, Value
@@ -22,7 +22,7 @@ F32, F16, BF16, F64 = DType.f32, DType.f16, DType.bf16, DType.f64
 BYTE_TOLERANCE = 3e-2
 
 
-@dataclass(frozen=True)
+@frozen
 class Case:
     name: str
     make: Callable[[], tuple[Model, dict[str, Array]]]

@@ -7,13 +7,13 @@ the device, by the host's clock, and the two take turns.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from treadle.debug.check import compare
+from treadle.frozen import frozen
 from treadle.graph import ops
 from treadle.graph.formulas import windows
 from treadle.graph.nodes import Value
@@ -27,7 +27,7 @@ from treadle.targets import Target, parse_target
 _SAMPLES, _CALLS = 6, 10
 
 
-@dataclass(frozen=True)
+@frozen
 class Race:
     name: str
     dtype: DType

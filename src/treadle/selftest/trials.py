@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from treadle.artifact import Artifact
 from treadle.codegen.workers import Compiler
 from treadle.debug.check import compare, tolerance_for
 from treadle.driver.compiler import build_program
 from treadle.driver.options import Options
+from treadle.frozen import frozen
 from treadle.graph.evaluator import evaluate
 from treadle.graph.nodes import Model
 from treadle.graph.passes import optimize
@@ -22,7 +21,7 @@ from treadle.targets import parse_target
 _RUNS = 4
 
 
-@dataclass(frozen=True)
+@frozen
 class Outcome:
     """A row of the report."""
 
@@ -32,7 +31,7 @@ class Outcome:
     fault: str = ""
 
 
-@dataclass(frozen=True)
+@frozen
 class Bench:
     """What the cases are compiled for and run on."""
 

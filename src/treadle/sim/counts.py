@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple
 from typing import TypeAlias
+
+from treadle.frozen import frozen
 
 #: What a row stands for, the header, and the rows.
 Table: TypeAlias = tuple[str, Sequence[str], Sequence[Sequence[str]]]
 
 
-@dataclass(frozen=True)
+@frozen
 class Counts:
     """`docs/devices.md` gives the model behind each number."""
 
@@ -51,7 +53,7 @@ class Counts:
         return self.shared_cycles / self.shared_phases if self.shared_phases else 0.0
 
 
-@dataclass(frozen=True)
+@frozen
 class VectorCounts:
     """Of a function on the Vector Engine. `docs/devices.md` says what is counted."""
 

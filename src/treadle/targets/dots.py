@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
+from treadle.frozen import frozen
 from treadle.ir import expr as ex
 from treadle.ir.nodes import Expr, Intrinsic
 from treadle.targets.target import Target
@@ -11,7 +10,7 @@ from treadle.targets.target import Target
 __all__ = ["DOTS", "ByteDot", "byte_dot_of"]
 
 
-@dataclass(frozen=True)
+@frozen
 class ByteDot:
     intrinsic: str
     #: What follows the three operands.

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
 
+from treadle.frozen import frozen
 from treadle.ir import abi
 
 #: hipErrorOutOfMemory and CUDA_ERROR_OUT_OF_MEMORY.
@@ -28,7 +28,7 @@ class KernelNode(NamedTuple):
     extra: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Api:
     maker: str
     #: What `device=` calls such a GPU.

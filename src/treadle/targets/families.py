@@ -7,10 +7,10 @@ What a family *does* is in one table for each layer, keyed by these records: its
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from treadle.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Family:
     name: str
     #: Kernels have memory of their own, and the code that launches them runs on the host.

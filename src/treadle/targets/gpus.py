@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from treadle.errors import TargetError
+from treadle.frozen import frozen
 from treadle.targets.target import Gpu, Target
 
 TRIPLES = {"amd": "amdgcn-amd-amdhsa", "nvidia": "nvptx64-nvidia-cuda"}
 
 
-@dataclass(frozen=True)
+@frozen
 class Processor:
     """What the waves on one compute unit or streaming multiprocessor share."""
 
@@ -23,7 +24,7 @@ class Processor:
     shared_kib: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Chip:
     gpu: Gpu
     processor: Processor

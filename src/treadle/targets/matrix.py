@@ -6,15 +6,16 @@ The layouts are those of AMD's matrix instruction calculator and of NVIDIA's PTX
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from treadle.frozen import frozen
 from treadle.ir import index as ix
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index
 from treadle.ir.nodes import Type
 
 
-@dataclass(frozen=True)
+@frozen
 class Layout:
     """How a wave holds a matrix: what each bit of a lane's and of an element's number stands for.
 
@@ -56,7 +57,7 @@ def _gather(bits: tuple[str, ...], axis: str, number: Index) -> Index:
     return ix.total(fields)
 
 
-@dataclass(frozen=True)
+@frozen
 class MatrixInstruction:
     """`a[m, k] @ b[k, n] + c[m, n]`, by one wave."""
 

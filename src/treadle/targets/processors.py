@@ -7,13 +7,13 @@ of the machine that runs it, and must not be refused for the lack of one such as
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
 
+from treadle.frozen import frozen
 from treadle.targets.target import Target
 
 
-@dataclass(frozen=True)
+@frozen
 class Feature:
     #: Its name in /proc/cpuinfo.
     flag: str
@@ -21,7 +21,7 @@ class Feature:
     implies: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class Processor:
     features: tuple[str, ...]
     l1_kib: int
@@ -36,7 +36,7 @@ class VectorUnit(NamedTuple):
     lane_bytes: int = Target.lane_bytes
 
 
-@dataclass(frozen=True)
+@frozen
 class Toolchain:
     """How an architecture's code is made and linked, and how it calls Linux."""
 
@@ -56,7 +56,7 @@ class Toolchain:
     blas_flags: tuple[str, ...] = ("-lopenblas",)
 
 
-@dataclass(frozen=True)
+@frozen
 class Architecture:
     name: str
     triple: str

@@ -6,8 +6,7 @@ a dot. A *piece* has 16 bytes.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
+from treadle.frozen import frozen
 from treadle.targets.target import Target
 
 __all__ = ["INSTRUCTIONS", "PREFIX", "Instruction", "has", "name_of", "parse"]
@@ -15,7 +14,7 @@ __all__ = ["INSTRUCTIONS", "PREFIX", "Instruction", "has", "name_of", "parse"]
 PREFIX = "ptx."
 
 
-@dataclass(frozen=True)
+@frozen
 class Instruction:
     #: The first compute capability to have it, as in "sm_80".
     since: int

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+from treadle.frozen import frozen
 from treadle.targets import families
 
 #: How freely arithmetic may be rearranged and approximated.
 MathMode: TypeAlias = Literal["strict", "default", "fast"]
 
 
-@dataclass(frozen=True)
+@frozen
 class Gpu:
     """What a GPU has beyond what every machine has."""
 
@@ -28,7 +28,7 @@ class Gpu:
     matrix_instructions: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
+@frozen
 class Target:
     name: str
     triple: str

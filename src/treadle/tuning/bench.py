@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 from treadle.codegen.executor import Executor
@@ -12,6 +11,7 @@ from treadle.codegen.protocol import Failure, Job
 from treadle.codegen.workers import Compiler, Jobs
 from treadle.driver.back_half import emit
 from treadle.errors import Error, InternalError
+from treadle.frozen import frozen
 from treadle.ir.nodes import Function
 from treadle.ir.program import Program
 from treadle.ir.text import show
@@ -20,7 +20,7 @@ from treadle.targets import MathMode, Target
 from treadle.tuning.race import Arguments, Entrant, Race, Times, run_race
 
 
-@dataclass(frozen=True)
+@frozen
 class Subject:
     """What is tuned."""
 

@@ -7,7 +7,6 @@ import os
 import threading
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -15,6 +14,7 @@ import numpy as np
 
 from treadle.debug.check import TOLERANCES, relative_error
 from treadle.errors import Error, TargetError
+from treadle.frozen import frozen
 from treadle.ir.dtypes import Array, DType
 from treadle.module import Module, load
 from treadle.runtime.timing import sample, seconds_of
@@ -32,14 +32,14 @@ _PATIENCE, _GRACE_SECONDS = 100, 10
 _has_faulted = threading.Event()
 
 
-@dataclass(frozen=True)
+@frozen
 class Entrant:
     artifact: Path
     #: By kernel name.
     description_of: Mapping[str, str]
 
 
-@dataclass(frozen=True)
+@frozen
 class Race:
     default: Entrant
     candidate: Entrant
@@ -50,7 +50,7 @@ class Race:
     tolerance: float
 
 
-@dataclass(frozen=True)
+@frozen
 class Times:
     """Medians over the rounds, by description."""
 

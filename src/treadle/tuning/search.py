@@ -9,10 +9,11 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from treadle.artifact.records import History, Records, Trial
 from treadle.errors import InputError
+from treadle.frozen import frozen
 from treadle.kernels.choices import Picks
 from treadle.tuning.bench import Bench
 from treadle.tuning.race import WHOLE
@@ -24,7 +25,7 @@ _LEAST_GAIN = 0.02
 _TRIAL_SECONDS, _FINAL_SECONDS = 0.4, 2.0
 
 
-@dataclass(frozen=True)
+@frozen
 class Budget:
     trials: float = math.inf
     seconds: float = math.inf
@@ -32,7 +33,7 @@ class Budget:
     start: float = field(default_factory=time.monotonic)
 
 
-@dataclass(frozen=True)
+@frozen
 class Outcome:
     #: In this search, and not in those that it resumed.
     trials: int

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 
 from treadle.codegen.llvm.code import Code
 from treadle.codegen.llvm.syntax import Value, integer
+from treadle.frozen import frozen
 from treadle.ir.nodes import Scope
 
 
-@dataclass(frozen=True)
+@frozen
 class Vendor:
     convention: str
     #: The type of a pointer into each scope.

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import TypeAlias
 
+from treadle.frozen import frozen
 from treadle.ir import expr as ex
 from treadle.ir.dtypes import DType
 from treadle.ir.nodes import Const, Expr, Type
@@ -136,7 +136,7 @@ def _unwrap(operand: Operand) -> Expr | float:
     return operand.expr if isinstance(operand, Number) else operand
 
 
-@dataclass(frozen=True)
+@frozen
 class Context:
     """What decides between the ways to compute a function."""
 

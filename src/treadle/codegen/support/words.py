@@ -5,9 +5,9 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Literal
 
+from treadle.frozen import frozen
 from treadle.ir import expr as ex
 from treadle.ir import nodes as ir
 from treadle.ir.builder import Builder
@@ -76,7 +76,7 @@ class WordBuilder(Builder):
             yield
 
 
-@dataclass(frozen=True)
+@frozen
 class Routine:
     """A native function from words to a word, which is 0 unless its body returns another."""
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, cast
 
 from treadle.codegen.families import host_of
@@ -15,6 +14,7 @@ from treadle.debug.reduce.faults import Command, fault_of, gist
 from treadle.debug.reduce.search import minimize
 from treadle.driver.options import Options, target_of
 from treadle.errors import Error, InternalError, ModelError, SimulationError
+from treadle.frozen import frozen
 from treadle.ir.nodes import Function
 from treadle.ir.parser import parse
 from treadle.ir.text import show
@@ -25,7 +25,7 @@ from treadle.targets import MathMode
 Functions = Sequence[Function]
 
 
-@dataclass(frozen=True)
+@frozen
 class ReducedLoops:
     text: str
     fault: str

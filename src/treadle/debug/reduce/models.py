@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from onnx import ModelProto
 
@@ -21,13 +21,14 @@ from treadle.driver.front_halves import model_of
 from treadle.driver.options import Options, target_of
 from treadle.errors import Error, InputError, TargetError
 from treadle.frontends.source import Source, open_source
+from treadle.frozen import frozen
 from treadle.ir.dtypes import Array
 from treadle.module import Module
 from treadle.plan.program import describe
 from treadle.runtime.families import runs_here
 
 
-@dataclass(frozen=True)
+@frozen
 class ReducedModel:
     model: ModelProto
     #: What its inputs held in a run of the whole model.
@@ -36,7 +37,7 @@ class ReducedModel:
     nodes_before: int
 
 
-@dataclass(frozen=True)
+@frozen
 class ModelReducer:
     options: Options
     test: Command | None = None

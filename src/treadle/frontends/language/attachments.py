@@ -6,10 +6,11 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from treadle.errors import ModelError
+from treadle.frozen import frozen
 
 #: Their names. A model may have no tokenizer.
 FACTS, TOKENIZER = "language.json", "tokenizer.json"
@@ -19,7 +20,7 @@ GUARD = "\ufdd0\ufdd1"
 _MARKER = re.compile("<[|\uff5c].*[|\uff5c]>")
 
 
-@dataclass(frozen=True)
+@frozen
 class Facts:
     #: The most tokens that the model is made for.
     context: int
@@ -29,7 +30,7 @@ class Facts:
     named_tokens: tuple[tuple[str, str], ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Vocabulary:
     """What turns text into ids and back."""
 

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 
 from treadle.errors import ModelError
 from treadle.frontends.language.attachments import Vocabulary
 from treadle.frontends.language.rotary import Rotary
 from treadle.frontends.language.tensors import Tensor
+from treadle.frozen import frozen
 
 
-@dataclass(frozen=True)
+@frozen
 class Family:
     """How a family's layers differ from Llama's. Any of them may have biases."""
 
@@ -46,14 +46,14 @@ FAMILIES = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Layer:
     rotary: Rotary
     #: How many of the latest tokens attention sees, if not all.
     window: int | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Description:
     family: Family
     layers: tuple[Layer, ...]
@@ -85,7 +85,7 @@ class Description:
             raise ModelError(f"{turned} elements of a head of {self.head_size} cannot be rotated")
 
 
-@dataclass(frozen=True)
+@frozen
 class Checkpoint:
     description: Description
     #: By GGUF's names. The rows of Q and K have rotary's pairs half a head apart.

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from treadle.frozen import frozen
 from treadle.graph.blocks import BlockFormat, Blocks
 from treadle.ir.dtypes import Array, DType
 
 
-@dataclass(frozen=True)
+@frozen
 class BlockType:
     format: BlockFormat
     #: What the file has for one group of weights.

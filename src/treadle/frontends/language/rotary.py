@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from treadle.errors import ModelError
+from treadle.frozen import frozen
 from treadle.ir.dtypes import Array
 
 #: Far more than any model has. It bounds what a damaged setting can cost.
 _MOST_ELEMENTS = 1 << 16
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Rotary:
     #: f32, in radians a token.
     frequencies: Array

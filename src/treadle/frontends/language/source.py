@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, NoReturn
 from treadle.errors import InputError, ModelError
 from treadle.frontends import hub
 from treadle.frontends.language.packages import needed
+from treadle.frozen import frozen
 
 if TYPE_CHECKING:
     from treadle.frontends.language.checkpoint import Checkpoint
@@ -31,7 +32,7 @@ _FOLDER_FILES = (
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
 
 
-@dataclass(frozen=True)
+@frozen
 class LanguageSource:
     name: str
     #: A folder, the parts of a GGUF file, or nothing for a model of the zoo.

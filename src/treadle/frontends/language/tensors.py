@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from treadle.errors import ModelError
 from treadle.frontends.language.ggml import BLOCK_TYPES
 from treadle.frontends.names import printable
+from treadle.frozen import frozen
 from treadle.graph.blocks import BF16, F16, BlockMatrix, Blocks
 from treadle.graph.rounding import converted
 from treadle.ir.dtypes import Array, DType
@@ -20,7 +21,7 @@ FLOAT_TYPES = {"F32": DType.f32, "F16": DType.f16, "BF16": DType.bf16}
 _COMPARED_ROWS = 256
 
 
-@dataclass(frozen=True)
+@frozen
 class Tensor:
     """It counts as a matrix whose rows run along the last axis."""
 

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from treadle.frontends.mlir import parallel, workgroups
 from treadle.frontends.mlir.host_access import map_memory
 from treadle.frontends.mlir.translator import Translator
 from treadle.frontends.mlir.unit import Unit
+from treadle.frozen import frozen
 from treadle.ir.index import Shape
 from treadle.ir.nodes import Block
 from treadle.targets.families import AMD, CPU, NVIDIA, VECTOR_ENGINE
 
 
-@dataclass(frozen=True)
+@frozen
 class Lowering:
     run_workgroups: Callable[[Translator, str, Shape, Shape, workgroups.Body], None]
     spread_nest: parallel.Spread

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from treadle.errors import ModelError
+from treadle.frozen import frozen
 
 #: How much of a long line is shown on each side of a column.
 _SHOWN = 120
 
 
-@dataclass(frozen=True)
+@frozen
 class Text:
     name: str
     text: str
@@ -29,7 +29,7 @@ class Text:
         return self.text.encode().split(b"\n")
 
 
-@dataclass(frozen=True)
+@frozen
 class Location:
     file: Text
     line: int

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from treadle.frontends.mlir.location import Location
 from treadle.frontends.mlir.ranges import modular
 from treadle.frontends.mlir.syntax import MemrefType, Operation
+from treadle.frozen import frozen
 from treadle.ir import index as ix
 from treadle.ir.buffer import dense_strides
 from treadle.ir.dtypes import DType
@@ -54,7 +55,7 @@ class Place(NamedTuple):
     condition: Expr | None = None
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Memref:
     """A view never moves a pointer: it keeps the scope, the alignment and the extent.
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from treadle.frontends.mlir.location import Location
+from treadle.frozen import frozen
 from treadle.ir.dtypes import DType
 from treadle.ir.nodes import Scope
 
@@ -17,7 +18,7 @@ MODULES = "builtin.module", "gpu.module"
 TEMPORARY, MODEL = "treadle.temporary", "treadle.model"
 
 
-@dataclass(frozen=True)
+@frozen
 class MemrefType:
     """None stands for a number that is known only at run time."""
 
@@ -30,14 +31,14 @@ class MemrefType:
     space: Scope | None
 
 
-@dataclass(frozen=True)
+@frozen
 class TensorType:
     dtype: DType
     #: None stands for a size that is known only at run time.
     shape: tuple[int | None, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class VectorType:
     element: DType | Literal["index"]
     shape: tuple[int, ...]
@@ -51,7 +52,7 @@ Type: TypeAlias = (
 )
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Value:
     type: Type
     name: str
@@ -143,7 +144,7 @@ def split(items: Sequence[Any], counts: Sequence[int]) -> list[list[Any]]:
 AffineExpr: TypeAlias = "int | tuple[str, int] | tuple[str, AffineExpr, AffineExpr]"
 
 
-@dataclass(frozen=True)
+@frozen
 class AffineMap:
     """Its inputs are its dimensions, and then its symbols."""
 

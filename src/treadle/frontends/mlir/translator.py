@@ -16,6 +16,7 @@ from treadle.frontends.mlir.memrefs import Access, Memref, Root
 from treadle.frontends.mlir.ranges import HIGHEST, LOWEST, modular
 from treadle.frontends.mlir.syntax import Block, Operation, Value, VectorType
 from treadle.frontends.mlir.unit import CONTEXT, Unit
+from treadle.frozen import frozen
 from treadle.ir import abi
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
@@ -27,7 +28,7 @@ from treadle.ir.index import Index, Shape, Symbol
 from treadle.ir.nodes import Expr, Scope, Var
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Vector:
     """Each element is a scalar of its own. LLVM makes vectors of them where that pays."""
 

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
+from treadle.frozen import frozen
 from treadle.graph.blocks import identity_of
 from treadle.ir.dtypes import Array
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Codes:
     name: str
     shape: tuple[int, ...]

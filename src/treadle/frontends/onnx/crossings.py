@@ -7,7 +7,7 @@ that spelling, and the branch or loop is built again whenever a later one needs 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import NoReturn, TypeVar
 
 from treadle.errors import ModelError
@@ -22,6 +22,7 @@ from treadle.frontends.onnx.items import (
     as_tensor,
     presence,
 )
+from treadle.frozen import frozen
 from treadle.graph import ops
 from treadle.graph.nodes import Value
 from treadle.ir.dtypes import DType
@@ -31,7 +32,7 @@ from treadle.ir.sizes import roots_of
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
+@frozen
 class _Form:
     """What is true of all the items seen in one place."""
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import typing
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from types import NoneType
 from typing import Any, TypeAlias
 
@@ -30,6 +29,7 @@ from treadle.frontends.onnx.standard import (
     newest_opset,
     schemas,
 )
+from treadle.frozen import frozen
 
 #: The version of each domain. The standard one is "".
 Opsets: TypeAlias = Mapping[str, int]
@@ -57,7 +57,7 @@ _ATTRIBUTE_TYPES = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Definition:
     """What a node of an operator may have in one opset, and what builds it."""
 

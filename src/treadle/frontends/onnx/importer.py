@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections import ChainMap, Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 from treadle.errors import ModelError
@@ -39,6 +39,7 @@ from treadle.frontends.onnx.standard import (
     to_array,
 )
 from treadle.frontends.onnx.state import Caches
+from treadle.frozen import frozen
 from treadle.graph import ops
 from treadle.graph.builder import building, sourced
 from treadle.graph.nodes import Model, Value
@@ -121,7 +122,7 @@ def _import(
     return Model(graph, tuple(inputs), tuple(by_name), tuple(operators), (), boundary.interface)
 
 
-@dataclass(frozen=True)
+@frozen
 class _Importer:
     definitions: Definitions
     opsets: Opsets

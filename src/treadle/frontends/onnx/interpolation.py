@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from treadle.frozen import frozen
 from treadle.graph import ops
 from treadle.graph.nodes import Reducer, Value
 from treadle.ir.dtypes import DType
@@ -29,7 +29,7 @@ def cubic_weight(distance: Value, a: float) -> Value:
     return ops.where(ops.less_equal(d, 1), near, ops.where(ops.less_equal(2, d), 0, far))
 
 
-@dataclass(frozen=True)
+@frozen
 class Taps:
     """What some samples read along one axis. Each tensor broadcasts to [taps, *samples]."""
 

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import TypeAlias
 
 from treadle.errors import ModelError
 from treadle.frontends.onnx.codes import Codes
 from treadle.frontends.onnx.standard import TensorProto
+from treadle.frozen import frozen
 from treadle.graph import ops
 from treadle.graph.nodes import Value
 from treadle.ir.dtypes import DType
 
 
-@dataclass(frozen=True)
+@frozen
 class Tensors:
     """A sequence whose length is known while importing."""
 
     items: tuple[Value, ...]
 
 
-@dataclass(frozen=True)
+@frozen
 class Stack:
     """A sequence of any length, whose tensors have one rank."""
 
@@ -32,7 +32,7 @@ class Stack:
     ragged: frozenset[int]
 
 
-@dataclass(frozen=True)
+@frozen
 class Tail:
     """What a step of a loop has added to a sequence, of which it knows nothing else."""
 
@@ -47,12 +47,12 @@ class TailRead(Exception):
         self.origin = origin
 
 
-@dataclass(frozen=True)
+@frozen
 class Nothing:
     """An optional that is empty. One that is not is simply its element."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Maybe:
     """An optional that may be empty in some runs. Its element then means nothing."""
 
@@ -62,7 +62,7 @@ class Maybe:
     absence: str | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Small:
     """A tensor of a type of up to 8 bits that is no dtype."""
 
@@ -72,7 +72,7 @@ class Small:
     type: int
 
 
-@dataclass(frozen=True)
+@frozen
 class Strings:
     """A tensor of strings."""
 
@@ -80,7 +80,7 @@ class Strings:
     codes: Value
 
 
-@dataclass(frozen=True)
+@frozen
 class Map:
     """Two vectors. Integer keys ascend."""
 
@@ -88,7 +88,7 @@ class Map:
     values: Value | Strings
 
 
-@dataclass(frozen=True)
+@frozen
 class Maps:
     """A sequence of maps that have the same constant keys."""
 
@@ -97,7 +97,7 @@ class Maps:
     rows: Value
 
 
-@dataclass(frozen=True)
+@frozen
 class Lone:
     """A tensor of one element, whose rank differs from run to run."""
 

@@ -8,11 +8,11 @@ and `outputs` is the number of results that the node asks for. A result that is 
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 from treadle.frontends.onnx.codes import Codes
 from treadle.frontends.onnx.items import Item, Small, Strings
+from treadle.frozen import frozen
 from treadle.graph import ops
 from treadle.graph.nodes import Value
 from treadle.ir.dtypes import DType
@@ -53,7 +53,7 @@ Function = TypeVar("Function", bound=Callable[..., Results])
 _HALVES = DType.f16, DType.bf16
 
 
-@dataclass(frozen=True)
+@frozen
 class Operator:
     function: Callable[..., Results]
     since: int

@@ -8,12 +8,12 @@ that PyTorch inferred, so it may compute in a wider one.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 import torch
 
 from treadle.frontends.torch.tensors import element_type
+from treadle.frozen import frozen
 from treadle.graph import ops
 from treadle.graph.formulas.fourier import Complex
 from treadle.graph.nodes import Value
@@ -25,7 +25,7 @@ Results: TypeAlias = Value | Complex | Sequence[Value | Complex | None]
 Function = TypeVar("Function", bound=Callable[..., Results])
 
 
-@dataclass(frozen=True)
+@frozen
 class Result:
     """What PyTorch inferred of a node's result, or of the first of several."""
 

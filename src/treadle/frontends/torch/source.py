@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -20,13 +19,14 @@ from treadle.frontends.torch.importer import import_graph
 from treadle.frontends.torch.strided import addresses_an_input
 from treadle.frontends.torch.support import holds_complex, label, nodes_of
 from treadle.frontends.torch.tensors import memory_order, to_array, unsupported_kind
+from treadle.frozen import frozen
 
 if TYPE_CHECKING:
     from treadle.graph.nodes import Model
     from treadle.ir.dtypes import Array
 
 
-@dataclass(frozen=True)
+@frozen
 class GraphSource:
     """A functional graph of ATen operators, whose nodes have example values."""
 

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 from onnx import TensorProto
 
 from treadle.frontends.zoo.network import Builder, Network
+from treadle.frozen import frozen
 
 CLASSES = 1000
 
 
-@dataclass(frozen=True)
+@frozen
 class Features:
     value: str
     channels: int

@@ -5,16 +5,16 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
+from treadle.frozen import frozen
 from treadle.ir.dtypes import Array
 
 
-@dataclass(frozen=True)
+@frozen
 class Network:
     """A model whose weights are kept beside it, so that compiling it never serializes them."""
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from treadle.errors import TargetError
+from treadle.frozen import frozen
 from treadle.gemm.formats.document import Node
 from treadle.gemm.geometry import Parameters
 from treadle.gemm.problem import ProblemType, Size
@@ -12,7 +13,7 @@ from treadle.targets import Target, parse_target
 from treadle.targets.gpus import chips_of
 
 
-@dataclass(frozen=True)
+@frozen
 class Candidate:
     """A solution as a file gives it."""
 
@@ -23,7 +24,7 @@ class Candidate:
     count: int = 1
 
 
-@dataclass(frozen=True)
+@frozen
 class Request:
     kind: ProblemType
     candidates: list[Candidate]

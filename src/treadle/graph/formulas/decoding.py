@@ -6,11 +6,10 @@ row of a table, so sequences of any lengths share a cache and a pass over the we
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from treadle.errors import ModelError
+from treadle.frozen import frozen
 from treadle.graph import nodes as g
 from treadle.graph import ops
 from treadle.graph.nodes import Value
@@ -22,7 +21,7 @@ from treadle.ir.index import Index
 PAGE = g.KEY_BLOCK
 
 
-@dataclass(frozen=True)
+@frozen
 class Paging:
     """Where each token lies in a cache. All the layers of a model share one."""
 
@@ -114,7 +113,7 @@ def attend(
     return where.attention(g.CachedAttention(scale, window, cap), q, keys, values), cache
 
 
-@dataclass(frozen=True)
+@frozen
 class Rotation:
     """A rotary embedding, spelled with shifts so that every kernel reads it in whole vectors."""
 

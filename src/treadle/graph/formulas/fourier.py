@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 
+from treadle.frozen import frozen
 from treadle.graph import ops
 from treadle.graph.nodes import Value
 from treadle.ir.dtypes import DType
@@ -17,7 +17,7 @@ _DIRECT_LENGTH = 64
 _LONGEST_PRIME = 512
 
 
-@dataclass(frozen=True)
+@frozen
 class Complex:
     real: Value
     imaginary: Value

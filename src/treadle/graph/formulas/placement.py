@@ -1,15 +1,15 @@
 """Where the windows of a convolution or a pooling lie."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from treadle.errors import ModelError
+from treadle.frozen import frozen
 from treadle.graph import match, ops
 from treadle.graph.nodes import Value, Window
 from treadle.ir.index import Index, Shape, ceildiv, maximum, minimum
 
 
-@dataclass(frozen=True)
+@frozen
 class Placement:
     window: Window
     #: The spatial shape of the output.

@@ -2,17 +2,17 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
+from treadle.frozen import frozen
 from treadle.graph import ops
 from treadle.graph.formulas.placement import biased, checked_steps, checked_taps
 from treadle.graph.nodes import Value, Window
 from treadle.ir.index import Index, Shape, ceildiv, maximum, product
 
 
-@dataclass(frozen=True)
+@frozen
 class _Phases:
     """Along one axis, neighbouring remainders of the stride that read the same input positions."""
 

@@ -7,11 +7,10 @@ columns, and a node has nothing to do but compare.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from treadle.errors import ModelError
+from treadle.frozen import frozen
 from treadle.graph import ops
 from treadle.graph.nodes import TREE_GROUP, Forest, Reducer, Value
 from treadle.ir.dtypes import Array, DType
@@ -21,7 +20,7 @@ from treadle.ir.operations import identity
 _MAX_BRANCHES = 1 << 28
 
 
-@dataclass(frozen=True)
+@frozen
 class Trees:
     """A node is a branch's position, or `~n` for leaf `n`. Subtrees may be shared."""
 

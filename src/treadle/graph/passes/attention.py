@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from operator import or_
 
+from treadle.frozen import frozen
 from treadle.graph import match, ops
 from treadle.graph.builder import current, sourced
 from treadle.graph.nodes import (
@@ -25,7 +26,7 @@ from treadle.graph.rewrite import readers, sources_between
 _MAX_DEPTH = 8
 
 
-@dataclass(frozen=True)
+@frozen
 class _Scores:
     """where(keep, q @ k * scale, fill) + bias"""
 

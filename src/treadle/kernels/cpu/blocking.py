@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
+from treadle.frozen import frozen
 from treadle.ir import index as ix
 from treadle.kernels.cpu import tiling
 from treadle.kernels.cpu.halves import panels_of
@@ -13,7 +12,7 @@ from treadle.kernels.frame import Frame
 from treadle.kernels.product import FusedProduct
 
 
-@dataclass(frozen=True)
+@frozen
 class Blocking:
     tile: TileShape
     #: A step of the sum covers this many segments, or this much of one.

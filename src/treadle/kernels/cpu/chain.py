@@ -8,8 +8,8 @@ few lines that the window still needs.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from treadle.frozen import frozen
 from treadle.graph import nodes as g
 from treadle.graph.nodes import Value
 from treadle.ir import index as ix
@@ -21,7 +21,7 @@ from treadle.kernels.frame import Frame
 from treadle.kernels.group import Chain, Group
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class _Ring(Buffer):
     """The latest lines of one image."""
 

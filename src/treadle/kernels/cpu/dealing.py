@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 
+from treadle.frozen import frozen
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir import nodes as ir
@@ -29,7 +30,7 @@ def threads_for(frame: Frame, multiply_adds: Index) -> Index:
     return threads if ix.at_most(_AMPLE_THREADS, worth) else ix.minimum(threads, worth)
 
 
-@dataclass(frozen=True)
+@frozen
 class Side:
     """One side of a grid of cells, such as a product's tiles of rows or its panels."""
 

@@ -8,9 +8,10 @@ words, a product is the same for all of them. Only f64 has words of 64 bits.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial, reduce
 
+from treadle.frozen import frozen
 from treadle.ir import expr as ex
 from treadle.ir import nodes as ir
 from treadle.ir.dtypes import DType
@@ -27,7 +28,7 @@ def multiply_add(left: Expr, right: ex.Operand, total: Expr) -> Expr:
     return ex.fma(left, right, total) if is_float else ex.add(total, ex.mul(left, right))
 
 
-@dataclass(frozen=True)
+@frozen
 class Dot:
     left: DType
     right: WeightFormat

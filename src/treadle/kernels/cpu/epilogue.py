@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 
+from treadle.frozen import frozen
 from treadle.graph import nodes as g
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
@@ -32,7 +32,7 @@ def is_short(frame: Frame) -> bool:
     )
 
 
-@dataclass(frozen=True)
+@frozen
 class TileResults:
     """The place of one tile in the product."""
 

@@ -9,11 +9,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
+from treadle.frozen import frozen
 from treadle.graph.quantized import weight_range
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
@@ -75,7 +76,7 @@ def build_rows(
         gemm.build(0, blocks.span(b, block), groups.span(b, group))
 
 
-@dataclass(frozen=True)
+@frozen
 class _Block:
     """A task's rows, ready for its tiles."""
 
@@ -87,7 +88,7 @@ class _Block:
     large_pairs: LargePairs | None
 
 
-@dataclass(frozen=True)
+@frozen
 class _Panel:
     """The weights for one step of the sum."""
 

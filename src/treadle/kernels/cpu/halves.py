@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
+from treadle.frozen import frozen
 from treadle.graph.blocks import BlockFormat, BlockMatrix
 from treadle.ir import expr as ex
 from treadle.ir import nodes as ir
@@ -22,7 +21,7 @@ from treadle.kernels.frame import Frame, Machine
 _VECTORS = 3
 
 
-@dataclass(frozen=True)
+@frozen
 class HalfPanels:
     dtype: DType
     tile: TileShape

@@ -16,11 +16,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, reduce
 
 import numpy as np
 
+from treadle.frozen import frozen
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir import nodes as ir
@@ -53,7 +54,7 @@ _TINY = float(np.finfo(np.float32).tiny)
 _BITS, _SPOILED, _DIRECT, _NUMBERS = range(4)
 
 
-@dataclass(frozen=True)
+@frozen
 class Footprint:
     """A patch's outputs and a window's taps, each down and across."""
 
@@ -79,7 +80,7 @@ class Footprint:
         return self.offsets_field + math.prod(self.outputs) + MOST_ROWS
 
 
-@dataclass(frozen=True)
+@frozen
 class Tensors:
     """A convolution, seen as one of two dimensions without dilation."""
 

@@ -8,17 +8,17 @@ window, and make NaN of an infinity.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
+from treadle.frozen import frozen
 from treadle.ir import index as ix
 from treadle.ir.dtypes import Array
 from treadle.ir.index import Index, Shape
 from treadle.kernels.cpu.toom_cook import MOST_POINTS
 
 
-@dataclass(frozen=True)
+@frozen
 class Pieces:
     #: The taps of the filter and of a piece, along each axis.
     whole: tuple[int, ...]

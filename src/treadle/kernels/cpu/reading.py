@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Protocol
 
+from treadle.frozen import frozen
 from treadle.ir.index import Index
 from treadle.ir.nodes import Expr
 from treadle.kernels.cpu.dots import Dot
 
 
-@dataclass(frozen=True)
+@frozen
 class RowBlock:
     """Rows that a tile can read: row `r` of the product starts at `pointer + offset(r)`."""
 
@@ -38,7 +39,7 @@ class Rows(Protocol):
         """Builds whatever makes these rows readable. `count` is at most `capacity`."""
 
 
-@dataclass(frozen=True)
+@frozen
 class Reading:
     dot: Dot
     left: Rows

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
+from treadle.frozen import frozen
 from treadle.graph import nodes as g
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
@@ -52,7 +52,7 @@ def build(frame: Frame) -> None:
             frame.write((*at, n), ex.convert(key, DType.i64))
 
 
-@dataclass(frozen=True)
+@frozen
 class Seen:
     """The keys of a chunk, counted from its start, that any query of a tile sees."""
 

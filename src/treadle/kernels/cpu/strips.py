@@ -6,9 +6,9 @@ Whatever the sizes, they take at most four tiles: a tall or a low one, which is 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TypeAlias
 
+from treadle.frozen import frozen
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir.buffer import Buffer
@@ -27,7 +27,7 @@ from treadle.kernels.frame import Frame
 Span: TypeAlias = tuple[Index, Index]
 
 
-@dataclass(frozen=True)
+@frozen
 class Strip:
     """How rows are cut: into strips of `rows`, and a last one that tiles of `low` rows cover."""
 

@@ -9,9 +9,9 @@ a kernel whose sums are shallow builds the tile's loops into itself.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import cache
 
+from treadle.frozen import frozen
 from treadle.ir import expr as ex
 from treadle.ir import nodes as ir
 from treadle.ir.builder import Builder
@@ -26,7 +26,7 @@ NEAR_PREFETCH_ROWS = 8
 BYTES_AHEAD = 8192
 
 
-@dataclass(frozen=True)
+@frozen
 class Tile:
     rows: int
     vectors: int
@@ -59,7 +59,7 @@ class Tile:
         return f"tile_{kind}_{size}_{loop}_{prefetches}"
 
 
-@dataclass(frozen=True)
+@frozen
 class Factors:
     """What a tile multiplies: where each row starts, and the table of its segments' offsets."""
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from treadle.frozen import frozen
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir import nodes as ir
@@ -36,7 +37,7 @@ _MANY_VECTORS = 256
 CALLS_PER_CARRY = 64
 
 
-@dataclass(frozen=True)
+@frozen
 class TileShape:
     rows: int
     vectors: int
@@ -86,7 +87,7 @@ def choose_tile(
     return min((tallest_tile(target, vectors, dot) for vectors in range(widest, 0, -1)), key=cycles)
 
 
-@dataclass(frozen=True)
+@frozen
 class Runs:
     """`total` things in `count` consecutive runs, of which the first `extra` are one longer."""
 
@@ -157,7 +158,7 @@ def strided_table(frame: Frame, count: int, stride: Index) -> Buffer:
     return table
 
 
-@dataclass(frozen=True)
+@frozen
 class Stream:
     """Memory that will be needed soon, prefetched evenly over some calls of a tile.
 

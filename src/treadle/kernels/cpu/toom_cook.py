@@ -9,11 +9,11 @@ them infinity, and interpolating the product.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 
+from treadle.frozen import frozen
 from treadle.ir.dtypes import Array
 
 #: The points that keep rounding error smallest come first.
@@ -23,7 +23,7 @@ MOST_POINTS = len(POINTS) + 1
 _MOST_GROWTH = 15
 
 
-@dataclass(frozen=True)
+@frozen
 class Transforms:
     input: Array
     filter: Array

@@ -16,11 +16,12 @@ import itertools
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
+from treadle.frozen import frozen
 from treadle.graph import nodes as g
 from treadle.graph.quantized import weight_range
 from treadle.ir import expr as ex
@@ -57,7 +58,7 @@ USUAL_LENGTH = 512
 _GAIN_OF_RUNS = 1.3
 
 
-@dataclass(frozen=True)
+@frozen
 class Patch:
     """The outputs that one transform gives."""
 

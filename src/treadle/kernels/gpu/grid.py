@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
+from treadle.frozen import frozen
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir.index import Index, Shape
@@ -24,7 +24,7 @@ ENOUGH_THREADS = 1 << 15
 USUAL_SIZE = 64
 
 
-@dataclass(frozen=True)
+@frozen
 class Job:
     """Work for some workgroups of `THREADS` threads."""
 

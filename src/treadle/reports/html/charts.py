@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 
+from treadle.frozen import frozen
 from treadle.ir.program import ArenaMap
 from treadle.reports.html.facts import Launch, Roofs
 from treadle.reports.html.markup import Markup, element, quantity
@@ -18,7 +18,7 @@ _WIDTH, _HEIGHT = 440, 250
 _LEFT, _RIGHT, _TOP, _BOTTOM = 62, _WIDTH - 20, 10, _HEIGHT - 38
 
 
-@dataclass(frozen=True)
+@frozen
 class _Axis:
     """Maps values to the pixels from `start` to `stop`."""
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from treadle.artifact import Artifact, formula
 from treadle.codegen.objects import CompiledObject
 from treadle.debug.listing import with_callees
+from treadle.frozen import frozen
 from treadle.ir.dtypes import Array
 from treadle.ir.program import ArenaMap, Program
 from treadle.ir.text import show
@@ -24,7 +25,7 @@ from treadle.runtime.timing import sample
 _RUNS = 10
 
 
-@dataclass(frozen=True)
+@frozen
 class Launch:
     kernel: str
     sources: tuple[str, ...]
@@ -36,7 +37,7 @@ class Launch:
     seconds: float
 
 
-@dataclass(frozen=True)
+@frozen
 class Roofs:
     flops_per_second: float
     bytes_per_second: float
@@ -60,7 +61,7 @@ class Listings:
                 self.code[kernel] = show(functions), assembly
 
 
-@dataclass(frozen=True)
+@frozen
 class Facts:
     name: str
     #: As `describe` gives it.

@@ -7,8 +7,9 @@ part in a stage still runs it as far as the last barrier, and only then tests it
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from treadle.frozen import frozen
 from treadle.ir import index as ix
 from treadle.ir.index import Index, Shape
 from treadle.ir.nodes import Const, Expr, Type
@@ -19,7 +20,7 @@ from treadle.schedule.refusals import refusal
 from treadle.schedule.workgroup import Team
 
 
-@dataclass(frozen=True)
+@frozen
 class WaveTile:
     """A matrix instruction that stands for the loops from `depth` on. No tile is partial."""
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
+from treadle.frozen import frozen
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir.buffer import Buffer
@@ -25,7 +25,7 @@ from treadle.targets import parse_target
 from treadle.targets.matrix import INSTRUCTIONS, Layout, MatrixInstruction
 
 
-@dataclass(frozen=True, repr=False)
+@frozen
 class MatrixIntrinsic(DeclaredIntrinsic):
     """Its statements are plain loops, for a CPU. On a GPU, a wave runs the instruction."""
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import field
 
+from treadle.frozen import frozen
 from treadle.ir import index as ix
 from treadle.ir import nodes as ir
 from treadle.ir import traverse
@@ -27,7 +28,7 @@ from treadle.targets.target import Target
 MOST_PRIVATE_BYTES = 64 << 10
 
 
-@dataclass(frozen=True)
+@frozen
 class Grid:
     """The kernel that is being built. Its three dimensions lie over the flat ones of a launch."""
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
+from treadle.frozen import frozen
 from treadle.ir import index as ix
 from treadle.ir.index import Index, Shape, Symbol
 from treadle.schedule.axis import Axis, as_index
@@ -17,7 +18,7 @@ from treadle.schedule.refusals import refusal
 from treadle.schedule.terms import Named, Term, Variable, as_term, rewrite, substitute
 
 
-@dataclass(frozen=True)
+@frozen
 class DeclaredIntrinsic:
     """Code for a small tile, with a tensor expression that says what it computes."""
 
@@ -65,7 +66,7 @@ def with_values(terms: Sequence[Term], values: Mapping[Term, Term]) -> tuple[Ter
     return rewrite(substitute(terms, indices), lambda term: values.get(term, term))
 
 
-@dataclass(frozen=True)
+@frozen
 class _Called(Tiled):
     """It becomes an ordinary compute, whose stage starts out tensorized."""
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from treadle.frozen import frozen
 from treadle.ir import index as ix
 from treadle.ir.buffer import dense_strides
 from treadle.ir.index import Index, Shape
@@ -33,7 +34,7 @@ from treadle.schedule.terms import (
 LOOP_KINDS = ("serial", "parallel", "vectorize", "unroll")
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Pointer:
     """Memory that is read and assigned by index. A single index counts elements from its start."""
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any
 
+from treadle.frozen import frozen
 from treadle.ir.nodes import Type
 from treadle.schedule.axis import Axis
 from treadle.schedule.language import functions
@@ -16,7 +16,7 @@ from treadle.schedule.refusals import refusal
 from treadle.schedule.terms import Named, Term, as_term, binary, cast
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Combiner:
     """`results` are expressions of `totals` and `terms`. It is commutative and associative."""
 
@@ -26,7 +26,7 @@ class Combiner:
     identity: tuple[Term, ...]
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Reduced:
     """One use of a reducer."""
 

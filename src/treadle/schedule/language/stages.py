@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import operator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
 
+from treadle.frozen import frozen
 from treadle.ir.index import Index
 from treadle.schedule.axis import Axis, Size, ThreadAxis, as_index
 from treadle.schedule.language.buffers import checked_scope
@@ -28,7 +28,7 @@ _HINTS = (
 )
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class AtLoop(Generic[T_co]):
     """A request about a loop. It is checked again at the end, when the loop may have gone."""
 

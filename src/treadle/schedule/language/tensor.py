@@ -6,11 +6,12 @@ import inspect
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import cached_property
 from typing import Any
 
 from treadle.errors import ScheduleError
+from treadle.frozen import frozen
 from treadle.ir import index as ix
 from treadle.ir.index import Shape
 from treadle.ir.nodes import Type
@@ -74,7 +75,7 @@ class Tensor(Node, Arithmetic):
         return f"Tensor(shape={list(self.extents)}, op.name={self.op.name})"
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class _Row:
     """`A[i]`, on the way to `A[i][j]`."""
 
@@ -92,7 +93,7 @@ class _Row:
         return f"{self.tensor.name}{list(self.indices)}"
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Slice:
     """`A[i, 0:16]`, which an intrinsic can be called on."""
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from treadle.errors import ScheduleError
+from treadle.frozen import frozen
 from treadle.ir import abi
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
@@ -18,7 +18,7 @@ from treadle.schedule.language.buffers import DeclaredBuffer
 Refuse = Callable[[str, str], ScheduleError]
 
 
-@dataclass(frozen=True)
+@frozen
 class Memory:
     name: str
     view: Buffer

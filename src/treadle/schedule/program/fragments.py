@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from treadle.errors import ScheduleError
+from treadle.frozen import frozen
 from treadle.ir import expr as ex
 from treadle.ir.buffer import Buffer, dense_strides
 from treadle.ir.builder import Builder
@@ -18,7 +18,7 @@ from treadle.schedule.refusals import refusal
 from treadle.schedule.terms import Term
 
 
-@dataclass(frozen=True)
+@frozen
 class Fragment:
     pointer: Expr
     number: Index

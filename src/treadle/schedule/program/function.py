@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
+from treadle.frozen import frozen
 from treadle.ir import index as ix
 from treadle.ir import nodes as ir
 from treadle.ir import traverse
@@ -37,7 +38,7 @@ from treadle.targets import Target, host_target
 MOST_BYTES = 1 << 60
 
 
-@dataclass(frozen=True, repr=False)
+@frozen
 class Lowered:
     """A schedule in loop IR. Printed, it is the function and what that calls."""
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import TypeAlias
 
+from treadle.frozen import frozen
 from treadle.ir import index as ix
 from treadle.ir.buffer import Buffer
 from treadle.ir.index import Index, Shape, Symbol
@@ -24,7 +24,7 @@ _COMMUTATIVE = ("add", "mul", "min", "max", "and", "or", "xor", "eq", "ne")
 MOST_MATCHES = 8
 
 
-@dataclass(frozen=True)
+@frozen
 class View:
     """Element `e` of an intrinsic's tensor is `tensor[origin + sum(e[n] * steps[n])]`."""
 
@@ -43,7 +43,7 @@ class View:
 _Views: TypeAlias = Mapping[Tensor, View]
 
 
-@dataclass(frozen=True)
+@frozen
 class Match:
     #: The values of the variables in the intrinsic's shapes.
     sizes: Mapping[Symbol, Index]

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import reduce
 from typing import TypeAlias
 
+from treadle.frozen import frozen
 from treadle.ir import index as ix
 from treadle.ir.index import Index, Shape, Symbol
 from treadle.schedule.language.buffers import ExternOp
@@ -30,7 +31,7 @@ from treadle.schedule.stage import Mark
 from treadle.schedule.terms import I32, Cast, IndexTerm, Term, axis_symbols, rewrite, substitute
 
 
-@dataclass(frozen=True, eq=False)
+@frozen(eq=False)
 class Placed:
     stage: TensorStage
     #: With the inlined stages written out.

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from treadle.errors import ScheduleError
+from treadle.frozen import frozen
 from treadle.ir import index as ix
 from treadle.ir.buffer import Buffer
 from treadle.ir.index import Index, Shape, Symbol
@@ -36,7 +37,7 @@ from treadle.schedule.terms import Term, Variable, substitute
 from treadle.targets.target import Target
 
 
-@dataclass(frozen=True)
+@frozen
 class Tile:
     """The loops from `depth` on, which have been found to be what an intrinsic describes."""
 

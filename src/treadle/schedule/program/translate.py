@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 
+from treadle.frozen import frozen
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir import nodes as ir
@@ -42,7 +43,7 @@ _TRUE = ir.Const(BOOL, 1)
 _NOT_IN_VECTORS = st.Repeat, st.While, st.Allocation, st.ThreadScope, st.Barrier, FragmentStep
 
 
-@dataclass(frozen=True)
+@frozen
 class Translator:
     """Knows what each name stands for at one point of the code."""
 

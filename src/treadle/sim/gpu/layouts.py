@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TypeAlias
 
+from treadle.frozen import frozen
 from treadle.sim.llvm.text import size_of
 from treadle.targets import Target
 
@@ -23,7 +24,7 @@ _MMA = re.compile(r"llvm\.nvvm\.mma\.m(8|16)n8k(\d+)\.row\.col\.(f32\.f32|bf16|f
 _ELEMENTS = {"f16": "half", "bf16": "i16", "f32": "float", "f64": "double", "i8": "i8"}
 
 
-@dataclass(frozen=True)
+@frozen
 class Layout:
     lanes: int
     m: int

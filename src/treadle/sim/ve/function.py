@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from treadle.codegen.llvm.syntax import Value, global_name
 from treadle.codegen.objects import LlvmText
 from treadle.errors import SimulationError, whence
+from treadle.frozen import frozen
 from treadle.ir import abi
 from treadle.ir import nodes as ir
 from treadle.sim.llvm.accesses import Access, Kind, Origin, Pointers
@@ -46,7 +46,7 @@ class Site(NamedTuple):
     instruction: str = ""
 
 
-@dataclass(frozen=True)
+@frozen
 class HostFunction:
     name: str
     #: Its one export is the function's `Tally`.

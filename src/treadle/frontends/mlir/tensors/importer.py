@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections import ChainMap, Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 from treadle.errors import InputError, ModelError
 from treadle.frontends.mlir import syntax
 from treadle.frontends.mlir.syntax import Block, Operation, TensorType
+from treadle.frozen import frozen
 from treadle.graph import ops
 from treadle.graph.builder import building, sourced
 from treadle.graph.nodes import Model, Value
@@ -18,7 +18,7 @@ from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Shape, Symbol
 
 
-@dataclass(frozen=True)
+@frozen
 class Loop:
     """The position along one of the loops around a body."""
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from treadle.errors import ModelError
 from treadle.frontends.onnx.arguments import checked_lengths
 from treadle.frontends.onnx.operators import activations as functions
 from treadle.frontends.onnx.registry import operator
+from treadle.frozen import frozen
 from treadle.graph import ops
 from treadle.graph.formulas.activations import leaky_relu
 from treadle.graph.nodes import Value
@@ -36,7 +36,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class _Direction:
     number: int
     #: [hidden, gates * hidden]

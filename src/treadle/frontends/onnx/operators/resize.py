@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
@@ -16,6 +15,7 @@ from treadle.errors import ModelError
 from treadle.frontends.onnx.arguments import as_float
 from treadle.frontends.onnx.interpolation import cubic_weight, linear_weight
 from treadle.frontends.onnx.registry import operator
+from treadle.frozen import frozen
 from treadle.graph import match, ops
 from treadle.graph.nodes import Value
 from treadle.ir.dtypes import DType
@@ -38,7 +38,7 @@ _BY_DIRECTION = "floor_or_ceil"
 _MAX_SCALE = 1 << 12
 
 
-@dataclass(frozen=True)
+@frozen
 class _Axis:
     """The scale is kept as a fraction, so that a position that is exactly halfway is seen to be."""
 
@@ -49,7 +49,7 @@ class _Axis:
     region: tuple[Value, Value] | None
 
 
-@dataclass(frozen=True)
+@frozen
 class _Method:
     mode: str
     transform: str = "asymmetric"

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache
 
+from treadle.frozen import frozen
 from treadle.ir import expr as ex
 from treadle.ir import nodes as ir
 from treadle.ir.builder import Builder
@@ -20,7 +20,7 @@ _ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 _LEAST_BITS = 8 << 23
 
 
-@dataclass(frozen=True)
+@frozen
 class Rounding:
     run: int
     lanes: int

@@ -6,9 +6,9 @@ Each kind builds the i32 sums of a tile over one block, in straight-line code.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
+from treadle.frozen import frozen
 from treadle.ir import expr as ex
 from treadle.ir import nodes as ir
 from treadle.ir.builder import Builder
@@ -23,7 +23,7 @@ LARGEST = 127
 Sums: TypeAlias = list[list[Expr]]
 
 
-@dataclass(frozen=True)
+@frozen
 class Block:
     """The operands of a tile over one block."""
 
@@ -47,7 +47,7 @@ class Instructions(Protocol):
     def add(self, b: Builder, sums: Sums, block: Block) -> Sums: ...
 
 
-@dataclass(frozen=True)
+@frozen
 class _Vnni:
     lookup: str
     dot: str
@@ -65,7 +65,7 @@ class _Vnni:
         return sums
 
 
-@dataclass(frozen=True)
+@frozen
 class _Pairs:
     """x86 without VNNI adds pairs of products in 16 bits, where several steps of small codes fit.
 
@@ -113,7 +113,7 @@ class _Pairs:
         return ex.add(total, ir.Intrinsic(total.type, self.widen, (halves, ones)))
 
 
-@dataclass(frozen=True)
+@frozen
 class _Arm:
     """`sdot`, and for two rows together `smmla`, which multiplies 2 by 8 bytes by 8 by 2."""
 

@@ -13,12 +13,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cached_property, reduce
 from typing import NamedTuple
 
 import numpy as np
 
+from treadle.frozen import frozen
 from treadle.graph.blocks import BlockFormat, BlockMatrix, Blocks
 from treadle.ir import expr as ex
 from treadle.ir import nodes as ir
@@ -56,7 +56,7 @@ class Field(NamedTuple):
     nibble: int | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Panel:
     """The layout of one panel, of any depth."""
 
@@ -166,7 +166,7 @@ class Panel:
         return max(ends, default=0)
 
 
-@dataclass(frozen=True)
+@frozen
 class Panels:
     """A whole matrix, as a `BlockLayout`. Zeros fill its last panel and its last records."""
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
+from treadle.frozen import frozen
 from treadle.ir.dtypes import DType
 from treadle.kernels.cpu.blocks.activations import Rounding
 from treadle.kernels.cpu.blocks.instructions import (
@@ -26,7 +26,7 @@ _PERMUTES = {
 }
 
 
-@dataclass(frozen=True)
+@frozen
 class Method:
     """What the tiles of all heights have in common."""
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
+from treadle.frozen import frozen
 from treadle.graph.nodes import KEY_BLOCK, Value
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
@@ -17,7 +17,7 @@ from treadle.kernels.decoding import Cached
 from treadle.loops.vectorize import Lanes, vector_for
 
 
-@dataclass(frozen=True)
+@frozen
 class Rows:
     """Consecutive keys, or values, of one head in one page."""
 
@@ -46,7 +46,7 @@ class Rows:
                 frame.b.prefetch(place[0], place[1] + int(size * start) + step * each + i, level=1)
 
 
-@dataclass(frozen=True)
+@frozen
 class Block:
     #: The position of its first key, and how many it has.
     start: Index
@@ -58,7 +58,7 @@ class Block:
     next_values: Rows
 
 
-@dataclass(frozen=True)
+@frozen
 class Share:
     """One part of a sequence's context, for one head of keys."""
 

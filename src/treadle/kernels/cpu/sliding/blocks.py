@@ -12,9 +12,9 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from functools import cache, partial, reduce
 
+from treadle.frozen import frozen
 from treadle.graph import match
 from treadle.graph import nodes as g
 from treadle.graph.quantized import is_byte_product
@@ -65,7 +65,7 @@ def group_size(node: g.Node) -> tuple[int, int] | None:
     return None
 
 
-@dataclass(frozen=True)
+@frozen
 class Span:
     """A block along one spatial axis."""
 

@@ -9,11 +9,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cached_property, reduce
 
 import numpy as np
 
+from treadle.frozen import frozen
 from treadle.graph.blocks import BlockFormat, BlockMatrix, Blocks
 from treadle.ir import expr as ex
 from treadle.ir import nodes as ir
@@ -32,7 +32,7 @@ CHUNK = 32
 _ALIGNMENT = PANEL * VECTOR_BYTES
 
 
-@dataclass(frozen=True)
+@frozen
 class Field:
     """An array of `Blocks`, or some bits of each code.
 
@@ -99,7 +99,7 @@ class Field:
         )
 
 
-@dataclass(frozen=True)
+@frozen
 class Panels:
     """The `BlockLayout` of GPUs."""
 

@@ -8,9 +8,9 @@ shared memory, so no second kernel adds them up.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import reduce
 
+from treadle.frozen import frozen
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir import nodes as ir
@@ -35,7 +35,7 @@ STAGED_BYTES = 32 << 10
 MOST_TURNS, MOST_PREFETCHED = 4, 4
 
 
-@dataclass(frozen=True)
+@frozen
 class Spread:
     """How a workgroup's threads share its weights."""
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 
+from treadle.frozen import frozen
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir.builder import Builder
@@ -15,7 +15,7 @@ from treadle.kernels.product import Operand
 from treadle.loops.vectorize import Lanes
 
 
-@dataclass(frozen=True)
+@frozen
 class SharedTile:
     """It is contiguous along the same axis as its source, so nothing is ever transposed."""
 

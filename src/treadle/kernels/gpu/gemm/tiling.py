@@ -6,8 +6,7 @@ is also (rows, columns).
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
+from treadle.frozen import frozen
 from treadle.ir.dtypes import DType
 from treadle.targets.matrix import INSTRUCTIONS, MatrixInstruction, accumulator_of
 from treadle.targets.target import Target
@@ -22,7 +21,7 @@ _CHAIN, CROWDED_CHAIN = 8192, 32768
 _FEW_SUMS = 16
 
 
-@dataclass(frozen=True)
+@frozen
 class Tiling:
     """Plain data, so `dataclasses.asdict` serialises it. Tensile's names are in brackets."""
 

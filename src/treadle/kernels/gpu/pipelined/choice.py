@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
+from treadle.frozen import frozen
 from treadle.kernels.gpu.pipelined.tiles import ROW
 from treadle.targets import Target, direct_loads
 
@@ -15,7 +14,7 @@ _MULTIPLY_ADDS, _BYTES = 1024, 32
 _BARRIER, _LATENCY = 100, 1000
 
 
-@dataclass(frozen=True)
+@frozen
 class Pipeline:
     rows: int
     columns: int

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
+from treadle.frozen import frozen
 from treadle.ir import expr as ex
 from treadle.ir.builder import Builder
 from treadle.ir.dtypes import DType
@@ -29,7 +29,7 @@ class Piece(NamedTuple):
     exists: Expr | None = None
 
 
-@dataclass(frozen=True)
+@frozen
 class Copies(ABC):
     b: Builder
     thread: Index

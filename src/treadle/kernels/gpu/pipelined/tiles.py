@@ -7,10 +7,11 @@ piece of eight rows, which `ldmatrix` reads at once, lies in different banks.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
+from treadle.frozen import frozen
 from treadle.ir import expr as ex
 from treadle.ir import nodes as ir
 from treadle.ir.builder import Builder
@@ -28,7 +29,7 @@ PIECE, ROW = 8, 64
 PIECES = ROW // PIECE
 
 
-@dataclass(frozen=True)
+@frozen
 class Tile:
     """Some lines, `ROW` deep. Unless it runs `along_depth`, each `ROW` of its lines are a panel."""
 
