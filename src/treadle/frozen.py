@@ -21,16 +21,23 @@ _Spelling = Callable[[Any, dict[str, Any]], tuple[str, list[str]]]
 def frozen(cls: Class, /) -> Class: ...
 @overload
 def frozen(
-    *, eq: bool = ..., kw_only: bool = ..., slots: bool = ..., weakref_slot: bool = ...
+    *,
+    eq: bool = ...,
+    repr: bool = ...,
+    kw_only: bool = ...,
+    slots: bool = ...,
+    weakref_slot: bool = ...,
 ) -> Callable[[Class], Class]: ...
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
-def frozen(cls: Any = None, /, *, eq: bool = True, **options: bool) -> Any:
+def frozen(cls: Any = None, /, *, eq: bool = True, repr: bool = True, **options: bool) -> Any:
     """Like `dataclass(frozen=True)`. Its subclasses must be made by this too."""
     if cls is None:
-        return lambda cls: frozen(cls, eq=eq, **options)  # type: ignore[call-overload]
+        return lambda cls: frozen(cls, eq=eq, repr=repr, **options)  # type: ignore[call-overload]
     cls.__doc__ = cls.__doc__ or cls.__name__  # or one is made from the signature, slowly
-    cls = dataclass(cls, init=False, repr=False, eq=False, **options)  # type: ignore[call-overload]
-    spellings = {"__init__": _init, "__repr__": _repr}
+    cls = dataclass(cls, init=False, repr=False, eq=False, **options)
+    spellings: dict[str, _Spelling] = {"__init__": _init}
+    if repr:
+        spellings["__repr__"] = _repr
     if eq:
         spellings |= {"__eq__": _eq, "__hash__": _hash}
     if options.get("slots"):

@@ -25,7 +25,7 @@ from treadle.targets import parse_target
 from treadle.targets.matrix import INSTRUCTIONS, Layout, MatrixInstruction
 
 
-@frozen
+@frozen(repr=False)
 class MatrixIntrinsic(DeclaredIntrinsic):
     """Its statements are plain loops, for a CPU. On a GPU, a wave runs the instruction."""
 
