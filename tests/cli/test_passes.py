@@ -18,8 +18,8 @@ def test_every_pass_is_printed_and_timed(treadle):
     out = treadle("compile net.onnx --print-ir-after all --print-pass-times").out
     printed = list(dict.fromkeys(re.findall(r"^[#;] after (\w+)$", out, re.MULTILINE)))
     graphs = ["import", "recognize", "regroup", "widen", "decompose", "decoders", "masks"]
-    graphs += ["quantize", "thin", "divide", "rows"]
-    assert printed == [*graphs, "relayout", "plan", "kernels", "legalize", "emit", "llvm"]
+    graphs += ["quantize", "thin", "divide", "rows", "relayout", "extend"]
+    assert printed == [*graphs, "plan", "kernels", "legalize", "emit", "llvm"]
     assert all(text in out for text in ("= Conv(", "launch 0:", "@kernel", "\ndefine ", ".globl"))
     times = dict(re.findall(r"^(\w+) +(\d+\.\d)$", out.partition("ms in workers")[2], re.MULTILINE))
     assert {*printed, "verify", "write"} == times.keys() and float(times["llvm"]) > 0

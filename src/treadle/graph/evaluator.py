@@ -146,6 +146,8 @@ def compute(
             return _slice(arrays[0], _numbers(starts, sizes), steps, shape)
         case nodes.Pad(before):
             return _pad(arrays[0], arrays[1], _numbers(before, sizes), shape)
+        case nodes.Extend():
+            return np.concatenate(arrays, axis=None).reshape(shape)
         case nodes.Concat(axis):
             return np.concatenate(arrays, axis)
         case nodes.Gather(axis):

@@ -7,7 +7,7 @@ builds the broadcasts and the checks that make it so.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal, TypeAlias
 
 from treadle.frozen import frozen
@@ -167,6 +167,14 @@ class Pad(Op):
 @frozen
 class Concat(Op):
     axis: int
+
+
+@frozen
+class Extend(Op):
+    """(x, *parts) -> the elements of each in turn, in row-major order. Only a plan makes this node.
+
+    The host runs it, in the memory of x if nothing else needs that.
+    """
 
 
 @frozen

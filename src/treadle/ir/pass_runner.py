@@ -13,15 +13,15 @@ from treadle.errors import Error, InputError, InternalError
 #: In order. Each has a result that can be printed.
 PASSES = (
     *("import", "recognize", "regroup", "widen", "decompose", "decoders", "masks", "quantize"),
-    *("thin", "divide", "rows", "relayout", "sort", "late-checks", "project", "plan", "kernels"),
-    *("legalize", "emit", "llvm"),
+    *("thin", "divide", "rows", "relayout", "sort", "late-checks", "project", "extend"),
+    *("plan", "kernels", "legalize", "emit", "llvm"),
 )
 #: The passes, and the parts of passes, without which a model is only slower.
 OPTIONAL = (
     *("recognize", "gelu", "normalize", "softmax", "attention", "fold-padding"),
     *("regroup", "fold-affine", "reciprocal", "decoders", "masks", "divide", "quantize"),
     *("rows", "relayout", "late-checks", "project", "epilogues", "chains", "concats", "in-place"),
-    *("thin", "winograd"),
+    *("thin", "extend", "winograd"),
 )
 
 #: Is told the name, the result and the seconds of each pass that ends.

@@ -37,6 +37,8 @@ class _Host:
         self.pointers: dict[s.Buffer, Expr] = {}
         #: For a block that a loop makes in every pass: the memory that the last pass left, or 0.
         self.spares: dict[Block, Var] = {}
+        #: The bytes that a block has, where that may be more than its size.
+        self.rooms: dict[Block, Expr] = {}
 
     def entry(self) -> Function:
         plan, b, inputs, outputs = self.plan, self.b, Var(WORDS, "inputs"), Var(WORDS, "outputs")
@@ -88,6 +90,10 @@ class _Host:
                 self._allocate(block)
             case s.Copy(block, original):
                 self._call(Context.COPY, self._allocate(block), self._pointer(original), block.size)
+            case s.Grow(block, old):
+                self._grow(block, old)
+            case s.Write(place, original, size):
+                self._call(Context.COPY, self._pointer(place), self._pointer(original), size)
             case s.Commit(state, block):
                 self._call(Context.COPY, self.pointers[state], self.pointers[block], block.size)
                 self._step(s.Free(block))
@@ -140,9 +146,7 @@ class _Host:
         blocks, stacked = loop.results[:count], loop.results[count:]
         state, rows = _Results(self, blocks, loop.defines), loop.body.outputs[count:]
         counted = {x.shape[0] for x in stacked}.intersection(loop.defines)
-        for copy in loop.first:
-            self._step(copy)
-        state.set([copy.block for copy in loop.first])
+        state.set(loop.first)
         stacks = [
             b.variable(self._memory_from(Context.ALLOCATE, 0) if counted else self._allocate(x))
             for x in stacked
@@ -157,13 +161,13 @@ class _Host:
             done = b.symbol(passes, "done")
             for stack, row in zip(stacks, rows, strict=True):
                 if counted:
-                    self._grow(stack, done, row.size)
+                    self._add_row(stack, done, row.size)
                 end = ex.address(stack, done * row.size)
                 self._call(Context.COPY, end, self.pointers[row], row.size)
             for spent, made in zip((*loop.carried, *rows), loop.body.outputs, strict=True):
                 if made in spares:
                     b.assign(spares[made], self.pointers[spent])
-                else:
+                elif not s.changes_size(spent, loop.varying):
                     self._step(s.Free(spent))
             state.set(loop.body.outputs[:count])
             b.assign(passes, done + 1)
@@ -177,13 +181,28 @@ class _Host:
                 self.define(symbol, passes)
         self.pointers.update(zip(stacked, map(b.let, stacks), strict=True))
 
-    def _grow(self, stack: Var, rows: Index, row_size: Index) -> None:
-        """Makes room for one more row. A stack is full with none, or with a power of two."""
+    def _add_row(self, stack: Var, rows: Index, row_size: Index) -> None:
+        """Makes room for one more. A stack is full with none, or with a power of two."""
         with self.b.if_(ex.apply("eq", ex.apply("and", rows, rows - 1), 0)):
-            larger = self._memory_from(Context.ALLOCATE, ix.maximum(2 * rows, 1) * row_size)
-            self._call(Context.COPY, larger, stack, rows * row_size)
-            self._call(Context.FREE, self.context, stack)
-            self.b.assign(stack, larger)
+            self._move(stack, rows * row_size, ix.maximum(2 * rows, 1) * row_size)
+
+    def _grow(self, block: Block, old: Block) -> None:
+        b = self.b
+        self._refuse_if_too_large(block.shape)
+        memory, room = b.variable(self.pointers[old], "memory"), b.variable(self.room(old), "room")
+        with b.if_(ex.apply("lt", room, block.size)):
+            self._move(memory, old.size, 2 * block.size)
+            b.assign(room, 2 * block.size)
+        self.pointers[block], self.rooms[block] = b.let(memory, "block"), b.let(room, "room")
+
+    def room(self, block: Block) -> Expr:
+        return self.rooms.get(block) or ex.as_expr(block.size)
+
+    def _move(self, memory: Var, used: Index, size: Index) -> None:
+        larger = self._memory_from(Context.ALLOCATE, size)
+        self._call(Context.COPY, larger, memory, used)
+        self._call(Context.FREE, self.context, memory)
+        self.b.assign(memory, larger)
 
     def _measure_branches(self, region: Region) -> None:
         """Finds the room of each branch in a region, which the region's own size depends on."""
@@ -270,12 +289,16 @@ class _Results:
             for axis, size in enumerate(block.shape)
             if size in symbols
         }
+        numbers = dict.fromkeys(number for number, _ in self._sizes)
+        self._rooms = {number: b.variable(ex.as_expr(0), "room") for number in numbers}
 
     def set(self, blocks: Sequence[Block]) -> None:
         for variable, block in zip(self.pointers, blocks, strict=True):
             self._host.b.assign(variable, self._host.pointers[block])
         for (number, axis), variable in self._sizes.items():
             self._host.b.assign(variable, blocks[number].shape[axis])
+        for number, variable in self._rooms.items():
+            self._host.b.assign(variable, self._host.room(blocks[number]))
 
     def get(self, blocks: Sequence[Block], symbols: Sequence[Symbol]) -> None:
         """Gives the blocks, and these symbols in their shapes, what was last set."""
@@ -283,3 +306,5 @@ class _Results:
         for symbol in symbols:
             self._host.define(symbol, sizes[symbol])
         self._host.pointers.update(zip(blocks, map(self._host.b.let, self.pointers), strict=True))
+        for number, variable in self._rooms.items():
+            self._host.rooms[blocks[number]] = self._host.b.let(variable)

@@ -31,7 +31,7 @@ def choose_layouts(
     age = dict.fromkeys(graph.inputs, 0)
     shared, keeping = set(graph.outputs), (conv_keeps_layout, rows_keep_layout)
     for node in graph.nodes:
-        if isinstance(node.op, g.If | g.Loop):
+        if isinstance(node.op, g.If | g.Loop | g.Extend):
             shared.update(node.inputs)
         elif isinstance(node.op, g.InPlace):
             shared.add(node.inputs[0])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from treadle.errors import InternalError
@@ -20,6 +20,7 @@ from treadle.plan.chains import join_chains
 from treadle.plan.concats import Piece, remove_concats, remove_last_reshapes
 from treadle.plan.families import planning_for
 from treadle.plan.fusion import fuse
+from treadle.plan.growth import postpone_extensions
 from treadle.plan.layout import choose_layouts
 from treadle.plan.memory import Arena, Slot, Weights, can_overwrite
 from treadle.plan.probes import Probe
@@ -122,16 +123,30 @@ class _Shared:
 
 
 class _Run:
-    """The steps for one graph. It borrows its inputs, and each output is a block of its own."""
+    """The steps for one graph. It borrows its inputs, and each output is a block of its own.
+
+    A subgraph may be `given` some of its inputs, which it then frees or hands on.
+    """
 
     def __init__(
-        self, shared: _Shared, arena: Arena, graph: Graph, inputs: Iterable[Place], source: str
+        self,
+        shared: _Shared,
+        arena: Arena,
+        graph: Graph,
+        inputs: Iterable[Place],
+        source: str,
+        given: Collection[Block] = (),
     ) -> None:
         self.shared, self.arena, self.graph, self.source = shared, arena, graph, source
         self.machine, self.sites = shared.machine, shared.sites
         self.places = dict(zip(graph.inputs, inputs, strict=True))
         #: The memory that this graph must give back.
-        self.owned: dict[Value, Slot | Block] = {}
+        self.owned: dict[Value, Slot | Block] = {
+            value: block
+            for value, at in self.places.items()
+            for block in given
+            if block is at.buffer
+        }
         self.pieces: dict[Value, Piece] = {}
         #: The inputs whose next values are the graph's last outputs.
         self.state: dict[Value, Block] = {}
@@ -149,6 +164,7 @@ class _Run:
         self.in_state = appended_in_place(updates, last_part, graph.outputs)
         risks = risks_of(graph)
         unchecked = risks[None]
+        self._release(x for x in graph.inputs if x not in last_part and x not in graph.outputs)
         for part in parts:
             # The model's own checks come first, because they say more.
             if not (isinstance(part, Node) and isinstance(part.op, g.Require)):
@@ -163,15 +179,11 @@ class _Run:
                     self._make_room(value, part, ending)
                 self._launch(part)
             else:
-                self._add(self._on_host(part))
+                self._on_host(part, ending)
             for value in part.outputs if probed else ():
                 probe = Probe.of(value, part, range(first_site, len(self.sites)))
                 self.probes[probe] = self._copy(probe.memory, self._place(value))
-            for value in filter(self.owned.__contains__, ending):
-                if isinstance(memory := self.owned.pop(value), Slot):
-                    self.arena.release(memory, len(self.sites))
-                else:
-                    self._add(s.Free(memory))
+            self._release(ending)
         self.refuse_overflow(unchecked)
         self.source = outer
         outputs = tuple(map(self._hand_over, graph.outputs[:count]))
@@ -188,6 +200,13 @@ class _Run:
     def _add(self, step: s.Step) -> None:
         self.steps.append(replace(step, source=self.source))
 
+    def _release(self, values: Iterable[Value]) -> None:
+        for value in filter(self.owned.__contains__, values):
+            if isinstance(memory := self.owned.pop(value), Slot):
+                self.arena.release(memory, len(self.sites))
+            else:
+                self._add(s.Free(memory))
+
     def _parts(self) -> Sequence[Group | Node]:
         graph, machine, planning = self.graph, self.machine, self.shared.planning
         minor = choose_layouts(
@@ -200,7 +219,7 @@ class _Run:
         if planning.removes_concats and "concats" not in machine.disabled:
             parts, self.pieces = remove_concats(parts, graph.outputs, self.shared.is_known)
             parts = remove_last_reshapes(parts, graph.outputs, self.pieces)
-        return parts
+        return postpone_extensions(parts)
 
     def _touched(self, part: Group | Node) -> Iterable[Value]:
         """The tensors whose memory it uses."""
@@ -304,29 +323,49 @@ class _Run:
         if block:
             self._add(s.Free(block))
 
-    def _on_host(self, node: Node) -> s.Step:
+    def _on_host(self, node: Node, ending: Sequence[Value]) -> None:
         arguments = [self._place(value) for value in node.inputs]
         results = tuple(map(self._own, node.outputs))
+
+        def take(value: Value) -> Block | None:
+            """An operand's memory, if only this one use of it remains."""
+            block = self.owned.get(value)
+            if not (isinstance(block, Block) and value in ending and node.inputs.count(value) == 1):
+                return None
+            del self.owned[value]
+            return block
+
         match node.op:
             case g.Require():
-                return self.shared.requirement(node.op)
+                self._add(self.shared.requirement(node.op))
             case g.ReadSize(symbol):
-                return s.ReadSize(symbol, arguments[0])
+                self._add(s.ReadSize(symbol, arguments[0]))
+            case g.Extend():
+                old, (block,) = take(node.inputs[0]), results
+                self._add(s.Grow(block, old) if old else s.Allocate(block))
+                sizes = list(map(bytes_of, node.inputs))
+                for n in range(1 if old else 0, len(sizes)):
+                    self._add(s.Write(Place(block, ix.total(sizes[:n])), arguments[n], sizes[n]))
             case g.If(then, otherwise, defines):
-                first, second = (self._branch(each, arguments[1:]) for each in (then, otherwise))
-                return s.If(arguments[0], first, second, results, defines)
+                given = [block for block in map(take, node.inputs[1:]) if block]
+                first, second = (self._branch(x, arguments[1:], given) for x in (then, otherwise))
+                self._add(s.If(arguments[0], first, second, results, defines))
             case g.Loop(graph, varying, defines, stacked):
                 count = len(results) - stacked
-                copies = tuple(map(s.Copy, map(_block_for, node.inputs[:count]), arguments))
+                state = tuple(take(x) or self._copy(x, self._place(x)) for x in node.inputs[:count])
                 carried = tuple(map(_block_for, graph.inputs[:count]))
                 inputs = *map(Place, carried), *arguments[count:]
-                body = _Run(self.shared, self.arena, graph, inputs, self.source).body()
-                return s.Loop(copies, carried, varying, body, results, defines)
-        raise InternalError(f"the host cannot run {type(node.op).__name__}")
+                given = [block for block in carried if s.changes_size(block, varying)]
+                body = _Run(self.shared, self.arena, graph, inputs, self.source, given).body()
+                self._add(s.Loop(state, carried, varying, body, results, defines))
+            case _:
+                raise InternalError(f"the host cannot run {type(node.op).__name__}")
 
-    def _branch(self, graph: Graph, arguments: Sequence[Place]) -> s.Branch:
+    def _branch(
+        self, graph: Graph, arguments: Sequence[Place], given: Collection[Block]
+    ) -> s.Branch:
         inner = Arena()
-        body = _Run(self.shared, inner, graph, arguments, self.source).body()
+        body = _Run(self.shared, inner, graph, arguments, self.source, given).body()
         slot = self.arena.take(room := Symbol("room"))
         self.arena.release(slot, len(self.sites))
         self.arena.branches.append(s.Branch(body, inner.region(), slot.buffer, room, self.source))

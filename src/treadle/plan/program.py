@@ -18,6 +18,7 @@ from treadle.kernels.choices import Tuning
 from treadle.kernels.frame import Machine
 from treadle.plan.debug import instrument
 from treadle.plan.families import planning_for
+from treadle.plan.growth import find_extensions
 from treadle.plan.host import host_function
 from treadle.plan.memory import whole_map
 from treadle.plan.planner import decide
@@ -54,6 +55,7 @@ def plan(
     graph = passes.run("decompose", decompose, graph, partial(can_keep_whole, machine=machine))
     for name, improve in planning.passes.items():
         graph = passes.improve(name, partial(improve, machine), graph)
+    graph = passes.improve("extend", find_extensions, graph)
     machine = replace(machine, tables=only_looked_up(graph))
     model, tuning = replace(model, graph=graph), tuning or Tuning()
     decided = passes.run("plan", decide, model, machine, tuning, probed, on_built)

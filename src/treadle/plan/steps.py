@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import field
 from typing import Literal
 
@@ -62,6 +63,24 @@ class Copy(Step):
 
     block: Block
     original: Place
+
+
+@frozen
+class Grow(Step):
+    """The block takes the place of a smaller one, and starts with its bytes.
+
+    Where that has too little room it moves, to twice what it needs.
+    """
+
+    block: Block
+    old: Block
+
+
+@frozen
+class Write(Step):
+    place: Place
+    original: Place
+    size: Index
 
 
 @frozen
@@ -166,8 +185,9 @@ class If(Step):
 class Loop(Step):
     """Runs while the first carried tensor is true, and frees what each pass leaves behind."""
 
-    first: tuple[Copy, ...]
-    #: What the body finds, whose shapes give the symbols in `varying`.
+    #: What it takes over, to carry into the first pass.
+    first: tuple[Block, ...]
+    #: What the body finds, whose shapes give the symbols in `varying`. It takes over those.
     carried: tuple[Block, ...]
     varying: tuple[Symbol, ...]
     #: Its outputs are what the next pass carries, and then a row for each stacked result.
@@ -182,8 +202,12 @@ class Loop(Step):
         made = {step.block for step in self.body.steps if isinstance(step, Allocate | Copy)}
         outputs = [x for x in self.body.outputs if x in made]
         pairs = zip(self.carried, self.body.outputs, strict=False)
-        growing = {new for old, new in pairs if not set(self.varying).isdisjoint(old.shape)}
+        growing = {new for old, new in pairs if changes_size(old, self.varying)}
         return [x for x in outputs if x not in growing]
+
+
+def changes_size(block: Block, varying: Collection[Symbol]) -> bool:
+    return any(size in varying for size in block.shape)
 
 
 @frozen

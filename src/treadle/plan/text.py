@@ -56,6 +56,10 @@ class _Printer:
                 yield f"{name(block)} = allocate {name(block.size)} bytes"
             case s.Copy(block, original):
                 yield f"{name(block)} = copy {name(block.size)} bytes of {name(original)}"
+            case s.Grow(block, old):
+                yield f"{name(block)} = grow {name(old)} to {name(block.size)} bytes"
+            case s.Write(place, original, size):
+                yield f"write {name(size)} bytes of {name(original)} to {name(place)}"
             case s.Commit(state, block):
                 yield f"move {name(block)} to {name(state)}"
             case s.Free(block):
@@ -75,6 +79,5 @@ class _Printer:
                 yield f"else, with room in {name(otherwise.slot)}:"
                 yield from self.body(otherwise.body, otherwise.region)
             case s.Loop(first, carried, _, body, results):
-                start = listed(copy.original for copy in first)
-                yield f"{listed(results)} = loop over {listed(carried)}, first copies of {start}:"
+                yield f"{listed(results)} = loop over {listed(carried)}, first {listed(first)}:"
                 yield from self.body(body)

@@ -79,6 +79,25 @@ def test_tensors_of_different_sizes():
         alike(graph, *runs)(wrong)
 
 
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_pieces_of_any_lengths_are_cut_reordered_and_joined(axis):
+    graph = f"""(float[a, b, c] x, int64[n] lengths, int64 at)
+        => (seq(float[]) s, seq(float[]) turned, float[] y) {{
+        s = SplitToSequence<axis={axis}>(x, lengths)  piece = SequenceAt(s, at)
+        less = SequenceErase(s, at)  turned = SequenceInsert(less, piece)
+        y = ConcatFromSequence<axis={axis}>(turned) }}"""
+    cuts = [([2, 0, 0, 3, 1], 0), ([0, 5, 1, 0], 1), ([6], -1)]
+    x = np.moveaxis(normal(6, 3, 2), 0, axis).copy()
+    alike(graph, *({"x": x, "lengths": np.array(n), "at": np.array(at)} for n, at in cuts))
+
+
+def test_a_caller_s_tensors_may_differ_in_several_sizes():
+    graph = """(seq(float[?, 2, ?, 3]) s, int64 at) => (seq(float[]) t, float[] y) {
+        t = SequenceErase(s, at)  y = SequenceAt(s, at) }"""
+    tensors = [normal(a, 2, b, 3) for a, b in [(2, 1), (0, 4), (3, 3), (1, 5)]]
+    alike(graph, {"s": tensors, "at": np.array(2)}, {"s": tensors[:1], "at": np.array(0)})
+
+
 def test_tensors_that_cannot_be_joined():
     graph = (
         f"(float[2, 5] x, int64 n) => (float[] y) {{ {GROWING} y = ConcatFromSequence<axis=0>(s) }}"

@@ -1,4 +1,4 @@
-"""Sequences that a loop only adds to become stacked results: as state, each step copies them."""
+"""Sequences that a loop only adds to become stacked results, whose length is then known ahead."""
 
 from __future__ import annotations
 
@@ -6,7 +6,15 @@ from collections.abc import Callable, Sequence
 
 from treadle.frontends.onnx import stacks
 from treadle.frontends.onnx.crossings import Crossing
-from treadle.frontends.onnx.items import Item, Stack, Tail, TailRead, Tensors, as_tensor
+from treadle.frontends.onnx.items import (
+    Item,
+    OpenSequence,
+    Stack,
+    Tail,
+    TailRead,
+    Tensors,
+    as_tensor,
+)
 from treadle.frontends.onnx.registry import Subgraph
 from treadle.graph import ops
 from treadle.graph.nodes import Value
@@ -20,7 +28,9 @@ def with_stacked_appends(
     loop: Callable[[Sequence[Item], Subgraph], list[Item]], carried: Sequence[Item], body: Subgraph
 ) -> list[Item]:
     """As `loop(carried, body)`. The body is built again for each sequence that it does read."""
-    tails = {n: Tail(object()) for n, x in enumerate(carried) if isinstance(x, Tensors | Stack)}
+    tails = {
+        n: Tail(object()) for n, x in enumerate(carried) if isinstance(x, Tensors | OpenSequence)
+    }
     while tails:
         try:
             return _stacked(loop, carried, body, tails)
@@ -64,8 +74,8 @@ def _stacked(
     return results
 
 
-def _extended(first: Item, rows: Value) -> Stack:
-    added = stacks.of_rows(ops.reshape(rows, (product(rows.shape[:2]), *rows.shape[2:])))
+def _extended(first: Item, rows: Value) -> OpenSequence:
+    added = Stack(ops.reshape(rows, (product(rows.shape[:2]), *rows.shape[2:])))
     if isinstance(first, Tensors) and first.items:
         first = stacks.of_tensors(first.items)
-    return stacks.joined([first, added]) if isinstance(first, Stack) else added
+    return stacks.joined([first, added]) if isinstance(first, OpenSequence) else added

@@ -12,7 +12,7 @@ from dataclasses import replace
 from treadle.errors import ModelError
 from treadle.frontends.binding import Lack, UnboundInputError
 from treadle.frontends.names import printable
-from treadle.frontends.onnx import small, stacks
+from treadle.frontends.onnx import ragged, small, stacks
 from treadle.frontends.onnx.arguments import element_type
 from treadle.frontends.onnx.codes import Codes
 from treadle.frontends.onnx.items import (
@@ -21,6 +21,8 @@ from treadle.frontends.onnx.items import (
     Maps,
     Maybe,
     Nothing,
+    OpenSequence,
+    Ragged,
     Small,
     Stack,
     Strings,
@@ -181,10 +183,10 @@ class Boundary:
             return Tensors(tuple(own)) if port.container == "sequence" else _typed(own[0], code)
         if port.container == "tensor" and not port.is_optional:
             return _typed(own[0], code)
-        ragged = frozenset(axis for axis, size in enumerate(port.shape or ()) if size is None)
-        element: Value | Stack
+        uneven = frozenset(axis for axis, size in enumerate(port.shape or ()) if size is None)
+        element: Value | OpenSequence
         if port.container == "sequence":
-            element = stacks.of_padded(own[-2], own[-1], ragged)
+            element = ragged.of_padded(own[-2], own[-1], uneven) if uneven else Stack(own[-2])
         else:
             element = as_tensor(_typed(own[-1], code), f"the optional '{printable(port.name)}'")
         return Maybe(own[0], element) if port.is_optional else element
@@ -197,7 +199,8 @@ class Boundary:
                 element = _untyped(each[0])[0] if each else "float32"
                 parts = {named(name, position): x for position, x in enumerate(each)}
                 return Port(name, element, "sequence", length=len(each)), parts
-            case Stack(data, shapes):
+            case Stack() | Ragged():
+                data, shapes = stacks.padded(item)
                 parts = {named(name, DATA): data, named(name, SHAPES): shapes}
                 return Port(name, _untyped(data)[0], "sequence"), parts
             case Map():

@@ -11,12 +11,14 @@ from dataclasses import field, replace
 from typing import NoReturn, TypeVar
 
 from treadle.errors import ModelError
-from treadle.frontends.onnx import stacks
+from treadle.frontends.onnx import ragged, stacks
 from treadle.frontends.onnx.items import (
     Item,
     Lone,
     Maybe,
     Nothing,
+    OpenSequence,
+    Ragged,
     Stack,
     Tensors,
     as_tensor,
@@ -114,17 +116,18 @@ class Crossing:
                 for x in items:
                     form = form.including(x.dtype, self.outer(x.shape))
                 return form
-            case Stack(data, _, ragged):
-                sizes = enumerate(self.outer(data.shape[1:]))
-                shape = [None if axis in ragged else size for axis, size in sizes]
-                return replace(form, is_sequence=True).including(data.dtype, shape)
+            case Stack() | Ragged():
+                return replace(form, is_sequence=True).including(item.dtype, self.outer(item.sizes))
         x = as_tensor(item, "a value of its subgraph")
         return form.including(x.dtype, self.outer(x.shape))
 
-    def outer(self, shape: Sequence[Index]) -> list[Index | None]:
+    def outer(self, shape: Sequence[Index | None]) -> list[Index | None]:
         """With None for each size that has no value outside."""
-        newest = self._newest.key
-        return [size if all(s.key < newest for s in roots_of(size)) else None for size in shape]
+
+        def is_older(size: Index | None) -> bool:
+            return size is not None and all(s.key < self._newest.key for s in roots_of(size))
+
+        return [size if is_older(size) else None for size in shape]
 
 
 def _differ_only_in_rank(form: _Form, x: Value) -> bool:
@@ -147,25 +150,26 @@ def _spelled(item: Item, form: _Form) -> list[Value]:
         return [*flag, element if isinstance(element, Value) else ops.full(least, 0, form.dtype)]
     if isinstance(element, Tensors) and element.items:
         element = stacks.of_tensors(element.items)
-    if not isinstance(element, Stack):
-        element = stacks.of_rows(ops.full((0, *least), 0, form.dtype))
-    return [*flag, element.data, element.shapes]
+    if not isinstance(element, OpenSequence):
+        element = Stack(ops.full((0, *least), 0, form.dtype))
+    if isinstance(element, Stack) and None not in form.shape:
+        return [*flag, element.data]
+    element = ragged.of(element)
+    return [*flag, element.elements, element.table]
 
 
 def _read(tensors: Iterator[Value], form: _Form) -> Item:
     if form.lone:
         return Lone(next(tensors), form.most_rank, form.lone.condition)
     flag = next(tensors) if form.is_optional else None
-    element: Value | Tensors | Stack
+    element: Value | Tensors | OpenSequence
     if form.dtype is None:
         if not form.is_sequence:
             return Nothing()
         element = Tensors(())
     elif form.is_sequence:
-        data, shapes = next(tensors), next(tensors)
-        shapes = ops.with_shape(shapes, (data.shape[0], len(form.shape)), "a sequence")
-        ragged = frozenset(axis for axis, size in enumerate(form.shape) if size is None)
-        element = Stack(data, shapes, ragged)
+        data = next(tensors)
+        element = Ragged(data, next(tensors), form.shape) if None in form.shape else Stack(data)
     else:
         element = next(tensors)
     return Maybe(flag, element) if flag else element

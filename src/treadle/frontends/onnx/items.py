@@ -11,6 +11,7 @@ from treadle.frozen import frozen
 from treadle.graph import ops
 from treadle.graph.nodes import Value
 from treadle.ir.dtypes import DType
+from treadle.ir.index import Index, Shape
 
 
 @frozen
@@ -22,14 +23,45 @@ class Tensors:
 
 @frozen
 class Stack:
+    """A sequence of any length, whose tensors have one shape."""
+
+    #: [length, *sizes]
+    data: Value
+
+    @property
+    def dtype(self) -> DType:
+        return self.data.dtype
+
+    @property
+    def length(self) -> Index:
+        return self.data.shape[0]
+
+    @property
+    def sizes(self) -> Shape:
+        return self.data.shape[1:]
+
+
+@frozen
+class Ragged:
     """A sequence of any length, whose tensors have one rank."""
 
-    #: [length, *sizes]. Along a ragged axis, each tensor is filled up to the size that it has here.
-    data: Value
-    #: i64 [length, rank]
-    shapes: Value
-    #: The axes of its tensors in which they may differ.
-    ragged: frozenset[int]
+    #: A vector with those of each tensor in turn, and no gaps.
+    elements: Value
+    #: i64 [length, 1 + rank]: where each tensor starts, and its shape.
+    table: Value
+    #: None for an axis in which they may differ.
+    sizes: tuple[Index | None, ...]
+
+    @property
+    def dtype(self) -> DType:
+        return self.elements.dtype
+
+    @property
+    def length(self) -> Index:
+        return self.table.shape[0]
+
+
+OpenSequence: TypeAlias = Stack | Ragged
 
 
 @frozen
@@ -57,7 +89,7 @@ class Maybe:
     """An optional that may be empty in some runs. Its element then means nothing."""
 
     is_present: Value
-    element: Value | Tensors | Stack
+    element: Value | Tensors | OpenSequence
     #: Set if the model takes it for a plain tensor: why a run may find none.
     absence: str | None = None
 
@@ -120,7 +152,18 @@ class Lone:
 
 
 Item: TypeAlias = (
-    Value | Tensors | Stack | Tail | Nothing | Maybe | Lone | Codes | Small | Strings | Map | Maps
+    Value
+    | Tensors
+    | OpenSequence
+    | Tail
+    | Nothing
+    | Maybe
+    | Lone
+    | Codes
+    | Small
+    | Strings
+    | Map
+    | Maps
 )
 
 

@@ -2,52 +2,38 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Collection, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 
 from treadle.errors import ModelError
-from treadle.frontends.onnx.items import Stack
+from treadle.frontends.onnx import ragged
+from treadle.frontends.onnx.items import OpenSequence, Ragged, Stack
 from treadle.graph import match, ops
 from treadle.graph.nodes import Value
 from treadle.ir.dtypes import DType
-from treadle.ir.index import Index, ceildiv, maximum
+from treadle.ir.index import ceildiv
 
 
-def of_rows(data: Value) -> Stack:
-    length, *shape = data.shape
-    shapes = ops.broadcast_to(ops.sizes(shape, (1, len(shape))), (length, len(shape)))
-    return Stack(data, shapes, frozenset())
-
-
-def of_tensors(tensors: Sequence[Value]) -> Stack:
+def of_tensors(tensors: Sequence[Value]) -> OpenSequence:
     """There must be at least one."""
-    return joined([of_rows(ops.unsqueeze(x, [0])) for x in tensors])
+    return joined([Stack(ops.unsqueeze(x, [0])) for x in tensors])
 
 
-def of_padded(data: Value, shapes: Value, ragged: frozenset[int]) -> Stack:
-    """From a caller, whose shapes are made sure to fit the data."""
-    even = of_rows(data)
-    if not ragged:
-        return even
-    is_outside = ops.either(ops.less(shapes, 0), ops.less(even.shapes, shapes))
-    found = ops.read_size(ops.cast(ops.reduce_all(is_outside, "max"), shapes.dtype), "out", 0, 1)
-    ops.require(found, "eq", 0, "the shapes of a sequence's tensors exceed their data")
-    return Stack(data, shapes, ragged)
+def padded(sequence: OpenSequence) -> tuple[Value, Value]:
+    """For a caller: the tensors, each filled up to the largest sizes, and their shapes."""
+    if isinstance(sequence, Ragged):
+        return ragged.padded(sequence)
+    return sequence.data, ragged.repeated(sequence.sizes, sequence.length)
 
 
-def split(x: Value, axis: int, each: int) -> Stack:
+def split(x: Value, axis: int, each: int) -> OpenSequence:
     """Pieces of that length, but for the last."""
-    size, count = x.shape[axis], ceildiv(x.shape[axis], each)
-    whole = ops.with_length(x, axis, count * each, ops.scalar(0, x.dtype))
-    whole = ops.reshape(whole, (*x.shape[:axis], count, each, *x.shape[axis + 1 :]))
-    data = ops.move_axis(whole, axis, 0)
     if each == 1:
-        return of_rows(data)
-    return _ragged(data, axis, ops.minimum(ops.sub(size, ops.mul(ops.iota(count), each)), each))
+        return Stack(ops.move_axis(ops.unsqueeze(x, [axis + 1]), axis, 0))
+    starts = ops.mul(ops.iota(ceildiv(x.shape[axis], each)), each)
+    return ragged.cut(x, axis, ops.minimum(ops.sub(x.shape[axis], starts), each))
 
 
-def cut(x: Value, axis: int, lengths: Value) -> Stack:
+def cut(x: Value, axis: int, lengths: Value) -> OpenSequence:
     """Pieces of these lengths, however many there are."""
     ops.check_rank(lengths, "split", 1, 1)
     size, lengths = x.shape[axis], ops.cast(lengths, DType.i64)
@@ -57,74 +43,41 @@ def cut(x: Value, axis: int, lengths: Value) -> Stack:
         return split(x, axis, 1)
     least = ops.read_size(ops.minimum(ops.reduce_all(lengths, "min"), 0), "least")
     ops.require(0, "le", least, "a piece has a length of ", least)
-    most = ops.read_size(ops.maximum(ops.reduce_all(lengths, "max"), 0), "most", 0, size)
-    starts = ops.unsqueeze(ops.sub(ops.scan(lengths, "add", 0), lengths), [1])
-    places = ops.minimum(ops.add(starts, ops.iota(most)), size - 1)
-    return _ragged(ops.move_axis(ops.take(x, places, axis), axis, 0), axis, lengths)
+    return ragged.cut(x, axis, lengths)
 
 
-def _ragged(data: Value, axis: int, lengths: Value) -> Stack:
-    is_axis = ops.equal(ops.iota(len(data.shape) - 1), axis)
-    shapes = ops.where(is_axis, ops.unsqueeze(lengths, [1]), of_rows(data).shapes)
-    return Stack(data, shapes, frozenset([axis]))
-
-
-def joined(stacks: Sequence[Stack]) -> Stack:
-    if len({len(each.data.shape) for each in stacks}) > 1:
+def joined(sequences: Sequence[OpenSequence]) -> OpenSequence:
+    if len({len(each.sizes) for each in sequences}) > 1:
         raise ModelError("the tensors of a sequence that changes in a run must have one rank")
-    sizes = list(zip(*(each.data.shape[1:] for each in stacks), strict=True))
-    uneven = frozenset(axis for axis, found in enumerate(sizes) if len({*found}) > 1)
-    most = [functools.reduce(maximum, found) for found in sizes]
-    return Stack(
-        ops.concat([_filled(each.data, most) for each in stacks], 0),
-        ops.concat([each.shapes for each in stacks], 0),
-        uneven.union(*(each.ragged for each in stacks)),
-    )
+    even = [x.data for x in sequences if isinstance(x, Stack) and x.sizes == sequences[0].sizes]
+    if len(even) == len(sequences):
+        return Stack(ops.concat(even, 0))
+    return ragged.joined(list(map(ragged.of, sequences)))
 
 
-def _filled(data: Value, sizes: Sequence[Index]) -> Value:
-    after = [0, *(size - own for size, own in zip(sizes, data.shape[1:], strict=True))]
-    return ops.pad(data, [0] * len(after), after, ops.scalar(0, data.dtype))
+def chosen(sequence: OpenSequence, positions: Value) -> OpenSequence:
+    """The caller makes sure that the positions are valid, and that none comes twice."""
+    if isinstance(sequence, Ragged):
+        return ragged.chosen(sequence, positions)
+    return Stack(ops.take(sequence.data, positions, 0))
 
 
-def chosen(stack: Stack, positions: Value) -> Stack:
-    """The caller makes sure that the positions are valid."""
-    data, shapes = (ops.take(x, positions, 0) for x in (stack.data, stack.shapes))
-    return replace(stack, data=data, shapes=shapes)
-
-
-def tensor_at(stack: Stack, position: Value) -> Value:
+def tensor_at(sequence: OpenSequence, position: Value) -> Value:
     """The caller makes sure that the position is valid."""
-    x, shape = (ops.take(each, position, 0) for each in (stack.data, stack.shapes))
-    for axis in sorted(stack.ragged):
-        size = ops.read_size(ops.pick(shape, 0, axis), "size", 0, x.shape[axis])
-        x = ops.slice_axis(x, axis, 0, size)
-    return x
+    if isinstance(sequence, Ragged):
+        return ragged.tensor_at(sequence, position)
+    return ops.take(sequence.data, position, 0)
 
 
-def concatenated(stack: Stack, axis: int, is_new: bool) -> Value:
-    length, *shape = stack.data.shape
-    ops.require(1, "le", length, "the sequence is empty")
-    axis = ops.checked_axis(axis, len(shape) + is_new)
-    data = ops.move_axis(_trimmed(stack, stack.ragged - (set() if is_new else {axis})), 0, axis)
+def concatenated(sequence: OpenSequence, axis: int, is_new: bool) -> Value:
+    ops.require(1, "le", sequence.length, "the sequence is empty")
+    axis = ops.checked_axis(axis, len(sequence.sizes) + is_new)
+    if isinstance(sequence, Ragged):
+        if not is_new and sequence.sizes[axis] is None:
+            return ragged.concatenated(sequence, axis)
+        sequence = ragged.stacked(sequence)
+    data = ops.move_axis(sequence.data, 0, axis)
     if is_new:
         return data
-    size = data.shape[axis + 1]
-    data = ops.reshape(data, (*data.shape[:axis], length * size, *data.shape[axis + 2 :]))
-    if axis not in stack.ragged:
-        return data
-    is_real = ops.less(ops.iota(size), ops.slice_axis(stack.shapes, 1, axis, 1))
-    return ops.take(data, ops.true_positions(is_real), axis)
-
-
-def _trimmed(stack: Stack, axes: Collection[int]) -> Value:
-    """The data with no filling along these axes, in which the tensors are made sure to agree."""
-    data = stack.data
-    for axis in sorted(axes):
-        sizes, room = ops.pick(stack.shapes, 1, axis), data.shape[axis + 1]
-        least = ops.read_size(ops.reduce_all(sizes, "min"), "least", 0, room)
-        most = ops.read_size(ops.reduce_all(sizes, "max"), "most", 0, room)
-        message = f"axis {axis} of the sequence's tensors has sizes from ", least, " to ", most
-        ops.require(least, "eq", most, *message)
-        data = ops.slice_axis(data, axis + 1, 0, most)
-    return data
+    size = sequence.length * sequence.sizes[axis]
+    return ops.reshape(data, ops.replaced(sequence.sizes, axis, size))

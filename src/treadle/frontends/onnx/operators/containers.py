@@ -8,6 +8,7 @@ from treadle.frontends.onnx.arguments import constant_int, element_type
 from treadle.frontends.onnx.items import (
     Item,
     Nothing,
+    OpenSequence,
     Stack,
     Tail,
     Tensors,
@@ -28,11 +29,15 @@ from treadle.ir.operations import ANY
 _MAX_LENGTH = 1 << 16
 
 
-def _sequence(item: Item, position: Item | None = None) -> Tensors | Stack:
-    """A stack, if only a run can tell the position in it."""
-    if not isinstance(sequence := element_of(item), Tensors | Stack):
+def _sequence(item: Item, position: Item | None = None) -> Tensors | OpenSequence:
+    """An open one, if only a run can tell the position in it."""
+    if not isinstance(sequence := element_of(item), Tensors | OpenSequence):
         raise ModelError("its first input must be a sequence")
-    if isinstance(sequence, Stack) or not position or match.uniform(_tensor(position)) is not None:
+    if (
+        isinstance(sequence, OpenSequence)
+        or not position
+        or match.uniform(_tensor(position)) is not None
+    ):
         return sequence
     has_one_rank = len({len(x.shape) for x in sequence.items}) == 1
     return stacks.of_tensors(sequence.items) if has_one_rank else sequence
@@ -42,8 +47,8 @@ def _tensor(item: Item) -> Value:
     return as_tensor(item, "an input")
 
 
-def _length(sequence: Tensors | Stack) -> Index:
-    return len(sequence.items) if isinstance(sequence, Tensors) else sequence.data.shape[0]
+def _length(sequence: Tensors | OpenSequence) -> Index:
+    return len(sequence.items) if isinstance(sequence, Tensors) else sequence.length
 
 
 def _position(given: Item | None, length: int, last: int) -> int:
@@ -92,7 +97,7 @@ def insert(sequence: Item, tensor: Item, position: Item | None = None) -> Item:
 
 
 @operator("SequenceErase", since=11, containers=True)
-def erase(sequence: Item, position: Item | None = None) -> Tensors | Stack:
+def erase(sequence: Item, position: Item | None = None) -> Tensors | OpenSequence:
     if isinstance(old := _sequence(sequence, position), Tensors):
         at = _position(position, len(old.items), len(old.items) - 1)
         return Tensors(old.items[:at] + old.items[at + 1 :])
@@ -143,7 +148,7 @@ def map_over(sequence: Item, *others: Item, body: Subgraph, outputs: int) -> Seq
 @operator("SplitToSequence", since=11)
 def split_to_sequence(
     x: Value, split: Value | None = None, *, axis: int = 0, keepdims: int = 1
-) -> Tensors | Stack:
+) -> Tensors | OpenSequence:
     axis = ops.checked_axis(axis, len(x.shape))
     size = x.shape[axis]
     if split and not all(isinstance(count, int) for count in split.shape):
@@ -155,11 +160,7 @@ def split_to_sequence(
         ops.check_extents("the length of a piece", [each])
         if not isinstance(size, int) or size > each * _MAX_LENGTH:
             is_kept = split or keepdims
-            return (
-                stacks.split(x, axis, each)
-                if is_kept
-                else stacks.of_rows(ops.move_axis(x, axis, 0))
-            )
+            return stacks.split(x, axis, each) if is_kept else Stack(ops.move_axis(x, axis, 0))
         lengths = [min(each, size - start) for start in range(0, size, each)]
     pieces = split_by_attribute(x, axis=axis, split=lengths, outputs=len(lengths))
     return Tensors(tuple(p if split or keepdims else ops.squeeze(p, [axis]) for p in pieces))
@@ -167,7 +168,7 @@ def split_to_sequence(
 
 @operator("ConcatFromSequence", since=11, containers=True)
 def concat_from_sequence(sequence: Item, *, axis: int, new_axis: int = 0) -> Value:
-    if isinstance(found := _sequence(sequence), Stack):
+    if isinstance(found := _sequence(sequence), OpenSequence):
         return stacks.concatenated(found, axis, bool(new_axis))
     if not found.items:
         raise ModelError("the sequence is empty")
