@@ -7,7 +7,7 @@ builds the broadcasts and the checks that make it so.
 
 from __future__ import annotations
 
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from treadle.frozen import frozen

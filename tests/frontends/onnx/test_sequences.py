@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 
-from tests.frontends.onnx.texts import compare, compare_node, giving, ints, refuses
-from tests.support.graphs import normal
+from tests.frontends.onnx.texts import compare, compare_node, giving, ints, parse, refuses
+from tests.support.graphs import artifact_of, normal, runners
+from treadle.frontends.onnx.importer import import_model
 from treadle.graph import nodes
+from treadle.graph.passes import optimize
 
 
 def with_ties(*shape):
@@ -108,6 +110,16 @@ def test_fourier_transforms(length):
     node = f"""n = Constant<value_int={length}>()
         y = DFT<onesided=1>(a)  z = DFT<onesided=1, inverse=1>(y, n)"""
     compare_node(node, x, outputs="y, z", oracle=giving(expected, x), atol=2e-6 * length**0.5)
+
+
+def test_one_fourier_transform_serves_every_length():
+    model = optimize(import_model(parse("(float[b, n, 2] a) => (y) { y = DFT(a) }")), "default")
+    run = runners(artifact_of(model))[-1]
+    for batch, length in [(1, 1), (0, 5), (3, 2), (2, 61 * 6), (3, 67), (1, 4096), (1, 100003)]:
+        x = normal(batch, length, 2)
+        expected = np.fft.fft(x.astype(np.float64).view(np.complex128)[..., 0])
+        actual = run({"a": x})["y"].view(np.complex64)[..., 0]
+        np.testing.assert_allclose(actual, expected, rtol=0, atol=4e-6 * length**0.5)
 
 
 def test_determinants_need_pivots():

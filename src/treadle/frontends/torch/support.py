@@ -109,7 +109,7 @@ def _slowness(node: fx.Node) -> str | None:
     """What makes the node slower here than in PyTorch."""
     shapes = [getattr(each.meta.get("val"), "shape", ()) for each in node.all_input_nodes]
     if str(node.target).startswith("aten._fft_"):
-        # Without its factors, a transform takes quadratic time.
+        # Its stages and their matrices would be made in every run.
         lengths = (shape[n] for shape in (shapes[0], node.meta["val"].shape) for n in node.args[1])
         return None if all(map(is_concrete_int, lengths)) else "lengths that vary"
     if getattr(find_operator(node.target), "__module__", "") == operators.linalg.__name__:

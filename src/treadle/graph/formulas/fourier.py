@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+
+import numpy as np
 
 from treadle.frozen import frozen
 from treadle.graph import ops
 from treadle.graph.nodes import Value
 from treadle.ir.dtypes import DType
-from treadle.ir.index import Index
+from treadle.ir.index import MOST_ELEMENTS, Index, ceildiv, product
 
 #: Up to this length, one product with the whole matrix beats splitting the transform.
 _DIRECT_LENGTH = 64
 #: The matrix of a longer transform that has no factors would not fit a cache.
 _LONGEST_PRIME = 512
+_SMALL_PRIMES = [n for n in range(2, _DIRECT_LENGTH) if all(n % d for d in range(2, n))]
+#: The factors that one stage takes out of an open length. Its matrix is made in mid-run.
+_RADICES = sorted({*range(1, 17), *_SMALL_PRIMES})
+_FINE_ROOTS = 32
 
 
 @frozen
@@ -39,13 +45,25 @@ def times(a: Complex | Value, b: Complex, by: Callable[[Value, Value], Value] = 
     )
 
 
+def _roots_of_unity(order: Index, sign: int, dtype: DType) -> Complex:
+    """A run makes them as products of coarse and fine ones, which cost far less than sines."""
+
+    def roots(powers: Value) -> Complex:
+        angles = ops.mul(ops.div(ops.cast(powers, DType.f64), order), 2 * math.pi)
+        cosines, sines = (ops.elementwise(f, angles) for f in ("cos", "sin"))
+        return Complex(cosines, ops.mul(sines, sign))
+
+    if isinstance(order, int):
+        return roots(ops.iota(order)).map(lambda part: ops.cast(part, dtype))
+    rows = ceildiv(order, _FINE_ROOTS)
+    table = times(roots(ops.mul(ops.iota(rows, 0, 2), _FINE_ROOTS)), roots(ops.iota(_FINE_ROOTS)))
+    return table.map(lambda part: ops.reshape(ops.cast(part, dtype), [rows * _FINE_ROOTS]))
+
+
 def _unit(powers: Value, order: Index, sign: int, dtype: DType) -> Complex:
     """exp(sign * 2 pi i * power / order), looked up among the `order` roots of unity."""
     powers = ops.elementwise("rem", powers, order)
-    turns = ops.div(ops.cast(ops.iota(order), DType.f64), order)
-    cosines, sines = (ops.elementwise(f, ops.mul(turns, 2 * math.pi)) for f in ("cos", "sin"))
-    roots = Complex(cosines, ops.mul(sines, sign))
-    return roots.map(lambda part: ops.take(ops.cast(part, dtype), powers, 0))
+    return _roots_of_unity(order, sign, dtype).map(lambda part: ops.take(part, powers, 0))
 
 
 def _roots(rows: Index, columns: Index, order: Index, sign: int, dtype: DType) -> Complex:
@@ -53,14 +71,16 @@ def _roots(rows: Index, columns: Index, order: Index, sign: int, dtype: DType) -
 
 
 def transform(x: Complex | Value, sign: int) -> Complex:
-    """Along the last axis. A fixed length with factors is split as Cooley and Tukey do."""
-    real = x if isinstance(x, Value) else x.real
+    """Along the last axis. A length with factors is split as Cooley and Tukey do."""
+    real = _real(x)
     *batch, length = real.shape
+    if not isinstance(length, int):
+        return _of_open_length(x, sign)
     rows = 1
-    if isinstance(length, int) and length > _DIRECT_LENGTH:
+    if length > _DIRECT_LENGTH:
         rows = next(n for n in range(math.isqrt(length), 0, -1) if length % n == 0)
         if rows == 1 and length > _LONGEST_PRIME:
-            return _by_convolution(x, length, sign, real.dtype)
+            return _by_convolution(x, sign, 1 << (2 * length - 2).bit_length(), transform)
     if rows == 1:
         return times(x, _roots(length, length, length, sign, real.dtype), ops.matmul)
     columns = length // rows
@@ -76,22 +96,96 @@ def transform(x: Complex | Value, sign: int) -> Complex:
     return y.map(lambda part: ops.reshape(swapped(part), (*batch, length)))
 
 
-def _by_convolution(x: Complex | Value, length: int, sign: int, dtype: DType) -> Complex:
-    """Bluestein's: 2jk is j² + k² - (k - j)², so the transform is a convolution with a chirp."""
-    whole = 1 << (2 * length - 2).bit_length()
+def _real(x: Complex | Value) -> Value:
+    return x if isinstance(x, Value) else x.real
 
-    def chirp(steps: Value) -> Complex:
-        return _unit(ops.square(steps), 2 * length, sign, dtype)
 
-    def resized(y: Complex, size: int) -> Complex:
+def _by_convolution(
+    x: Complex | Value, sign: int, whole: Index, by: Callable[[Complex, int], Complex]
+) -> Complex:
+    """Bluestein's: 2jk is j² + k² - (k - j)², so the transform is a convolution with a chirp.
+
+    That is done `by` transforms of the length `whole`, which is at least twice x's, less one.
+    """
+    dtype, (*batch, length) = _real(x).dtype, _real(x).shape
+    count = product(batch)
+
+    def resized(y: Complex, size: Index) -> Complex:
         zero = ops.scalar(0, dtype)
         return y.map(lambda part: ops.with_length(part, len(part.shape) - 1, size, zero))
 
     lags = ops.minimum(ops.iota(whole), ops.sub(whole, ops.iota(whole)))
-    response = transform(chirp(lags).conjugate(), -1).map(lambda part: ops.div(part, whole))
-    signal = transform(resized(times(x, chirp(ops.iota(length))), whole), -1)
-    y = resized(transform(times(signal, response), 1), length)
-    return times(y, chirp(ops.iota(length)))
+    chirp = _unit(ops.square(lags), 2 * length, sign, dtype)
+    near = resized(chirp, length)
+    signal = resized(times(x, near), whole).map(lambda part: ops.reshape(part, (count, whole)))
+    response = chirp.conjugate().map(lambda part: ops.unsqueeze(ops.div(part, whole), [0]))
+    y = times(by(signal, -1), by(response, -1))
+    y = times(resized(by(y, 1), length), near)
+    return y.map(lambda part: ops.reshape(part, (*batch, length)))
+
+
+def _of_open_length(x: Complex | Value, sign: int) -> Complex:
+    length = _real(x).shape[-1]
+    ops.require(1, "le", length, "the length of the transform is ", length)
+
+    def in_stages() -> Sequence[Value]:
+        y = _in_stages(x, sign)
+        return y.real, y.imaginary
+
+    def by_convolution() -> Sequence[Value]:
+        lengths = ops.constant(np.outer(1 << np.arange(48), [4, 5, 6, 7]).ravel())
+        enough = ops.where(ops.less(lengths, 2 * length - 1), 2 * MOST_ELEMENTS, lengths)
+        whole = ops.read_size(ops.reduce_all(enough, "min"), "whole", 1, 2 * MOST_ELEMENTS)
+        y = _by_convolution(x, sign, whole, _in_stages)
+        return y.real, y.imaginary
+
+    return Complex(*ops.branch(_has_small_factors(length), in_stages, by_convolution))
+
+
+def _has_small_factors(number: Index) -> Value:
+    pairs = [(p, p**n) for p in _SMALL_PRIMES for n in range(1, 49) if p**n <= MOST_ELEMENTS]
+    primes, powers = (ops.constant(np.array(each)) for each in zip(*pairs, strict=True))
+    divides = ops.equal(ops.elementwise("rem", number, powers), 0)
+    return ops.equal(ops.reduce_all(ops.where(divides, primes, 1), "mul"), number)
+
+
+def _in_stages(x: Complex | Value, sign: int) -> Complex:
+    """Stockham's, for a length of small factors. Each step of a loop takes out the largest.
+
+    The state has both parts of what is left of each transform, with the frequencies that are done
+    and the signals innermost. So a step is one product, with many columns.
+    """
+    dtype, (*batch, length) = _real(x).dtype, _real(x).shape
+    count, roots = product(batch), _roots_of_unity(length, sign, dtype)
+    # Each root, as the real matrix that multiplies by it.
+    turns = ops.stack([roots.real, ops.neg(roots.imaginary), roots.imaginary, roots.real], 0)
+    turns = ops.reshape(turns, (2, 2, *roots.real.shape))
+
+    def step(state: Sequence[Value]) -> list[Value]:
+        _, left, y = state
+        candidates = ops.constant(np.array(_RADICES))
+        divides = ops.equal(ops.elementwise("rem", left, candidates), 0)
+        largest = ops.reduce_all(ops.where(divides, candidates, 1), "max")
+        stride, left = ops.div(length, left), ops.div(left, largest)
+        radix = ops.read_size(largest, "radix", 1, _RADICES[-1])
+        rest, done = (ops.read_size(n, "part", 1, length) for n in (left, stride))
+
+        powers = ops.elementwise("rem", ops.mul(ops.iota(radix, 0, 2), ops.iota(radix)), radix)
+        matrix = ops.swap_axes(ops.take(turns, ops.mul(powers, rest * done), 2), 1, 2)
+        matrix = ops.reshape(matrix, (2 * radix, 2 * radix))
+        y = ops.matmul(matrix, ops.reshape(y, (2 * radix, rest * done * count)))
+        y = ops.swap_axes(ops.reshape(y, (2, radix, rest, done * count)), 1, 2)
+        powers = ops.mul(ops.mul(ops.iota(rest, 0, 3), ops.iota(radix, 1, 3)), done)
+        twiddles = ops.take(turns, powers, 2)
+        y = ops.add(*(ops.mul(ops.pick(twiddles, 1, n), ops.pick(y, 0, n)) for n in (0, 1)))
+        return [ops.less(1, left), left, y]
+
+    parts = [x, ops.full(x.shape, 0, dtype)] if isinstance(x, Value) else [x.real, x.imaginary]
+    first = ops.stack([ops.swap_axes(ops.reshape(p, (count, length)), 0, 1) for p in parts], 0)
+    first = ops.reshape(first, (2, length, 1, count))
+    last = ops.loop([ops.less(1, ops.scalar(length)), ops.scalar(length), first], step)[2]
+    last = ops.swap_axes(ops.reshape(last, (2, length, count)), 1, 2)
+    return Complex(*(ops.reshape(ops.pick(last, 0, n), (*batch, length)) for n in (0, 1)))
 
 
 def is_own_mirror(bins: Value, length: Index) -> Value:
