@@ -27,6 +27,7 @@ SHORTEST_SECONDS = 50e-6
 LEAST_RATIO, MOST_GROWTH = 0.8, 1.5
 
 _ROUNDS, _TURN_SECONDS = 5, 0.002
+_SETTLING_RUNS, _MOST_SETTLING_SECONDS = 12, 0.03
 #: Treadle's idle threads have stopped spinning by then. ONNX Runtime's end with their session.
 _PAUSE_SECONDS = 0.002
 
@@ -88,10 +89,7 @@ def _row(case, threads, table, workers):
     pairs = [race([Module(each, count) for each in artifacts], small) for count in threads]
     symbolic = Module(artifacts[1], threads[0])
     (grown,) = race([symbolic], large)
-    copies = [_copy_seconds([*x.values(), *symbolic.run(x).values()]) for x in (small, large)]
-    size = case.sizes()[GROWING]
-    factor = case.cost(SCALE * size) / case.cost(size)
-    growth = grown.ours / (factor * pairs[0][1].ours + max(copies[1] - factor * copies[0], 0))
+    growth = _growth(case, symbolic, small, large)
     races = [grown, *(each for pair in pairs for each in pair)]
     lowest = min(each.ratio for each in races)
     table.expect(not any(each.is_lost for each in races), f"{case.name} is at {lowest:.2f}x")
@@ -141,8 +139,30 @@ def _seconds(run):
     return statistics.median(seconds[1:] or seconds)
 
 
-def _copy_seconds(arrays):
-    """To touch as many bytes as these have, by copying half of them."""
+def _growth(case, module, small, large):
+    """The median over the rounds. The caches' speed drifts, so each round has all four times."""
+    size = case.sizes()[GROWING]
+    factor = case.cost(SCALE * size) / case.cost(size)
+    runs = [partial(module.run, x) for x in (small, large)]
+    runs += [_copy([*x.values(), *module.run(x).values()]) for x in (small, large)]
+
+    def once():
+        short, long, short_copy, long_copy = map(_settled_seconds, runs)
+        return long / (factor * short + max(long_copy - factor * short_copy, 0))
+
+    return statistics.median(once() for _ in range(_ROUNDS))
+
+
+def _settled_seconds(run):
+    """A last-level cache takes many runs to adopt a working set, however short those are."""
+    end = time.perf_counter() + _MOST_SETTLING_SECONDS
+    for _ in range(_SETTLING_RUNS):
+        if time.perf_counter() < end:
+            run()
+    return _seconds(run)
+
+
+def _copy(arrays):
+    """Touches as many bytes as these have, by copying half of them."""
     source = np.ones(sum(x.nbytes for x in arrays) // 2, "u1")
-    copy = partial(np.copyto, source.copy(), source)
-    return min(_seconds(copy) for _ in range(_ROUNDS))
+    return partial(np.copyto, source.copy(), source)
