@@ -3,9 +3,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.graphs import check, normal, weights
+from tests.support.graphs import artifact_of, check, model_of, normal, runners, weights
 from tests.support.processors import LEVELS
 from treadle.graph import ops
+from treadle.graph.formulas.normalization import log_softmax
 from treadle.ir.dtypes import DType
 
 
@@ -104,6 +105,53 @@ def test_rows_that_lie_side_by_side():
     sizes = [{"h": 1, "w": 2}, {"h": 19, "w": 70}]
     kernels = check(graph, (2, "h", "w", 12), ("w", 2), sizes=sizes)
     assert not {"softmax", "normalize"} & set(kernels)
+
+
+@pytest.mark.parametrize("target", LEVELS[1:3])
+def test_log_softmax_keeps_what_is_left_beside_the_peak(target):
+    def function(x):
+        return log_softmax(x), log_softmax(ops.neg(x))
+
+    x = normal(6, 603)
+    x[0, 5], x[1, [0, 602]], x[2, 7], x[3, 9], x[4, :300] = 30, 30, np.nan, np.inf, -np.inf
+    compiled = artifact_of(model_of(function, ("n", "w")), target)
+    assert [site.kernel[:-2] for site in compiled.manifest.sites] == ["log_softmax"] * 2
+    with np.errstate(invalid="ignore"):
+        shifted = np.sort(x.astype("f8")) - x.max(1, keepdims=True)
+        peak = -np.log1p(np.exp(shifted[:, :-1]).sum(1, keepdims=True))
+        expected = x - x.max(1, keepdims=True) + peak + shifted[:, -1:]
+    np.testing.assert_allclose(runners(compiled)[0]({"x0": x})["y0"], expected, rtol=3e-6)
+    check(function, (3, 603), target=target)
+
+
+def test_a_normalization_of_planes_takes_what_follows_it():
+    def function(x, by_row):
+        y = ops.mul(ops.normalize(x, 2, 1e-5, centered=True), weights(5, 1, 1))
+        return ops.maximum(ops.add(y, by_row), x)
+
+    sizes = [{"h": h, "w": w} for h, w in ((1, 2), (7, 7), (3, 0), (40, 33))]
+    assert check(function, (2, 5, "h", "w"), ("h", 1), sizes=sizes) == ["normalize"]
+
+
+def test_both_extremes_take_one_pass():
+    def extremes(*tensors):
+        return tuple(ops.reduce_all(x, end) for x in tensors for end in ("min", "max"))
+
+    with_nan, integers = normal(9001), (normal(100, 90) * 999).astype(np.int16)
+    with_nan[-1] = np.nan
+    kernels = check(
+        lambda x, *others: extremes(ops.swap_axes(ops.slice_axis(x, 1, 1, 37), 0, 2), *others),
+        ("a", 40, "b"),
+        with_nan,
+        integers,
+        sizes=[{"a": a, "b": b} for a, b in ((1, 1), (0, 3), (3, 0), (70, 45))],
+    )
+    assert kernels.count("extremes") == 3
+
+
+def test_narrow_elements_fill_their_registers():
+    flags, codes = normal(3, 200) < 0, (normal(2, 128) * 40).astype(np.int8)
+    check(lambda a, b, c: (ops.both(a, b), ops.maximum(c, 3)), flags, flags[:1, ::-1].copy(), codes)
 
 
 def test_padding_that_also_cuts():

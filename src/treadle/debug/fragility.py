@@ -114,7 +114,7 @@ def _size_of_errors(op: g.Op, result: Array) -> Array | None:
     """What the errors of a sum are in proportion to. None for other nodes."""
     is_product = isinstance(op, g.MatMul | g.Conv | g.Attention)
     is_sum = isinstance(op, g.Reduce | g.Scan) and op.reducer == "add"
-    if not (is_product or is_sum or isinstance(op, g.Softmax | g.Normalize)):
+    if not (is_product or is_sum or isinstance(op, g.RowWise)):
         return None
     finite = np.nan_to_num(result.astype(np.float64), posinf=0, neginf=0)
     if (finite == np.rint(finite)).all():  # Counts are exact in any order.

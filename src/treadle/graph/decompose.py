@@ -3,16 +3,26 @@
 from collections.abc import Callable, Sequence
 
 from treadle.graph import match, ops
+from treadle.graph.formulas.normalization import log_softmax_by_reductions
 from treadle.graph.liveness import subgraphs
-from treadle.graph.nodes import Attention, Graph, Node, Normalize, Softmax, Suppress, Value
+from treadle.graph.nodes import (
+    Attention,
+    Graph,
+    LogSoftmax,
+    Node,
+    Normalize,
+    Softmax,
+    Suppress,
+    Value,
+)
 from treadle.graph.rewrite import rewrite
 from treadle.ir.dtypes import DType
 
-_COMPOSITES = (Softmax, Normalize, Attention, Suppress)
+_COMPOSITES = (Softmax, LogSoftmax, Normalize, Attention, Suppress)
 
 
 def decompose(graph: Graph, keep: Callable[[Node], bool]) -> Graph:
-    """Spells out each Softmax, Normalize, Attention and Suppress node unless `keep(node)`.
+    """Spells out each softmax, normalization, attention and suppression unless `keep(node)`.
 
     `keep` is also asked about the softmax inside an attention that is spelled out.
     """
@@ -28,6 +38,8 @@ def _spell(node: Node, keep: Callable[[Node], bool]) -> Value:
     match node.op:
         case Suppress():
             return _suppress(node)
+        case LogSoftmax():
+            return log_softmax_by_reductions(x)
         case Normalize(epsilon, centered):
             y = ops.sub(x, ops.mean(x, [-1])) if centered else x
             deviation = ops.sqrt(ops.add(ops.mean(ops.square(y), [-1]), epsilon))

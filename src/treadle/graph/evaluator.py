@@ -217,6 +217,12 @@ def _accumulate(op: Op, arrays: Sequence[Array], shape: tuple[int, ...], sizes: 
             return result
         case nodes.Softmax():
             return _softmax(x)
+        case nodes.LogSoftmax():
+            return _log_softmax(x)
+        case nodes.Extremes():
+            dtype = DType.of(x)
+            ends = [[x.min(initial=dtype.highest)], [x.max(initial=dtype.lowest)]]
+            return np.broadcast_to(np.array(ends, x.dtype), shape)
         case nodes.Normalize(epsilon, centered):
             y = x - x.sum(-1, keepdims=True) / shape[-1] if centered else x
             return np.asarray(y / np.sqrt((y * y).sum(-1, keepdims=True) / shape[-1] + epsilon))
@@ -277,6 +283,13 @@ def _forest(reducer: Reducer, *arrays: Array, shape: tuple[int, ...]) -> Array:
         part, combine = result[:, first : first + leaves.shape[1]], _REDUCERS[reducer]
         combine(part, combine.reduce(leaves[leaf[at]], 1, np.float64), out=part)
     return result
+
+
+def _log_softmax(x: Array) -> Array:
+    shifted = x - x.max(-1, keepdims=True, initial=-np.inf)
+    others = np.where(shifted == 0, 0, np.exp(shifted)).sum(-1, keepdims=True)
+    ties = (shifted == 0).sum(-1, keepdims=True, dtype=x.dtype) - 1
+    return np.asarray(shifted - np.log1p(others + ties))
 
 
 def _softmax(x: Array) -> Array:

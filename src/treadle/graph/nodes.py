@@ -301,12 +301,30 @@ class Pool(Op):
 
 
 @frozen
-class Softmax(Op):
+class RowWise(Op):
+    """(x) -> a tensor of its shape, in which each element depends on all its row."""
+
+
+@frozen
+class Softmax(RowWise):
     """(x) -> its softmax along the last axis."""
 
 
 @frozen
-class Normalize(Op):
+class LogSoftmax(RowWise):
+    """(x) -> the logarithm of its softmax along the last axis."""
+
+
+@frozen
+class Extremes(Op):
+    """(x) -> [2, parts]. The least of the first row and the greatest of the second are those of x.
+
+    Only a plan makes this node.
+    """
+
+
+@frozen
+class Normalize(RowWise):
     """(x) -> y / sqrt(mean(y * y) + epsilon) along the last axis.
 
     y is x less its mean if `centered` (layer normalization), and x itself otherwise (RMS).

@@ -12,7 +12,7 @@ from treadle.graph.rewrite import rewrite
 from treadle.ir.dtypes import DType
 
 _HALVES = DType.f16, DType.bf16
-_ACCUMULATORS = g.MatMul, g.Conv, g.Pool, g.Reduce, g.Scan, g.Softmax, g.Normalize, g.Attention
+_ACCUMULATORS = g.MatMul, g.Conv, g.Pool, g.Reduce, g.Scan, g.RowWise, g.Attention
 _MOVERS = g.Reshape, g.Transpose, g.Slice, g.Broadcast, g.Pad, g.Concat, g.Gather
 
 

@@ -45,8 +45,12 @@ class Usage:
         self.gathers = False
         #: Whether it calls a math function.
         self.approximates = False
+        #: The bytes of the widest number that it handles.
+        self.widest = 1
         self.statements = sum(1 for _ in traverse.statements(tuple(statements)))
         for _, node in traverse.nodes(tuple(statements)):
+            if isinstance(node, ir.Expr) and not node.type.scope:
+                self.widest = max(self.widest, node.type.dtype.size)
             match node:
                 case ir.Load(offset=offset) | ir.Store(offset=offset) | ir.Address(offset=offset):
                     assert not isinstance(offset, ir.Expr)

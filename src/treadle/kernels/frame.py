@@ -201,6 +201,15 @@ class Frame:
             self._buffers[value] = Buffer(pointer, value.shape, strides)
         return self._buffers[value]
 
+    def large_tensors(self) -> set[Expr]:
+        """The pointers of the tensors touched so far that may not be in a core's own caches."""
+        most = self.target.l2_bytes // 2
+        return {
+            buffer.pointer
+            for value, buffer in self._buffers.items()
+            if not ix.at_most(ix.product(value.shape) * value.dtype.size, most)
+        }
+
     def packed(
         self,
         value: Value,

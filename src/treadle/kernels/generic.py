@@ -20,13 +20,13 @@ from treadle.kernels.windows import read_padded, skip_padding, under_tap, useful
 from treadle.loops.vectorize import vector_for
 from treadle.schedule.compute import Compute, Reduction
 
-#: A family's better loops, if it has any, for what is not read in the order in which it is stored.
-Turned: TypeAlias = Callable[[Frame, Compute, Usage, Axes], Nest | None]
+#: A family's better loops, if it has any, for elements that are no reduction.
+Better: TypeAlias = Callable[[Frame, Compute, Usage, Axes], Nest | None]
 
 
-def build(frame: Frame, turned: Turned = lambda *_: None) -> None:
+def build(frame: Frame, better: Better = lambda *_: None) -> None:
     def run(computes: Sequence[Compute]) -> None:
-        nests.run(frame, [_nest(frame, compute, turned) for compute in computes])
+        nests.run(frame, [_nest(frame, compute, better) for compute in computes])
 
     match frame.node.op:
         case g.Scan():
@@ -145,7 +145,7 @@ def _pad_parts(frame: Frame, before: Shape) -> list[Compute]:
     return parts[::-1]
 
 
-def _nest(frame: Frame, compute: Compute, turned: Turned) -> Nest:
+def _nest(frame: Frame, compute: Compute, better: Better) -> Nest:
     if compute.reduction:
         return folds.reduction(frame, compute)
 
@@ -154,7 +154,7 @@ def _nest(frame: Frame, compute: Compute, turned: Turned) -> Nest:
 
     b, usage = frame.b, Usage(frame.b, compute.shape, element)
     axes = usage.loops(memory_order(len(compute.shape), frame.group.minor[frame.result]))
-    return turned(frame, compute, usage, axes) or nests.in_vectors(
+    return better(frame, compute, usage, axes) or nests.in_vectors(
         b,
         axes.extents,
         frame.machine.lanes(frame.result.dtype),

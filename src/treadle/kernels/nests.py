@@ -41,17 +41,21 @@ def run(frame: Frame, nests: Sequence[Nest]) -> None:
         each = ix.maximum(TASK_ELEMENTS // ix.maximum(nests[0].work, 1), 1)
         is_one = ix.at_most(counts[0], each)
         first = frame.split_into(1 if is_one else ix.ceildiv(counts[0], each)) * each
-        spans = [
-            (first, first + 1 if each == 1 and not is_one else ix.minimum(first + each, counts[0]))
-        ]
-    else:
-        work = ix.total(count * nest.work for count, nest in zip(counts, nests, strict=True))
-        tasks = ix.minimum(work // TASK_ELEMENTS + 1, _MOST_SHARED_TASKS)
-        task = frame.split_into(tasks)
-        spans = [(count * task // tasks, count * (task + 1) // tasks) for count in counts]
-    for nest, span in zip(nests, spans, strict=True):
-        with positions(b, nest.shape, *span) as at:
-            nest.body(at)
+        stop = first + 1 if each == 1 and not is_one else ix.minimum(first + each, counts[0])
+        with positions(b, nests[0].shape, first, stop) as at:
+            nests[0].body(at)
+        return
+    work = ix.total(count * nest.work for count, nest in zip(counts, nests, strict=True))
+    tasks = ix.minimum(work // TASK_ELEMENTS + 1, _MOST_SHARED_TASKS)
+    task = frame.split_into(tasks)
+    for nest in nests:
+        run_share(b, nest, task, tasks)
+
+
+def run_share(b: Builder, nest: Nest, task: Index, tasks: Index) -> None:
+    count = ix.product(nest.shape)
+    with positions(b, nest.shape, count * task // tasks, count * (task + 1) // tasks) as at:
+        nest.body(at)
 
 
 @contextmanager
@@ -100,7 +104,7 @@ def in_vectors(
     def vector(at: Shape, first: Index, active: Index | None) -> None:
         Lanes(b, lanes, first, active).run(lambda i: body((*at, i)))
 
-    return _in_steps(b, shape, lanes, work, vector)
+    return in_steps(b, shape, lanes, work, vector)
 
 
 def _in_packed_rows(
@@ -113,10 +117,10 @@ def _in_packed_rows(
         together = Lanes(b, lanes, 0, None if used == lanes else used)
         together.run(lambda lane: body((*at, first + lane // length, lane % length)))
 
-    return _in_steps(b, rows, step, work * length, vector)
+    return in_steps(b, rows, step, work * length, vector)
 
 
-def _in_steps(
+def in_steps(
     b: Builder,
     shape: Shape,
     step: int,

@@ -1,4 +1,4 @@
-"""Softmax and normalization in vectors. A row goes through the prologue once, into scratch."""
+"""Softmax and normalization in vectors. A row goes through the prologue once."""
 
 from __future__ import annotations
 
@@ -16,14 +16,16 @@ from treadle.ir.nodes import Expr
 from treadle.kernels.frame import Frame
 from treadle.kernels.nests import TASK_ELEMENTS
 from treadle.kernels.sums import reduce_in_lanes
-from treadle.loops.vectorize import vector_for
+from treadle.loops.vectorize import Lanes, accumulator, vector_for
 
 
 @frozen
 class Row:
-    """A row in scratch memory, which is reduced in vectors of `lanes`."""
+    """A row of the first operand, which is reduced in vectors of `lanes`."""
 
     frame: Frame
+    at: Shape
+    #: Scratch memory of its length.
     kept: Buffer
     lanes: int
 
@@ -32,56 +34,98 @@ class Row:
         self.frame.b.write(self.kept, [position], element)
         return element
 
-    def reduce(self, operation: str, term: Callable[[Index], Expr]) -> Expr:
+    def fetch(self, position: Index) -> Expr:
+        """An element, in the first pass."""
+        return self.keep(position, self.frame.read(self.frame.node.inputs[0], (*self.at, position)))
+
+    def again(self, position: Index) -> Expr:
+        """An element, in a later pass."""
+        return self.kept.load(position)
+
+    def meanwhile(self, vector: Lanes) -> None:
+        """Is built into the pass that has most to compute."""
+
+    def reduce(
+        self,
+        operation: str,
+        term: Callable[[Index], Expr],
+        beside: Callable[[Lanes], None] = lambda _: None,
+    ) -> Expr:
         b, shape = self.frame.b, self.kept.shape
-        return reduce_in_lanes(b, operation, DType.f32, shape, self.lanes, lambda at: term(*at))
+        return reduce_in_lanes(
+            b, operation, DType.f32, shape, self.lanes, lambda at: term(*at), beside
+        )
 
-    def mean(self, term: Callable[[Index], Expr]) -> Expr:
+    def mean(self, total: Expr) -> Expr:
         count = ex.convert(ex.as_expr(self.kept.shape[0]), DType.f32)
-        return self.frame.b.let(ex.apply("div", self.reduce("add", term), count), "mean")
+        return self.frame.b.let(ex.apply("div", total, count), "mean")
 
-    def fill(self, score: Callable[[Index], Expr]) -> Expr:
-        """Keeps the scores, and gives the largest."""
-        return self.reduce("max", lambda i: self.keep(i, score(i)))
+    def largest(self, score: Callable[[Index], Expr]) -> Expr:
+        return self.reduce("max", score)
 
-    def exponentiate(self, largest: Expr, function: str) -> Expr:
-        """Replaces each score with exp(score - largest), and gives the sum of those."""
+    def write(self, lanes: int, element: Callable[[Index], Expr]) -> None:
+        frame = self.frame
+        vector_for(
+            frame.b, self.kept.shape[0], lanes, lambda i: frame.write((*self.at, i), element(i))
+        )
+
+
+def softmax(frame: Frame, lanes: int, sum_lanes: int, kind: type[Row] = Row) -> None:
+    function = "exp_flush" if frame.machine.math == "fast" else "exp"
+    with each_row(frame, frame.result.shape) as (at, kept):
+        row = kind(frame, at, kept, sum_lanes)
+        largest = row.largest(row.fetch)
 
         def weight(i: Index) -> Expr:
-            return self.keep(i, ex.apply(function, ex.sub(self.kept.load(i), largest)))
+            return row.keep(i, ex.apply(function, ex.sub(row.again(i), largest)))
 
-        return self.reduce("add", weight)
-
-
-def softmax(frame: Frame, lanes: int, kind: type[Row] = Row) -> None:
-    (x,), function = frame.node.inputs, "exp_flush" if frame.machine.math == "fast" else "exp"
-    with each_row(frame, x.shape) as (at, kept):
-        row = kind(frame, kept, lanes)
-        total = row.exponentiate(row.fill(lambda i: frame.read(x, (*at, i))), function)
-        _write_row(frame, at, lanes, kept.load, total)
+        scale = frame.b.let(ex.apply("div", 1, row.reduce("add", weight, row.meanwhile)), "scale")
+        row.write(lanes, lambda i: ex.mul(kept.load(i), scale))
 
 
-def normalize(frame: Frame, lanes: int, sum_lanes: int) -> None:
+def log_softmax(frame: Frame, lanes: int, sum_lanes: int, kind: type[Row] = Row) -> None:
+    """The peak's own 1 stays out of the sum, where it would round away a small remainder."""
+    b = frame.b
+    with each_row(frame, frame.result.shape) as (at, kept):
+        row = kind(frame, at, kept, sum_lanes)
+        largest, peaks = row.largest(row.fetch), accumulator(b, "add", DType.i32, sum_lanes)
+
+        def shifted(i: Index) -> Expr:
+            return b.let(ex.sub(row.again(i), largest))
+
+        def weight(i: Index) -> Expr:
+            x = shifted(i)
+            return ex.select(ex.apply("ne", x, 0), ex.apply("exp", x), 0)
+
+        def count_peaks(vector: Lanes) -> None:
+            is_peak = ex.both(vector.mask, vector.map(lambda i: ex.apply("eq", shifted(i), 0)))
+            b.assign(peaks, ex.select(is_peak, ex.add(peaks, 1), peaks))
+            row.meanwhile(vector)
+
+        others = row.reduce("add", weight, count_peaks)
+        ties = ex.sub(ex.reduce_lanes("add", ex.convert(peaks, DType.f32)), 1)
+        logarithm = b.let(ex.apply("log1p", ex.add(others, ties)), "logarithm")
+        row.write(lanes, lambda i: ex.sub(shifted(i), logarithm))
+
+
+def normalize(frame: Frame, lanes: int, sum_lanes: int, kind: type[Row] = Row) -> None:
     """Two passes, because the mean of squares less the square of the mean can lose every digit."""
-    op, (x,) = frame.node.op, frame.node.inputs
+    b, op = frame.b, frame.node.op
     assert isinstance(op, g.Normalize)
-    with each_row(frame, x.shape) as (at, kept):
-        row = Row(frame, kept, sum_lanes)
-
-        def fetch(i: Index) -> Expr:
-            return row.keep(i, frame.read(x, (*at, i)))
-
-        centre = row.mean(fetch) if op.centered else None
+    with each_row(frame, frame.result.shape) as (at, kept):
+        row = kind(frame, at, kept, sum_lanes)
+        centre = row.mean(row.reduce("add", row.fetch)) if op.centered else None
 
         def deviation(i: Index) -> Expr:
-            return ex.sub(kept.load(i), centre) if centre else kept.load(i)
+            return ex.sub(row.again(i), centre) if centre else row.again(i)
 
         def square(i: Index) -> Expr:
-            element = frame.b.let(deviation(i) if centre else fetch(i))
+            element = b.let(deviation(i) if centre else row.fetch(i))
             return ex.mul(element, element)
 
-        spread = ex.apply("sqrt", ex.add(row.mean(square), op.epsilon))
-        _write_row(frame, at, lanes, deviation, spread)
+        variance = row.mean(row.reduce("add", square, row.meanwhile))
+        scale = b.let(ex.apply("div", 1, ex.apply("sqrt", ex.add(variance, op.epsilon))), "scale")
+        row.write(lanes, lambda i: ex.mul(deviation(i), scale))
 
 
 @contextmanager
@@ -91,10 +135,3 @@ def each_row(frame: Frame, shape: Shape) -> Iterator[tuple[Shape, Buffer]]:
     first = frame.split_into(ix.ceildiv(rows, per_task)) * per_task
     with frame.b.loop("row", ix.minimum(first + per_task, rows), first) as row:
         yield ix.unravel(row, outer), frame.scratch("row", [length])
-
-
-def _write_row(
-    frame: Frame, at: Shape, lanes: int, element: Callable[[Index], Expr], divisor: Expr
-) -> None:
-    length, scale = frame.result.shape[-1], frame.b.let(ex.apply("div", 1, divisor), "scale")
-    vector_for(frame.b, length, lanes, lambda i: frame.write((*at, i), ex.mul(element(i), scale)))

@@ -9,7 +9,7 @@ from treadle.ir.dtypes import DType
 from treadle.ir.operations import OPERATIONS
 from treadle.kernels.group import Group
 
-_PRODUCTS = g.MatMul, g.Conv, g.Attention, g.CachedAttention, g.Softmax, g.Normalize
+_PRODUCTS = g.MatMul, g.Conv, g.Attention, g.CachedAttention, g.RowWise
 #: Their result for a subnormal number may be nothing like that for zero.
 _MAGNIFYING = "log", "pow", "rem", "mod", "floordiv"
 

@@ -125,13 +125,18 @@ def reduce_in_lanes(
     shape: Shape,
     lanes: int,
     term: Callable[[Shape], Expr],
+    beside: Callable[[Lanes], None] = lambda _: None,
 ) -> Expr:
-    """The terms at every position of `shape` combined, in vectors along its last axis."""
+    """The terms at every position of `shape` combined, in vectors along its last axis.
+
+    `beside` adds other work to each vector.
+    """
     total, (*outer, length) = accumulator(b, operation, dtype, lanes), shape
     whole, rest = length // lanes, length % lanes
 
     def add(vector: Lanes) -> None:
         vector.accumulate(total, operation, vector.map(lambda i: term((*at, i))))
+        beside(vector)
 
     with reducing(b, operation, [total], tuple(outer), ix.ceildiv(length, lanes)) as at:
         if whole != 0:

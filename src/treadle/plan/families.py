@@ -23,16 +23,17 @@ from treadle.kernels.cpu import (
     chain,
     conv,
     decoding,
+    extremes,
     matmul,
     relayout,
     rowwise,
     sorting,
     spans,
     suppression,
-    turning,
     window,
     winograd,
 )
+from treadle.kernels.cpu import generic as cpu_generic
 from treadle.kernels.cpu.blocks import matmul as block_matmul
 from treadle.kernels.cpu.dots import integer_dot, paired_byte_dot
 from treadle.kernels.cpu.halves import half_panels
@@ -56,6 +57,7 @@ from treadle.kernels.ve import attention as ve_attention
 from treadle.kernels.ve import linear as ve_linear
 from treadle.kernels.ve import rowwise as ve_rowwise
 from treadle.plan.decoders import find_cached_attentions
+from treadle.plan.extremes import find_extremes
 from treadle.plan.late_checks import check_late
 from treadle.plan.layout import KeepsLayout
 from treadle.plan.masks import add_spans, mask_formulas
@@ -160,6 +162,8 @@ def _choose_for_cpu(group: Group, machine: Machine) -> Choice | None:
         return "pool_chain" if has_pool else "depthwise_chain", chain.build
     if isinstance(node.op, g.KeySpans):
         return "key_spans", spans.build
+    if isinstance(node.op, g.Extremes):
+        return "extremes", extremes.build
     if isinstance(node.op, g.Sort):
         return "sort", sorting.build
     if isinstance(node.op, g.Suppress) and node.inputs[0].dtype is DType.f32:
@@ -187,6 +191,8 @@ def _choose_for_cpu(group: Group, machine: Machine) -> Choice | None:
                 return "cached_attention", decoding.build
             case g.Softmax():
                 return "softmax", rowwise.softmax
+            case g.LogSoftmax():
+                return "log_softmax", rowwise.log_softmax
             case g.Normalize():
                 return "normalize", rowwise.normalize
             case g.Pool():
@@ -239,7 +245,7 @@ def _divide(machine: Machine, graph: Graph) -> Graph:
 
 _CPU = Planning(
     _choose_for_cpu,
-    partial(generic.build, turned=turning.turned),
+    cpu_generic.build,
     matmul.build,
     block_layout=lambda *matrix: half_panels(*matrix) or block_matmul.choose_layout(*matrix),
     passes={
@@ -251,7 +257,7 @@ _CPU = Planning(
         "thin": lambda machine, graph: (
             graph if machine.target.blas else respell_thin_products(graph)
         ),
-        "divide": lambda _, graph: divide_context(graph, decoding.parts_of),
+        "divide": lambda _, graph: divide_context(find_extremes(graph), decoding.parts_of),
         "rows": lambda machine, graph: across_rows(graph, machine.math),
         "relayout": lambda _, graph: add_relayouts(graph),
     },

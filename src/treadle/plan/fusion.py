@@ -141,6 +141,9 @@ class _Fusion:
         axis = axis_after_reshape(x.shape, self.minor[x], result.shape)
         if not isinstance(view.op, g.Reshape) or axis != self.minor[result]:
             return False
+        if match.made_by(x, g.Normalize) and ix.product(result.shape[2:]) == x.shape[-1]:
+            # Each row is a plane, whose divisions cancel in all that is read by pixel or channel.
+            return True
         size = result.shape[self.minor[result]]
         return size % x.shape[self.minor[x]] == 0 or size % self.lanes == 0
 

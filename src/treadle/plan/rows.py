@@ -10,6 +10,7 @@ from collections.abc import Mapping
 
 from treadle.graph import match, ops
 from treadle.graph import nodes as g
+from treadle.graph.formulas.normalization import log_softmax_by_reductions
 from treadle.graph.liveness import subgraphs
 from treadle.graph.nodes import Graph, Node, Value
 from treadle.graph.rewrite import rewrite
@@ -27,6 +28,8 @@ def across_rows(graph: Graph, math: MathMode) -> Graph:
         match node.op:
             case g.Softmax():
                 return _softmax(node.inputs[0], "exp_flush" if math == "fast" else "exp")
+            case g.LogSoftmax():
+                return log_softmax_by_reductions(node.inputs[0])
             case g.Normalize():
                 return _normalize(node.inputs[0], node.op)
         return None
@@ -42,7 +45,7 @@ def across_rows(graph: Graph, math: MathMode) -> Graph:
 
 
 def _unsuited(graph: Graph) -> set[Node]:
-    nodes = [node for node in graph.nodes if isinstance(node.op, g.Softmax | g.Normalize)]
+    nodes = [node for node in graph.nodes if isinstance(node.op, g.RowWise)]
     minor = choose_layouts(graph) if nodes else {}
     return {node for node in nodes if _is_unsuited(node, minor)}
 

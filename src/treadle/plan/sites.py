@@ -77,7 +77,7 @@ def _flops(node: Node) -> Index:
             return elements * ix.product(shape.taps)
         case g.Reduce() if result.dtype.is_float:
             return ix.product(node.inputs[0].shape)
-        case g.Softmax() | g.Normalize():
+        case g.RowWise():
             return 5 * elements
         case g.Elementwise() | g.Scan():
             return elements

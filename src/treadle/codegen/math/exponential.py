@@ -11,6 +11,7 @@ from fractions import Fraction
 
 from treadle.codegen.math import polynomials
 from treadle.codegen.math.number import Context, Number, where
+from treadle.ir import expr as ex
 from treadle.ir.dtypes import DType
 from treadle.ir.nodes import Const, Intrinsic, Type
 from treadle.ir.operations import EXP_FLUSH_LIMIT
@@ -121,6 +122,13 @@ def _scalef(x: Number, exponent: Number) -> Number:
 
 
 def _avx512(name: str, x: Number, second: Number) -> Number:
+    if x.lanes > 16:
+        lanes = tuple(range(x.lanes))
+        low, high = (
+            _avx512(name, x.only(half), second.only(half) if second.lanes > 1 else second).expr
+            for half in (lanes[: x.lanes // 2], lanes[x.lanes // 2 :])
+        )
+        return Number(ex.shuffle(low, high, lanes))
     all_lanes, current_rounding = Const(Type(DType.i16), -1), Const(Type(DType.i32), 4)
     operands = x.expr, second.expr, x.like(0).expr, all_lanes, current_rounding
     return Number(Intrinsic(x.expr.type, f"llvm.x86.avx512.mask.{name}.ps.512", operands))

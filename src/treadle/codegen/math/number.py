@@ -97,6 +97,9 @@ class Number:
     def to(self, dtype: DType) -> Number:
         return Number(ex.convert(self.expr, dtype))
 
+    def only(self, lanes: tuple[int, ...]) -> Number:
+        return Number(ex.shuffle(self.expr, self.expr, lanes))
+
     def bits(self) -> Number:
         return Number(ex.reinterpret(self.expr, Type(_UNSIGNED[self.dtype.size], self.lanes)))
 
@@ -153,4 +156,6 @@ class Context:
         return x.dtype is DType.f64 or self.math == "strict"
 
     def fills_avx512(self, x: Number) -> bool:
-        return (x.dtype, x.lanes) == (DType.f32, 16) and "avx512dq" in self.target.features
+        return (
+            x.dtype is DType.f32 and x.lanes in (16, 32, 64) and "avx512dq" in self.target.features
+        )

@@ -2,11 +2,18 @@
 
 from treadle.errors import ModelError
 from treadle.graph import ops
-from treadle.graph.nodes import Value
+from treadle.graph.nodes import LogSoftmax, Value
 from treadle.ir.operations import FLOATS
 
 
 def log_softmax(x: Value, *, axis: int = -1) -> Value:
+    ops.common_dtype([x], FLOATS, "softmax")
+    if ops.checked_axis(axis, len(x.shape)) == len(x.shape) - 1:
+        return ops.emit(LogSoftmax(), [x], x.dtype, x.shape)
+    return log_softmax_by_reductions(x, axis)
+
+
+def log_softmax_by_reductions(x: Value, axis: int = -1) -> Value:
     peak = ops.reduce(x, "max", [axis])
     shifted = ops.sub(x, peak)
     # The peak's own 1 stays out of the sum, where it would round away a small remainder.

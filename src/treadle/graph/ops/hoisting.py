@@ -24,7 +24,7 @@ from treadle.ir.sizes import roots_of
 
 #: The products of all the steps take up to this many times the memory of the sequence.
 _MOST_GROWTH = 16
-_COSTLY = g.MatMul, g.Conv, g.Pool, g.Reduce, g.Scan, g.Softmax, g.Normalize, g.Attention, g.Sort
+_COSTLY = g.MatMul, g.Conv, g.Pool, g.Reduce, g.Scan, g.RowWise, g.Attention, g.Sort
 #: These move only to serve a costly one. None of them takes an index that must be checked.
 _CHEAP = (
     *(g.Constant, g.Packed, g.Sizes, g.Iota, g.Elementwise, g.Cast, g.Reinterpret),

@@ -13,7 +13,7 @@ from treadle.ir.dtypes import DType
 _ROUNDINGS = "floor", "ceil", "trunc", "round", "floordiv", "mod", "rem"
 STEPS = frozenset({*_ROUNDINGS, "eq", "ne", "lt", "le"})
 #: What comes of these has no exact value to keep, because their sums may be in any order.
-_INEXACT = g.MatMul, g.Conv, g.Softmax, g.Normalize, g.Attention
+_INEXACT = g.MatMul, g.Conv, g.RowWise, g.Attention
 
 
 def delicate_nodes(graph: Graph) -> set[Node]:

@@ -17,7 +17,7 @@ from treadle.ir.buffer import Buffer
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Shape
 from treadle.ir.nodes import Expr
-from treadle.kernels.cpu import gemm, relayout
+from treadle.kernels.cpu import gemm, turning
 from treadle.kernels.cpu.dots import Dot
 from treadle.kernels.cpu.matmul import MatrixRows, dot_for, stage
 from treadle.kernels.cpu.reading import Reading, RowBlock, Rows
@@ -142,9 +142,9 @@ class _Planes(MatrixRows):
                 row = ex.reinterpret(staged.address(pixels.first + n, 0), ir.pointer_to(dot.left))
                 frame.b.store(row, channels.first, dot.narrow(ex.select(channels.mask, vector, 0)))
 
-            relayout.turn(frame, channels.active, load, pixels.active, store)
+            turning.turn(frame, channels.active, load, pixels.active, store)
 
-        relayout.in_blocks(frame, self._length, count, copy)
+        turning.in_blocks(frame, self._length, count, copy)
 
 
 class _Band:

@@ -13,7 +13,7 @@ from treadle.ir.buffer import Buffer
 from treadle.ir.index import Index
 from treadle.ir.nodes import Expr
 from treadle.ir.operations import OPERATIONS
-from treadle.kernels.cpu import relayout
+from treadle.kernels.cpu import turning
 from treadle.kernels.frame import Frame
 from treadle.kernels.product import FusedProduct
 from treadle.loops.vectorize import Lanes, vector_for
@@ -91,9 +91,9 @@ class TileResults:
             def store(n: Index, vector: Expr) -> None:
                 rows.run(lambda i, x: self._write(self.row + i, columns.first + n, x), vector)
 
-            relayout.turn(self.frame, rows.active, load, columns.active, store)
+            turning.turn(self.frame, rows.active, load, columns.active, store)
 
-        relayout.in_blocks(self.frame, self.width, self.height, write_block)
+        turning.in_blocks(self.frame, self.width, self.height, write_block)
 
     def write_from_registers(self, sums: Sequence[Sequence[Expr]]) -> None:
         frame = self.frame

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 
@@ -11,10 +11,10 @@ from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir import nodes as ir
 from treadle.ir.buffer import Buffer
-from treadle.ir.builder import Builder
-from treadle.ir.dtypes import Array, DType
-from treadle.ir.index import Index, Symbol
-from treadle.ir.nodes import Expr, Function, Type, Var
+from treadle.ir.dtypes import Array
+from treadle.ir.index import Index
+from treadle.ir.nodes import Expr, Type
+from treadle.kernels.cpu.turning import transpose
 from treadle.kernels.frame import Frame
 from treadle.loops.vectorize import Lanes, vector_loop
 
@@ -65,11 +65,10 @@ def copy_panel(
                 b.write(block, [column, 0], lanes.map(lambda k: element(k, first + column)))
             if prefetch:
                 prefetch(lanes.first, first + column + count)
-        transpose = frame.callee(transpose_function(count, dtype))
         if interleaved == 1:
-            b.call(transpose, block.pointer, panel.address(lanes.first, first), width)
+            transpose(frame, count, block.pointer, count, panel.address(lanes.first, first), width)
             return
-        b.call(transpose, block.pointer, turned.pointer, count)
+        transpose(frame, count, block.pointer, count, turned.pointer, count)
         with b.loop("row", count) as row:
             k, part = ix.unravel(lanes.first + row, (depth // interleaved, interleaved))
             line = turned.load(row, 0, lanes=count)
@@ -94,23 +93,3 @@ def copy_panel(
             b.write(panel, [k, column], element(k, column))
 
         vector_loop(b, columns, count, lambda lanes: lanes.run(copy))
-
-
-@cache
-def transpose_function(count: int, dtype: DType = DType.f32) -> Function:
-    """Writes the transpose of a dense square block. Each round swaps one bit of row and lane."""
-    source = Var(ir.pointer_to(dtype, "private"), "source")
-    destination, stride = Var(ir.pointer_to(dtype), "destination"), Symbol("stride")
-    b = Builder("transpose")
-    rows = [b.let(ex.load(source, row * count, count)) for row in range(count)]
-    for bit in (1 << shift for shift in range(count.bit_length() - 1)):
-        low = tuple(lane - bit + count if lane & bit else lane for lane in range(count))
-        high = tuple(lane + bit for lane in low)
-        rows = [
-            b.let(ex.shuffle(rows[row & ~bit], rows[row | bit], high if row & bit else low))
-            for row in range(count)
-        ]
-    for row, vector in enumerate(rows):
-        b.store(destination, row * stride, vector)
-    suffix = "" if dtype is DType.f32 else f"_{dtype}"
-    return Function(f"transpose_{count}{suffix}", (source, destination, stride), b.finish())

@@ -1,101 +1,120 @@
-"""Copies a tensor into another layout, in square blocks that are turned in registers."""
+"""Elements that are read along one axis and stored along another, turned a block at a time."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
-
-from treadle.graph import nodes as g
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Shape
-from treadle.ir.nodes import Expr, Type
-from treadle.kernels.cpu.panels import transpose_function
+from treadle.ir.nodes import Expr
+from treadle.kernels import generic
+from treadle.kernels.axes import Axes, Usage
+from treadle.kernels.cpu.prefetching import only_prefetching
+from treadle.kernels.cpu.turning import turn
 from treadle.kernels.frame import Frame
+from treadle.kernels.nests import SHORT_ROW, Nest
 from treadle.loops.vectorize import Lanes, vector_loop
+from treadle.schedule.compute import Compute
 
 DTYPES = DType.f32, DType.i32, DType.i16, DType.u8, DType.i8
-#: A task takes this much of each plane, so that its pages and lines are used up together.
-_PIXELS = 256
+#: A tile reads and writes runs of so many bytes, while the next tile's are fetched.
+_READ_BYTES, _WRITTEN_BYTES = 128, 512
 
 
 def build(frame: Frame) -> None:
-    """The earlier of the two contiguous axes is taken as channels, and the later as pixels."""
-    b, (x,), count = frame.b, frame.node.inputs, frame.lanes
-    old, new = frame.group.minor[x], frame.group.minor[frame.result]
-    channel_axis, pixel_axis = sorted((old, new))
-    joined = range(channel_axis + 1 if _has_whole_planes(frame) else pixel_axis, pixel_axis + 1)
-    plane = [x.shape[axis] for axis in joined]
-    grid = [1 if axis in (channel_axis, *joined) else size for axis, size in enumerate(x.shape)]
-    grid[pixel_axis] = ix.ceildiv(ix.product(plane), _PIXELS)
-    place = [b.symbol(i, "at") for i in ix.unravel(frame.split_into(ix.product(grid)), grid)]
-    first, ahead = place[pixel_axis] * _PIXELS, {channel_axis: count, pixel_axis: 2 * count}
+    """A copy into another layout, which is turned whatever its prologue does."""
+    old = frame.group.minor[frame.node.inputs[0]]
 
-    def at(along_old: Index, along_new: Index) -> Shape:
-        channel, pixel = (along_old, along_new) if old < new else (along_new, along_old)
-        moved = dict(zip(joined, ix.unravel(first + pixel, plane), strict=True))
-        moved[channel_axis] = channel
-        return tuple(moved.get(axis, index) for axis, index in enumerate(place))
+    def always_turned(frame: Frame, compute: Compute, usage: Usage, axes: Axes) -> Nest | None:
+        if old not in axes.owners[:-1]:
+            return turned(frame, compute, usage, axes)
+        return _in_tiles(frame, compute, axes, axes.owners.index(old))
 
-    def copy(channels: Lanes, pixels: Lanes) -> None:
-        read, written = (channels, pixels) if old < new else (pixels, channels)
-
-        def load(row: Index) -> Expr:
-            frame.prefetch(x, at(read.first + ahead[old], written.first + row))
-            return read.map(lambda i: frame.read(x, at(i, written.first + row)))
-
-        def store(row: Index, vector: Expr) -> None:
-            written.run(lambda i, element: frame.write(at(read.first + row, i), element), vector)
-            following = at(read.first + row, written.first + ahead[new])
-            b.prefetch(frame.buffer(frame.result).address(*following), 0, level=2)
-
-        turn(frame, written.active, load, read.active, store)
-
-    length = ix.minimum(ix.product(plane) - first, _PIXELS)
-    length = length if isinstance(length, int) else b.symbol(length, "pixels", 0, _PIXELS)
-    in_blocks(frame, x.shape[channel_axis], length, copy)
+    generic.build(frame, always_turned)
 
 
-def in_blocks(
-    frame: Frame, outer: Index, inner: Index, body: Callable[[Lanes, Lanes], None]
-) -> None:
-    """Builds `body` for each pair of vectors of two ranges."""
-    b, count = frame.b, frame.lanes
-    vector_loop(b, outer, count, lambda first: vector_loop(b, inner, count, partial(body, first)))
+def turned(frame: Frame, compute: Compute, usage: Usage, axes: Axes) -> Nest | None:
+    """None where vectors along the last of the axes read as well as any."""
+    strides = [usage.load_strides(axis) for axis in axes.owners]
+    far = [sum(not _is_near(each) for each in along) for along in strides]
+    long = [n for n, size in enumerate(axes.extents) if not ix.at_most(size, SHORT_ROW)]
+    last = len(axes.extents) - 1
+    read = min((n for n in long if 1 in strides[n]), key=far.__getitem__, default=last)
+    if usage.gathers or last not in long or far[read] >= far[last]:
+        return None
+    return _in_tiles(frame, compute, axes, read)
 
 
-def turn(
-    frame: Frame,
-    loads: Index,
-    load: Callable[[Index], Expr],
-    stores: Index,
-    store: Callable[[Index, Expr], None],
-) -> None:
-    """Loads some rows of a square block, and stores some of its columns. Both are by number."""
-    b, shape = frame.b, (frame.lanes, frame.lanes)
-    block, turned = b.allocate(DType.f32, shape), frame.scratch("turned", shape)
-    with b.loop("load", loads) as row:
-        vector = load(row)
-        b.write(block, [row, 0], _as_words(vector))
-    b.call(
-        frame.callee(transpose_function(frame.lanes)), block.pointer, turned.pointer, frame.lanes
-    )
-    with b.loop("store", stores) as row:
-        store(row, _from_words(turned.load(row, 0, lanes=frame.lanes), vector.type.dtype))
+def _is_near(stride: Index | None) -> bool:
+    return stride is not None and ix.at_most(-SHORT_ROW, stride) and ix.at_most(stride, SHORT_ROW)
 
 
-def _has_whole_planes(frame: Frame) -> bool:
-    """Whether the prologue leaves each line where the one before it ends."""
-    moving = g.Slice, g.Pad, g.Transpose, g.Gather
-    return not any(isinstance(node.op, moving) for node in frame.group.inlined)
+def _in_tiles(frame: Frame, compute: Compute, axes: Axes, read: int) -> Nest:
+    b, dtype, shape, written = frame.b, frame.result.dtype, axes.extents, len(axes.extents) - 1
+    count = frame.machine.lanes(dtype)
+    lengths = (read, _READ_BYTES), (written, _WRITTEN_BYTES)
+    runs = {axis: max(length // dtype.size, count) for axis, length in lengths}
+    others = [axis for axis in range(len(shape)) if axis not in runs]
+    along_read, along_written = (ix.ceildiv(shape[axis], run) for axis, run in runs.items())
+    # The shorter way is the inner, so that on one side each tile goes on where the last ended.
+    longer, shorter = ix.maximum(along_read, along_written), ix.minimum(along_read, along_written)
+    tiles = (*(shape[axis] for axis in others), longer, shorter)
+
+    def corner(position: Shape) -> dict[int, Index]:
+        *outer, slow, fast = position
+        reads_on = ex.less(along_read, along_written + 1)
+        nth = b.symbol(ex.select(reads_on, ex.as_expr(fast), slow), "tile")
+        moved = {
+            read: nth * runs[read],
+            written: b.symbol(slow + fast - nth, "tile") * runs[written],
+        }
+        return dict(zip(others, outer, strict=True)) | moved
+
+    def tile(position: Shape) -> None:
+        at, following = corner(position), corner(_following(frame, position, tiles))
+
+        def element(start: dict[int, Index], across: Index, down: Index) -> Shape:
+            moved = {read: across, written: down}
+            return axes.element(tuple(start[a] + moved.get(a, 0) for a in range(len(shape))))
+
+        def side(axis: int) -> Index:
+            run = runs[axis]
+            if shape[axis] % run == 0:
+                return run
+            unit = count if shape[axis] % count == 0 else 1
+            length = ix.minimum(shape[axis] - at[axis], run) // unit
+            return b.symbol(length, "length", 0, run // unit) * unit
+
+        def block(across: Lanes, down: Lanes) -> None:
+            def load(row: Index) -> Expr:
+                with only_prefetching(frame):
+                    compute.terms(element(following, across.first, down.first + row), ())
+                return across.map(lambda i: compute.terms(element(at, i, down.first + row), ())[0])
+
+            def store(row: Index, vector: Expr) -> None:
+                down.run(lambda i, x: compute.store(element(at, across.first + row, i), x), vector)
+                with only_prefetching(frame):
+                    later = element(following, across.first + row, down.first)
+                    compute.store(later, ex.as_expr(0, dtype))
+
+            turn(frame, down.active, load, across.active, store)
+
+        def blocks(across: Lanes) -> None:
+            vector_loop(b, side(written), count, lambda down: block(across, down))
+
+        vector_loop(b, side(read), count, blocks)
+
+    return Nest(tiles, ix.product(ix.minimum(shape[axis], run) for axis, run in runs.items()), tile)
 
 
-def _as_words(vector: Expr) -> Expr:
-    whole = vector if vector.type.dtype.size == 4 else ex.convert(vector, DType.i32)
-    return ex.reinterpret(whole, Type(DType.f32, vector.type.lanes))
-
-
-def _from_words(words: Expr, dtype: DType) -> Expr:
-    whole = dtype if dtype.size == 4 else DType.i32
-    return ex.convert(ex.reinterpret(words, Type(whole, words.type.lanes)), dtype)
+def _following(frame: Frame, at: Shape, shape: Shape) -> Shape:
+    """The next row-major position. After the last one it is out of range."""
+    carry: Index = 1
+    position = list(at)
+    for axis in reversed(range(len(shape))):
+        if shape[axis] != 1:
+            moved = at[axis] + carry
+            wraps = ex.convert(ex.apply("eq", moved, shape[axis]), DType.i64)
+            carry = frame.b.symbol(wraps, "carry", 0, 1)
+            position[axis] = frame.b.symbol(moved - carry * shape[axis], "next")
+    return tuple(position)

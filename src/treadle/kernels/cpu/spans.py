@@ -13,7 +13,7 @@ from treadle.ir.builder import Builder
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Shape
 from treadle.ir.nodes import Expr
-from treadle.kernels.cpu.rowwise import Scores
+from treadle.kernels.cpu.rowwise import Row
 from treadle.kernels.cpu.tiling import named
 from treadle.kernels.frame import Frame
 from treadle.kernels.rowwise import each_row
@@ -32,7 +32,7 @@ def build(frame: Frame) -> None:
 
         def step(lanes: Lanes) -> None:
             key = b.let(ex.add(ramp, _narrow(lanes.first)), "key")
-            passed = ex.select(test(lanes.map(row.load), key), key, otherwise)
+            passed = ex.select(test(lanes.map(levels.again), key), key, otherwise)
             lanes.accumulate(found, operation, passed)
 
         vector_loop(b, keys, count, step)
@@ -45,7 +45,8 @@ def build(frame: Frame) -> None:
         return ex.apply("and", ex.apply("le", start, key), ex.apply("ne", level, 0))
 
     with each_row(frame, bias.shape) as (at, row):
-        largest = Scores(frame, row, count).fill(lambda key: frame.read(bias, (*at, key)))
+        levels = Row(frame, at, row, count)
+        largest = levels.largest(levels.fetch)
         least = b.let(ex.sub(largest, g.HIDDEN_BY), "least")
         start, last = extreme("min", keys, is_visible), extreme("max", -1, is_visible)
         for n, key in enumerate((start, extreme("min", keys, ends_plain_keys), ex.add(last, 1))):

@@ -1,103 +1,155 @@
-"""Elements that are read along one axis and stored along another, turned a block at a time."""
+"""Turns square blocks of elements in registers, so that rows become columns."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 
+from treadle.frozen import frozen
 from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir import nodes as ir
-from treadle.ir import traverse
 from treadle.ir.builder import Builder
 from treadle.ir.dtypes import DType
-from treadle.ir.index import Index, Shape
-from treadle.kernels.axes import Axes, Usage
-from treadle.kernels.cpu.panels import transpose_function
+from treadle.ir.index import Index, Symbol
+from treadle.ir.nodes import Expr, Function, Stmt, Type, Var
 from treadle.kernels.frame import Frame
-from treadle.kernels.nests import SHORT_ROW, Nest
 from treadle.loops.vectorize import Lanes, vector_loop
-from treadle.schedule.compute import Compute
 
-#: A tile reads this much of a vector's worth of rows, so that few are read side by side.
-_RUN = 256
-#: How far along that run memory is asked for. The processor foresees neither side.
-_AHEAD = 32
+#: Only bits are moved, so one function serves all dtypes of a size.
+_CARRIERS = {1: DType.u8, 2: DType.u16, 4: DType.f32, 8: DType.f64}
+#: Within so many bytes, every processor interleaves two vectors in one instruction.
+_SEGMENT_BYTES = 16
 
 
-def turned(frame: Frame, compute: Compute, usage: Usage, axes: Axes) -> Nest | None:
-    """None where vectors along the last of the axes read as well as any."""
-    strides = [usage.load_strides(axis) for axis in axes.owners]
-    far = [sum(not _is_near(each) for each in along) for along in strides]
-    long = [n for n, size in enumerate(axes.extents) if not ix.at_most(size, SHORT_ROW)]
-    last = len(axes.extents) - 1
-    read = min((n for n in long if 1 in strides[n]), key=far.__getitem__, default=last)
-    if usage.gathers or last not in long or far[read] >= far[last]:
+def in_blocks(
+    frame: Frame, outer: Index, inner: Index, body: Callable[[Lanes, Lanes], None]
+) -> None:
+    """Builds `body` for each pair of vectors of two ranges."""
+    b, count = frame.b, frame.lanes
+    vector_loop(b, outer, count, lambda first: vector_loop(b, inner, count, partial(body, first)))
+
+
+def turn(
+    frame: Frame,
+    loads: Index,
+    load: Callable[[Index], Expr],
+    stores: Index,
+    store: Callable[[Index, Expr], None],
+) -> None:
+    """Loads some rows of a square block, and stores some of its columns. Both are by number.
+
+    A side goes through the stack unless it is only a whole block of plain accesses.
+    """
+    b, row = frame.b, Symbol("row", 0, frame.lanes - 1)
+    with b.capture() as loading:
+        loaded = b.let(load(row))
+    dtype, count = loaded.type.dtype, loaded.type.lanes
+    stored = Var(loaded.type, "column")
+    with b.capture() as storing:
+        store(row, stored)
+    source = _plain_loads(loading, loaded, row) if loads == count else None
+    destination = _plain_stores(storing, stored, row) if stores == count else None
+
+    def on_stack() -> _Rows:
+        return _Rows(b.allocate(dtype, [count, count]).pointer, 0, count)
+
+    def repeat(times: Index, statements: Sequence[Stmt]) -> None:
+        if statements:
+            b.add(ir.For(row, 0, times, tuple(statements), source=b.source))
+
+    if source:
+        loading = _prefetches(loading)
+    else:
+        source = on_stack()
+        loading.append(ir.Store(source.pointer, row * count, loaded, source=b.source))
+    if destination:
+        storing = _prefetches(storing)
+    else:
+        destination = on_stack()
+        column = ex.load(destination.pointer, row * count, count)
+        storing.insert(0, ir.Let(stored, column, source=b.source))
+    repeat(loads, loading)
+    transpose(frame, count, source.start, source.stride, destination.start, destination.stride)
+    repeat(stores, storing)
+
+
+def transpose(
+    frame: Frame, count: int, source: Expr, source_stride: Index, destination: Expr, stride: Index
+) -> None:
+    """Writes the transpose of a square block."""
+    carrier = _CARRIERS[source.type.dtype.size]
+    source, destination = (ex.reinterpret(x, ir.pointer_to(carrier)) for x in (source, destination))
+    function = frame.callee(_transpose_function(count, carrier))
+    frame.b.call(function, source, source_stride, destination, stride)
+
+
+@frozen
+class _Rows:
+    pointer: Expr
+    offset: Index
+    stride: Index
+
+    @property
+    def start(self) -> Expr:
+        return ex.address(self.pointer, self.offset)
+
+
+def _plain_loads(statements: Sequence[Stmt], vector: Expr, row: Symbol) -> _Rows | None:
+    load = _definition(statements, vector)
+    return _rows_of(statements, load, row) if isinstance(load, ir.Load) else None
+
+
+def _plain_stores(statements: Sequence[Stmt], vector: Expr, row: Symbol) -> _Rows | None:
+    match [each for each in statements if isinstance(each, ir.Store)]:
+        case [store] if _definition(statements, store.value) is vector:
+            return _rows_of(statements, store, row)
+    return None
+
+
+def _definition(statements: Sequence[Stmt], value: Expr) -> Expr:
+    for statement in reversed(statements):
+        if isinstance(statement, ir.Let) and statement.variable is value:
+            value = statement.value
+    return value
+
+
+def _rows_of(statements: Sequence[Stmt], access: ir.Load | ir.Store, row: Symbol) -> _Rows | None:
+    """Where an access goes for each row, if the other statements only name vectors or prefetch."""
+    for each in statements:
+        names_vector = isinstance(each, ir.Let) and each.value.type.lanes > 1
+        if not (names_vector or each is access or isinstance(each, ir.Prefetch)):
+            return None
+    if access.mask or isinstance(access.offset, Expr) or not isinstance(access.pointer, Var):
         return None
-    return _in_blocks(frame, compute, axes, read, last)
+    stride = ix.stride_of(access.offset, row)
+    return None if stride is None else _Rows(access.pointer, access.offset - stride * row, stride)
 
 
-def _is_near(stride: Index | None) -> bool:
-    return stride is not None and ix.at_most(-SHORT_ROW, stride) and ix.at_most(stride, SHORT_ROW)
+def _prefetches(statements: Sequence[Stmt]) -> list[Stmt]:
+    return [each for each in statements if isinstance(each, ir.Prefetch)]
 
 
-def _in_blocks(frame: Frame, compute: Compute, axes: Axes, read: int, written: int) -> Nest:
-    b, dtype, shape = frame.b, frame.result.dtype, axes.extents
-    count, held = frame.machine.lanes(dtype), DType.u8 if dtype is DType.bool_ else dtype
-    transpose = frame.callee(transpose_function(count, held))
-    rows, columns = b.allocate(held, [count, count]), frame.scratch("turned", [count, count], held)
+@cache
+def _transpose_function(count: int, dtype: DType) -> Function:
+    """Interleaving turns the small squares of a segment. Then whole segments change places."""
+    source, destination = (Var(ir.pointer_to(dtype), name) for name in ("source", "destination"))
+    source_stride, stride = Symbol("source_stride", None), Symbol("stride", None)
+    b, lanes, side = Builder("transpose"), range(count), min(_SEGMENT_BYTES // dtype.size, count)
+    rows = [b.let(ir.Load(Type(dtype, count), source, row * source_stride)) for row in lanes]
 
-    sides = {read: _RUN, written: count}
+    def interleaved(row: int) -> Expr:
+        first, half = row - row % side + row % side // 2, row % 2 * side // 2
+        order = (n - n % side + half + n % side // 2 + n % 2 * count for n in lanes)
+        return b.let(ex.shuffle(rows[first], rows[first + side // 2], tuple(order)))
 
-    def tile(at: Shape) -> None:
-        corner = {axis: at[axis] * size for axis, size in sides.items()}
+    def swapped(row: int, bit: int) -> Expr:
+        order = ((n - bit + count if n & bit else n) + (row & bit) for n in lanes)
+        return b.let(ex.shuffle(rows[row & ~bit], rows[row | bit], tuple(order)))
 
-        def element(along_read: Index, along_written: Index) -> Shape:
-            moved = {read: corner[read] + along_read, written: corner[written] + along_written}
-            return axes.element(tuple(moved.get(axis, index) for axis, index in enumerate(at)))
-
-        def side(axis: int) -> Index:
-            is_whole = shape[axis] % count == 0
-            if is_whole:
-                return (
-                    ix.minimum((shape[axis] - corner[axis]) // count, sides[axis] // count) * count
-                )
-            return ix.minimum(shape[axis] - corner[axis], sides[axis])
-
-        def active(axis: int, lanes: Lanes) -> Index:
-            return count if lanes.mask is None else side(axis) - lanes.first
-
-        def block(across: Lanes, down: Lanes) -> None:
-            with b.loop("read", active(written, down)) as row:
-                vector = across.map(lambda i: compute.terms(element(i, down.first + row), ())[0])
-                b.write(rows, [row, 0], ex.convert(vector, held))
-                with _only_prefetching(b):
-                    compute.terms(element(across.first + _AHEAD, down.first + row), ())
-            b.call(transpose, rows.pointer, columns.pointer, count)
-            with b.loop("write", active(read, across)) as row:
-                vector = ex.convert(columns.load(row, 0, lanes=count), dtype)
-                down.run(lambda i, x: compute.store(element(across.first + row, i), x), vector)
-                with _only_prefetching(b):
-                    later = element(across.first + row + _AHEAD, down.first)
-                    compute.store(later, ex.as_expr(0, dtype))
-
-        def blocks(down: Lanes) -> None:
-            vector_loop(b, side(read), count, lambda across: block(across, down))
-
-        vector_loop(b, side(written), count, blocks)
-
-    tiles = tuple(ix.ceildiv(size, sides.get(axis, 1)) for axis, size in enumerate(shape))
-    return Nest(tiles, ix.minimum(shape[read], _RUN) * count, tile)
-
-
-@contextmanager
-def _only_prefetching(b: Builder) -> Iterator[None]:
-    """In place of the code inside, asks for the memory that it would touch."""
-    with b.capture() as statements:
-        yield
-    named = {each.variable for each in statements if isinstance(each, ir.Let)}
-    for _, node in traverse.nodes(tuple(statements)):
-        if isinstance(node, ir.Load | ir.Store) and not isinstance(node.offset, ir.Expr):
-            is_plain = node.pointer not in named and named.isdisjoint(ix.symbols_of(node.offset))
-            if is_plain:
-                b.prefetch(node.pointer, node.offset, level=2)
+    for bit in (1 << shift for shift in range(count.bit_length() - 1)):
+        rows = [interleaved(row) if bit < side else swapped(row, bit) for row in lanes]
+    for row, vector in enumerate(rows):
+        b.store(destination, row * stride, vector)
+    parameters = source, source_stride, destination, stride
+    return Function(f"transpose_{count}_{dtype}", parameters, b.finish())

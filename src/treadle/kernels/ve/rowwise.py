@@ -7,7 +7,7 @@ from treadle.kernels.frame import Frame
 
 
 def softmax(frame: Frame) -> None:
-    rowwise.softmax(frame, _lanes(frame))
+    rowwise.softmax(frame, _lanes(frame), _lanes(frame))
 
 
 def normalize(frame: Frame) -> None:
