@@ -64,3 +64,26 @@ if not os.fork():
     os._exit(0)
 assert os.wait()[1] == 0
 """)
+
+
+def test_large_blocks_are_reused_and_outgrown_ones_are_not_kept():
+    check("""
+import resource
+
+module = treadle.compile(onnx.parser.parse_model('''<ir_version: 8, opset_import: ["": 17]>
+    g (float[n] x) => (a, b, c, d, e, f) { a = Neg(x)  b = Abs(x)  c = Relu(x)  d = Floor(x)
+        e = Ceil(x)  f = Concat<axis = 0>(x, x, x) }'''), threads=1)
+x = np.ones(1 << 20, "f4")
+
+def faults_of(n):
+    before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+    assert module.run({"x": x[:n]})["f"].size == 3 * n
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
+
+faults_of(600_000)
+start = megabytes()
+for n in range(600_000, len(x), 20_000):
+    faults_of(n)
+assert megabytes() < start + 30
+assert min(faults_of(len(x)) for _ in range(4)) == 0
+""")

@@ -118,7 +118,7 @@ RELEASE = "treadle_release"
 #: trim(context), between calls, gives back an arena that is over twice what any call has needed
 #: since the last trim. Early copies of the support lack this function and the next two.
 TRIM = "treadle_trim"
-#: trim_spares(runtime) gives back each kind of freed block that no call has used since the last.
+#: trim_spares(runtime) gives back each freed block that no call has used since the last.
 TRIM_SPARES = "treadle_trim_spares"
 #: largest(context) gives the address of a word: the most bytes that a call has asked for at once
 #: since the last trim.

@@ -17,11 +17,9 @@ MOST_TEAMS = 64
 class Shelf(enum.IntEnum):
     """Blocks that were freed, and are kept for reuse."""
 
-    #: Counts the blocks that became spares, so that a new one displaces the oldest.
+    #: Counts the spares that found no empty place, so that they take turns with all.
     TURN = 0
-    #: What that was at the last `abi.TRIM_SPARES`.
-    TRIMMED_TURN = 1
-    FIRST_SPARE = 2
+    FIRST_SPARE = 1
     WORDS = FIRST_SPARE + SPARES
 
 
@@ -68,6 +66,8 @@ class Block(enum.IntEnum):
     BYTES = 2
     #: What the heap gave, before it was aligned.
     ORIGIN = 3
+    #: Of a spare: whether it has been one since the last `abi.TRIM_SPARES`.
+    IS_STALE = 4
 
 
 class Share(enum.IntEnum):

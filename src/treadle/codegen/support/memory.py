@@ -7,6 +7,9 @@ The caller says when to give back what has gone unused.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from treadle.codegen.support import linux
 from treadle.codegen.support.layout import SPARES, Block, Call, Runtime, Shelf
 from treadle.codegen.support.words import WORD, WordBuilder, eq, lt, ne, routine
@@ -21,8 +24,8 @@ _HUGE_PAGE = 2 << 20
 #: A multiple of every page size.
 _GRAIN = 64 << 10
 _LARGEST_SPARE = 64 << 20
-#: Only so many of a shelf's places are used for blocks of huge pages.
-_MAPPED_SPARES = 4
+#: A block may have only so many of a shelf's places as would hold this much of its like.
+_SPARE_BYTES = 4 * _LARGEST_SPARE
 #: More than any machine has, and little enough that sums of sizes cannot overflow.
 _TOO_LARGE = 1 << 56
 
@@ -67,7 +70,13 @@ def allocate(b: WordBuilder, context: Index, size: Index) -> None:
     size = b.word(ex.select(lt(size, _GRAIN), exact, rounded))
     with b.if_(lt(_GRAIN, size)):
         _note(b, context, Call.LARGEST, size)
-        b.assign(found, _take_spare(b, b.get(context, Call.RUNTIME), size))
+        shelf = _shelf(b, b.get(context, Call.RUNTIME), size)
+        b.assign(found, _take_spare(b, shelf, size, 2 * size))
+        with b.if_(eq(found, 0)):
+            # A tensor that grows from run to run would leave a trail of spares.
+            outgrown = _take_spare(b, shelf, size // 2 + 1, size)
+            with b.if_(ne(outgrown, 0)):
+                _discard(b, outgrown)
     with b.if_(eq(found, 0)):
         with b.if_(lt(size, _HUGE_PAGE)):
             # glibc's aligned_alloc splits a chunk each time, where malloc gives back the last.
@@ -89,17 +98,22 @@ def allocate(b: WordBuilder, context: Index, size: Index) -> None:
 
 
 @routine("treadle_take_spare")
-def _take_spare(b: WordBuilder, runtime: Index, size: Index) -> None:
-    """The header of a spare that is less than twice too large, or 0."""
-    shelf, places = _shelf(b, runtime, size)
-    with b.loop("slot", places + int(Shelf.FIRST_SPARE), int(Shelf.FIRST_SPARE)) as slot:
+def _take_spare(b: WordBuilder, shelf: Index, least: Index, limit: Index) -> None:
+    """The header of a spare whose size is from `least` to just under `limit`, or 0."""
+    with _each_spare(b, shelf) as (slot, spare):
+        held = b.get(spare, Block.BYTES)
+        b.return_if(ex.apply("and", lt(least - 1, held), lt(held, limit)), spare)
+        _keep(b, shelf, slot, spare)
+
+
+@contextmanager
+def _each_spare(b: WordBuilder, shelf: Index) -> Iterator[tuple[Index, Index]]:
+    """Takes each from its place. Only then can it be read: another thread might discard it."""
+    with b.loop("slot", int(Shelf.WORDS), int(Shelf.FIRST_SPARE)) as slot:
         with b.if_(ne(b.atomic("load", shelf, slot), 0)):
-            # A spare can be read only once it is taken: another thread might discard it.
             spare = b.atomic("exchange", shelf, slot, 0)
             with b.if_(ne(spare, 0)):
-                held = b.get(spare, Block.BYTES)
-                b.return_if(ex.apply("and", lt(size - 1, held), lt(held, 2 * size)), spare)
-                _keep(b, shelf, slot, spare)
+                yield slot, spare
 
 
 @routine("treadle_free")
@@ -114,9 +128,13 @@ def release(b: WordBuilder, runtime: Index, block: Index) -> None:
     header = block - HEADER
     size = b.get(header, Block.BYTES)
     with b.if_(ex.apply("and", lt(_GRAIN, size), lt(size, _LARGEST_SPARE + 1))):
-        shelf, places = _shelf(b, runtime, size)
-        turn = b.atomic("add", shelf, Shelf.TURN, 1)
-        _keep(b, shelf, turn % places + int(Shelf.FIRST_SPARE), header)
+        shelf, first = _shelf(b, runtime, size), int(Shelf.FIRST_SPARE)
+        places = b.symbol(ix.minimum(_SPARE_BYTES // size, SPARES), "places", 1)
+        b.set(header, Block.IS_STALE, 0)
+        with b.loop("slot", first + places, first) as slot:
+            with b.if_(eq(b.atomic("load", shelf, slot), 0)):
+                b.return_if(eq(b.atomic("compare_exchange", shelf, slot, 0, header), 0))
+        _keep(b, shelf, first + b.atomic("add", shelf, Shelf.TURN, 1) % places, header)
     with b.else_():
         _discard(b, header)
 
@@ -149,9 +167,12 @@ def _trim(b: WordBuilder, context: Index) -> None:
 @routine(abi.TRIM_SPARES)
 def _trim_spares(b: WordBuilder, runtime: Index) -> None:
     for shelf in _shelves(runtime):
-        turn = b.atomic("load", shelf, Shelf.TURN)
-        with b.if_(eq(b.atomic("exchange", shelf, Shelf.TRIMMED_TURN, turn), turn)):
-            _clear(b, shelf)
+        with _each_spare(b, shelf) as (slot, spare):
+            with b.if_(eq(b.get(spare, Block.IS_STALE), 0)):
+                b.set(spare, Block.IS_STALE, 1)
+                _keep(b, shelf, slot, spare)
+            with b.else_():
+                _discard(b, spare)
 
 
 @routine(abi.LARGEST)
@@ -161,16 +182,12 @@ def _largest(b: WordBuilder, context: Index) -> None:
 
 def free_spares(b: WordBuilder, runtime: Index) -> None:
     for shelf in _shelves(runtime):
-        _clear(b, shelf)
+        with _each_spare(b, shelf) as (_, spare):
+            _discard(b, spare)
 
 
 def _shelves(runtime: Index) -> list[Index]:
     return [runtime + field * WORD for field in (Runtime.HEAP_SHELF, Runtime.MAPPED_SHELF)]
-
-
-def _clear(b: WordBuilder, shelf: Index) -> None:
-    with b.loop("slot", int(Shelf.WORDS), int(Shelf.FIRST_SPARE)) as slot:
-        _keep(b, shelf, slot, 0)
 
 
 def _note(b: WordBuilder, context: Index, field: Call, size: Index) -> None:
@@ -192,12 +209,10 @@ def _join(b: WordBuilder, first: Index, second: Index) -> None:
     b.set(second, Block.PREVIOUS, first)
 
 
-def _shelf(b: WordBuilder, runtime: Index, size: Index) -> tuple[Index, Index]:
-    """The shelf for blocks of this size, and how many it holds."""
+def _shelf(b: WordBuilder, runtime: Index, size: Index) -> Index:
     is_heap = lt(size, _HUGE_PAGE)
     field = ex.select(is_heap, ex.as_expr(int(Runtime.HEAP_SHELF)), int(Runtime.MAPPED_SHELF))
-    places = ex.select(is_heap, ex.as_expr(SPARES), _MAPPED_SPARES)
-    return runtime + b.word(field) * WORD, b.symbol(places, "places", 1)
+    return runtime + b.word(field) * WORD
 
 
 def _keep(b: WordBuilder, shelf: Index, slot: Index, header: Index) -> None:
