@@ -2,7 +2,7 @@
 
 import functools
 
-from treadle.ir import index, sizes
+from treadle.ir import index, proofs, sizes
 from treadle.ir.index import Symbol
 
 
@@ -50,7 +50,7 @@ def test_a_proof_ends_within_its_budget(monkeypatch):
     """The claim is true, but a proof would have to try each side of 40 minima."""
     pairs = [(Symbol("a"), Symbol("b")) for _ in range(40)]
     claim = index.total(index.minimum(a, b) + index.maximum(a, b) - a - b for a, b in pairs)
-    steps, holds = [], index._Proof.holds
-    monkeypatch.setattr(index._Proof, "holds", lambda *given: steps.append(1) or holds(*given))
+    steps, holds = [], proofs._Proof.holds
+    monkeypatch.setattr(proofs._Proof, "holds", lambda *given: steps.append(1) or holds(*given))
     assert not index.is_nonnegative(claim)
-    assert 0 < len(steps) <= index.PROOF_STEPS
+    assert 0 < len(steps) <= proofs.STEPS

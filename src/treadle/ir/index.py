@@ -21,7 +21,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, Literal, TypeAlias
 
-from treadle.ir import intervals, samples
+from treadle.ir import intervals, proofs, samples
 from treadle.ir.intervals import INT64, Range
 from treadle.ir.samples import Samples
 
@@ -35,10 +35,9 @@ Kind: TypeAlias = Literal["floordiv", "min", "max"]
 MOST_ELEMENTS = 1 << 48
 #: A symbol with a lower bound alone counts something in memory, and is taken to be at most this.
 MOST_SIZE = 2 * MOST_ELEMENTS
-#: A proof gives up once it has looked at this many terms, or replaced this many atoms in a row.
-PROOF_STEPS, _PROOF_DEPTH = 400, 12
 
 _NONE: frozenset[Symbol] = frozenset()
+_MINUS: Terms = (((), -1),)
 _serials = itertools.count()
 _atom_key, _atom_range = attrgetter("key"), attrgetter("range")
 
@@ -67,11 +66,7 @@ class IndexExpr:
                 return self if other else 0
             terms = tuple([(atoms, factor * other) for atoms, factor in self.terms])
             return _from_sorted(terms, self.symbols)
-        product: dict[Monomial, int] = {}
-        for (left, a), (right, b) in itertools.product(self.terms, other.terms):
-            atoms = tuple(sorted(left + right, key=_atom_key))
-            product[atoms] = product.get(atoms, 0) + a * b
-        return _from_terms(product)
+        return _from_terms(proofs.plus_product((), self.terms, other.terms))
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -80,7 +75,9 @@ class IndexExpr:
         return self * -1
 
     def __sub__(self, other: Index) -> Index:
-        return self + -other
+        if not isinstance(other, IndexExpr):
+            return self + -other
+        return _from_terms(proofs.plus_product(self.terms, other.terms, _MINUS))
 
     def __rsub__(self, other: Index) -> Index:
         return -self + other
@@ -121,6 +118,7 @@ class Symbol(Atom):
     """A named 64-bit integer, with inclusive bounds where they are known."""
 
     __slots__ = ("definition", "high", "low", "name", "names")
+    kind = "symbol"
 
     def __init__(self, name: str, low: Index | None = 0, high: Index | None = None) -> None:
         self.name, self.key, self.cost = name, (next(_serials), 0), 1
@@ -285,64 +283,16 @@ def stride_of(index: Index, symbol: Symbol) -> Index | None:
 
 def at_most(left: Index, right: Index) -> bool:
     """Whether `left <= right` can be proved."""
-    return is_nonnegative(right - left)
+    if isinstance(left, int) and isinstance(right, int):
+        return left <= right
+    return proofs.is_nonnegative(proofs.plus_product(terms_of(right), terms_of(left), _MINUS), {})
 
 
 def is_nonnegative(index: Index, floors: Mapping[Atom, int] | None = None) -> bool:
-    """Whether `index >= 0` can be proved, given that some atoms are at least their `floors`.
-
-    The effort is counted in steps and not in time, so the answer is the same on every machine.
-    """
-    return index >= 0 if isinstance(index, int) else _Proof(floors or {}).holds(index, _PROOF_DEPTH)
-
-
-class _Proof:
-    """Replaces each atom in turn with its worst case."""
-
-    def __init__(self, floors: Mapping[Atom, int]) -> None:
-        self._floors, self._steps = floors, PROOF_STEPS
-
-    def holds(self, index: Index, depth: int) -> bool:
-        if isinstance(index, int):
-            return index >= 0
-        if all(n > 0 and all(a.is_nonnegative for a in atoms) for atoms, n in index.terms):
-            return True
-        self._steps -= len(index.terms)
-        is_spent = depth == 0 or self._steps < 0
-        if is_spent or samples.can_be_negative(index.terms, only_large=bool(self._floors)):
-            return False
-        atom = max((atoms[-1] for atoms, _ in index.terms if atoms), key=_atom_key)
-        slope, rest = slope_and_rest(index, atom)
-        rising = self.holds(slope, depth - 1)
-        is_monotonic = rising or self.holds(-slope, depth - 1)
-        if is_monotonic and self._at_worst(atom, slope, rest, rising, depth - 1):
-            return True
-        exact = atom.definition if isinstance(atom, Symbol) else None
-        return exact is not None and self.holds(slope * exact + rest, depth - 1)
-
-    def _at_worst(self, atom: Atom, slope: Index, rest: Index, rising: bool, depth: int) -> bool:
-        def holds_at(bound: Index | None) -> bool:
-            return bound is not None and self.holds(slope * bound + rest, depth)
-
-        if rising and holds_at(self._floors.get(atom)):
-            return True
-        if isinstance(atom, Symbol):
-            return holds_at(atom.low if rising else atom.high)
-        assert isinstance(atom, Derived)
-        if atom.kind != "floordiv":
-            needs = all if rising == (atom.kind == "min") else any
-            return needs(map(holds_at, (atom.left, atom.right)))
-        if rising and atom.is_nonnegative and holds_at(0):
-            return True
-        # The quotient times its divisor lies in (dividend - divisor, dividend].
-        divisor = atom.right
-        worst = atom.left - divisor + 1 if rising else atom.left
-        if isinstance(divisor, int):
-            return self.holds(slope * worst + rest * divisor + divisor - 1, depth)
-        multiple, remainder = _divide(slope, divisor)
-        if remainder == 0:
-            return self.holds(multiple * worst + rest, depth)
-        return not rising and atom.is_nonnegative and holds_at(atom.left)
+    """Whether `index >= 0` can be proved, given that some atoms are at least their `floors`."""
+    if isinstance(index, int):
+        return index >= 0
+    return proofs.is_nonnegative(dict(index.terms), floors or {})
 
 
 def show(index: Index, names: Mapping[Symbol, str] | None = None) -> str:
@@ -458,28 +408,13 @@ def _stays_in_range(part: Index, whole: Index) -> bool:
 
 def slope_and_rest(index: Index, atom: Atom) -> tuple[Index, Index]:
     """`slope` and `rest` such that `index == slope * atom + rest`."""
-    slope, rest = {}, []
-    for atoms, factor in terms_of(index):
-        if atom in atoms:
-            position = atoms.index(atom)
-            slope[atoms[:position] + atoms[position + 1 :]] = factor
-        else:
-            rest.append((atoms, factor))
-    return _from_terms(slope), _from_sorted(tuple(rest))
+    slope, rest = proofs.slope_and_rest(terms_of(index), atom)
+    return _from_terms(slope), _from_sorted(tuple(rest.items()))
 
 
 def _divide(dividend: Index, divisor: Index) -> tuple[Index, Index]:
     """`whole` and `rest` such that `dividend == whole * divisor + rest`."""
-    leading, scale = terms_of(divisor)[-1]
-    whole = {}
-    for atoms, factor in terms_of(dividend):
-        others = list(atoms)
-        for atom in leading:
-            if atom in others:
-                others.remove(atom)
-        if len(others) + len(leading) == len(atoms) and (factor % scale == 0 or not atoms):
-            whole[tuple(others)] = factor // scale
-    quotient = _from_terms(whole)
+    quotient = _from_terms(proofs.whole_part(terms_of(dividend), *terms_of(divisor)[-1]))
     return quotient, dividend - quotient * divisor
 
 

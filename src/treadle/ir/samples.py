@@ -7,7 +7,7 @@ search does.
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Protocol, TypeAlias
 
 from treadle.ir.intervals import INT64
@@ -15,7 +15,7 @@ from treadle.ir.intervals import INT64
 #: A value under each of three choices of the symbols: large, large with every bounded symbol at
 #: its end, and least. It is None where that choice leaves a symbol no value, or divides by zero.
 Samples: TypeAlias = tuple[int | None, ...]
-Polynomial: TypeAlias = "Sequence[tuple[Iterable[Sampled], int]]"
+Polynomial: TypeAlias = "Iterable[tuple[Iterable[Sampled], int]]"
 
 _CHOICES = range(3)
 
@@ -50,7 +50,10 @@ def of_operation(kind: str, left: Polynomial, right: Polynomial) -> Samples:
 
 
 def can_be_negative(terms: Polynomial, *, only_large: bool) -> bool:
-    return any((_value(terms, n) or 0) < 0 for n in (_CHOICES[:-1] if only_large else _CHOICES))
+    for choice in _CHOICES[:-1] if only_large else _CHOICES:
+        if (_value(terms, choice) or 0) < 0:
+            return True
+    return False
 
 
 def apply(kind: str, left: int, right: int) -> int:

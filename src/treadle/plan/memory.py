@@ -79,8 +79,13 @@ class Slot:
     #: What it must hold, and the largest of those for a usual input.
     sizes: list[Index] = field(default_factory=list)
     usual: int = 0
+    #: All that it has been asked to hold. Equal layers ask again and again.
+    asked: set[Index] = field(default_factory=set)
 
     def widen(self, size: Index) -> None:
+        if size in self.asked:
+            return
+        self.asked.add(size)
         if not self.sizes or not ix.at_most(size, self.sizes[-1]):
             if self.sizes and ix.at_most(self.sizes[-1], size):
                 self.sizes.pop()
