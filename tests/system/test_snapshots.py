@@ -10,18 +10,18 @@ from onnx import TensorProto, helper, numpy_helper
 
 from tests.support.programs import in_new_process, lookup
 from treadle.frontends.onnx.files import OnnxFile
-from treadle.system.snapshots import Snapshot
+from treadle.system.snapshots import Snapshot, crc32_of
 
 MIB = 1 << 20
 
 
 def test_the_checksum_of_any_range():
     data = np.random.default_rng(0).bytes(9 * MIB + 5)
-    snapshot = Snapshot.of_bytes(data)
+    snapshot = Snapshot.of_bytes(data, zlib.crc32)
     assert snapshot.data == data
     assert np.frombuffer(snapshot.data, np.uint8).ctypes.data % (2 * MIB) == 0
     for start, stop in [(0, 0), (5, 9), (0, 4 * MIB), (4096, len(data)), (2 * MIB, 6 * MIB + 1)]:
-        assert snapshot.crc32(start, stop) == zlib.crc32(data[start:stop])
+        assert crc32_of(snapshot, start, stop) == zlib.crc32(data[start:stop])
 
 
 @pytest.mark.parametrize("size", [10, 9 * MIB])
@@ -30,7 +30,7 @@ def test_a_file_that_changes_while_it_is_read_is_refused(tmp_path, monkeypatch, 
     read = os.preadv
     monkeypatch.setattr(os, "preadv", lambda *given: os.truncate(path, size) or read(*given))
     with path.open("rb") as file, pytest.raises(OSError, match="changed while it was being read"):
-        Snapshot.of_file(file)
+        Snapshot.of_file(file, len)
 
 
 def test_a_module_outlasts_writes_to_its_file(tmp_path):

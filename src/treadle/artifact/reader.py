@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import BinaryIO
 
 import numpy as np
+from zlib_ng import zlib_ng
 
 from treadle.artifact.files import StrPath, saving
 from treadle.artifact.from_json import reader
@@ -29,7 +30,7 @@ from treadle.errors import ArtifactError
 from treadle.ir import abi
 from treadle.ir.device import DeviceKernel
 from treadle.ir.dtypes import Array
-from treadle.system.snapshots import Snapshot
+from treadle.system.snapshots import Snapshot, crc32_of
 
 #: A member's local header: its signature, and the lengths of its name and its extra field.
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
@@ -55,7 +56,7 @@ _MALFORMED = (
 class Artifact:
     """A checked copy of an artifact, which does not depend on what becomes of its file."""
 
-    def __init__(self, source: BinaryIO | Snapshot | memoryview, name: str) -> None:
+    def __init__(self, source: BinaryIO | Snapshot[int] | memoryview, name: str) -> None:
         """A file may be closed afterwards. `name` is what messages call the artifact.
 
         A memoryview is what this process has just written. It is neither copied nor summed again.
@@ -96,7 +97,7 @@ class Artifact:
     @staticmethod
     def from_bytes(contents: bytes | memoryview, name: str) -> Artifact:
         try:
-            return Artifact(Snapshot.of_bytes(contents), name)
+            return Artifact(Snapshot.of_bytes(contents, zlib_ng.crc32), name)
         except OSError as error:
             raise ArtifactError(f"cannot hold {name}: {error.strerror}.") from error
 
@@ -109,7 +110,7 @@ class Artifact:
             for start in range(0, len(contents), _COPY_BYTES):
                 file.write(contents[start : start + _COPY_BYTES])
 
-    def _read_file(self, file: BinaryIO) -> Snapshot:
+    def _read_file(self, file: BinaryIO) -> Snapshot[int]:
         """A file of another kind may be huge, so it is refused before it is read."""
         file.seek(0)
         head = file.read(_LOCAL_HEADER.size + len(WEIGHTS))
@@ -119,7 +120,7 @@ class Artifact:
             with suppress(*_MALFORMED), zipfile.ZipFile(file) as archive:
                 if {MANIFEST, WEIGHTS}.isdisjoint(archive.namelist()):
                     raise self._foreign()
-        return Snapshot.of_file(file, has_checksums=True)
+        return Snapshot.of_file(file, zlib_ng.crc32, has_checksums=True)
 
     def _read_manifest(self, archive: zipfile.ZipFile) -> Manifest:
         data = json.loads(_read(archive, MANIFEST))
@@ -146,7 +147,7 @@ class Artifact:
         size = self.manifest.weight_bytes
         if signature != _SIGNATURE or start % abi.ALIGNMENT or member.compress_size != size:
             raise ValueError("its weights have been moved or compressed")
-        if self._snapshot and self._snapshot.crc32(start, start + size) != member.CRC:
+        if self._snapshot and crc32_of(self._snapshot, start, start + size) != member.CRC:
             raise ValueError("its weights do not match their checksum")
         return np.frombuffer(data, np.uint8, size, start)
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from treadle.errors import ModelError
 from treadle.frontends.binding import UNBOUND, Binding
-from treadle.frontends.fingerprint import hash_bytes
+from treadle.frontends.fingerprint import Contents, hash_contents, hash_page
 from treadle.frontends.onnx import impostors, wire
 from treadle.frontends.onnx.narrow import NARROW_TYPES, packed_bytes, packed_size
 from treadle.system.snapshots import Snapshot
@@ -31,11 +31,14 @@ if TYPE_CHECKING:
 class OnnxFile:
     """A serialized model. One that has no `path` cannot have external data."""
 
-    def __init__(self, data: bytes | memoryview, name: str, path: Path | None = None) -> None:
+    def __init__(
+        self, data: bytes | memoryview | Contents, name: str, path: Path | None = None
+    ) -> None:
         self.name = name
         self._path = path
-        self._data = memoryview(data)
-        self._external_files: dict[str, memoryview] = {}
+        self._contents = data if isinstance(data, Contents) else Contents(memoryview(data))
+        self._data = self._contents.data
+        self._external_files: dict[str, Contents] = {}
         self._skeleton, self._weights = self._split()
 
     @staticmethod
@@ -89,7 +92,7 @@ class OnnxFile:
 
     def fingerprint(self) -> str:
         """A hash of the model's bytes and of its external data."""
-        return hash_bytes([self._data, *map(self._external_file, self.external_locations)])
+        return hash_contents([self._contents, *map(self._external_file, self.external_locations)])
 
     def load(
         self, input_shapes: Mapping[str, Sequence[int]] | None = None, binding: Binding = UNBOUND
@@ -156,7 +159,7 @@ class OnnxFile:
         if tensor.data_location != tensor.EXTERNAL:
             return None
         location = self._location(tensor)
-        file = self._external_file(location)
+        file = self._external_file(location).data
         start = int(entries.get("offset", 0))
         end = start + int(entries.get("length", expected_bytes))
         if not 0 <= start <= end <= len(file):
@@ -179,12 +182,12 @@ class OnnxFile:
             raise self._outside(written)
         return location
 
-    def _external_file(self, location: str) -> memoryview:
+    def _external_file(self, location: str) -> Contents:
         if location not in self._external_files:
             self._external_files[location] = self._read_external(location)
         return self._external_files[location]
 
-    def _read_external(self, location: str) -> memoryview:
+    def _read_external(self, location: str) -> Contents:
         if self._path is None:
             raise self._error(
                 f"its weights are in the external data file {location!r}, and it has no folder",
@@ -205,7 +208,7 @@ class OnnxFile:
                 f"its external data file {location!r} cannot be read ({error.strerror})",
                 "That file holds the weights: make it readable.",
             ) from None
-        if impostors.is_lfs_pointer(data):
+        if impostors.is_lfs_pointer(data.data):
             raise self._error(
                 f"its external data file {location!r} is a Git LFS pointer",
                 "Fetch the real file with: git lfs pull",
@@ -228,11 +231,12 @@ class OnnxFile:
         return ModelError(f"cannot read {self.name}: {cause}", remedy)
 
 
-def _read(path: Path) -> memoryview:
+def _read(path: Path) -> Contents:
     with path.open("rb") as file:
         if stat.S_ISFIFO(os.fstat(file.fileno()).st_mode):
-            return memoryview(file.read())
-        return Snapshot.of_file(file).data
+            return Contents(memoryview(file.read()))
+        snapshot = Snapshot.of_file(file, hash_page)
+    return Contents(snapshot.data, snapshot.summaries)
 
 
 def _belongs_to(model: Path, data: Path) -> bool:

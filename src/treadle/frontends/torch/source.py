@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 
 from treadle.errors import InputError, ModelError
 from treadle.frontends.binding import UNBOUND, Binding
-from treadle.frontends.fingerprint import hash_bytes
+from treadle.frontends.fingerprint import Contents, hash_contents
 from treadle.frontends.torch.decomposed import decompositions
 from treadle.frontends.torch.importer import import_graph
 from treadle.frontends.torch.strided import addresses_an_input
@@ -51,7 +51,7 @@ class GraphSource:
         ends = self.inputs, self.outputs, self.in_memory_order, self.is_seeded
         text = repr((nodes, layouts, ends, self.assumptions))
         data = [np.ravel(array).view(np.uint8).data for array in constants.values()]
-        return hash_bytes([memoryview(text.encode()), *data])
+        return hash_contents([*map(Contents, (memoryview(text.encode()), *data))])
 
     def initialized_inputs(self) -> frozenset[str]:
         return frozenset()
