@@ -56,7 +56,9 @@ def _compile(
     kinds = Counter(map(type, traverse.statements(function.body)))
     steps = kinds[ir.Launch] + kinds[ir.Return]
     most = _MOST_OPTIMIZED_STEPS if kinds[ir.For] + kinds[ir.While] else _MOST_STRAIGHT_STEPS
-    level = 0 if function.name == abi.ENTRY and steps > most else 2
+    # For x86, level 2 only adds a second scheduler, for processors that reorder by themselves.
+    usual = 1 if target.triple.startswith("x86_64") else 2
+    level = 0 if function.name == abi.ENTRY and steps > most else usual
     module = _Module(text, target, level, ir.Allocate in kinds)
     name, plain = function.name.encode(), replace(module, text=_COMMENTS.sub("", text))
     if function.is_kernel and function.workgroup is None and len(name) <= len(_NAMELESS):

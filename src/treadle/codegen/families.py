@@ -7,11 +7,6 @@ from functools import partial
 from typing import NamedTuple
 
 from treadle.codegen import limits
-from treadle.codegen.legalize import legalize, legalize_for_cpu
-from treadle.codegen.llvm import vendors
-from treadle.codegen.llvm.device import emit_device_module
-from treadle.codegen.llvm.module import emit_module
-from treadle.codegen.ve import legalize_for_ve
 from treadle.frozen import frozen
 from treadle.ir.nodes import Function
 from treadle.objects import lld
@@ -74,14 +69,47 @@ def _amd_chip(target: Target) -> Machine:
     return Machine(target.cpu, (f"+wavefrontsize{target.gpu.wave_size}", _NO_HALF_DOT, *settings))
 
 
+# Only a worker runs these, and it imports those of the family that it is given.
+
+
+def _legalize_for_cpu(function: Function, target: Target, math: MathMode) -> Function:
+    from treadle.codegen.legalize import legalize_for_cpu
+
+    return legalize_for_cpu(function, target, math)
+
+
+def _legalize_for_gpu(function: Function, target: Target, math: MathMode) -> Function:
+    from treadle.codegen.legalize import legalize
+
+    return legalize(function, target, math)
+
+
+def _legalize_for_ve(function: Function, target: Target, math: MathMode) -> Function:
+    from treadle.codegen.ve import legalize_for_ve
+
+    return legalize_for_ve(function, target, math)
+
+
+def _emit_for_host(function: Function, target: Target, math: MathMode, **options: bool) -> str:
+    from treadle.codegen.llvm.module import emit_module
+
+    return emit_module(function, target, math, **options)
+
+
+def _emit_for_gpu(vendor: str, function: Function, target: Target, math: MathMode) -> str:
+    from treadle.codegen.llvm import device, vendors
+
+    return device.emit_device_module(getattr(vendors, vendor), function, target, math)
+
+
 RULES = {
     families.CPU: Rules(
-        limits.refusals_on_cpu, legalize_for_cpu, partial(emit_module, seals=True), _processor
+        limits.refusals_on_cpu, _legalize_for_cpu, partial(_emit_for_host, seals=True), _processor
     ),
     families.AMD: Rules(
         limits.refusals_on_gpu,
-        legalize,
-        partial(emit_device_module, vendors.AMD),
+        _legalize_for_gpu,
+        partial(_emit_for_gpu, "AMD"),
         _amd_chip,
         optimizes=True,
         find_linker=lld.find_linker,
@@ -89,8 +117,8 @@ RULES = {
     ),
     families.NVIDIA: Rules(
         limits.refusals_on_gpu,
-        legalize,
-        partial(emit_device_module, vendors.NVIDIA),
+        _legalize_for_gpu,
+        partial(_emit_for_gpu, "NVIDIA"),
         lambda target: Machine(target.cpu, (_LATER_PTX.get(target.cpu, _PTX),)),
         optimizes=True,
         code_is_assembly=True,
@@ -98,8 +126,8 @@ RULES = {
     ),
     families.VECTOR_ENGINE: Rules(
         limits.refusals_on_ve,
-        legalize_for_ve,
-        partial(emit_module, hides_addresses=True),
+        _legalize_for_ve,
+        partial(_emit_for_host, hides_addresses=True),
         _processor,
         # Its code runs under Python only in the simulator, which adds polls of its own.
         polls=False,

@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterator
 from typing import TypeAlias
 
-from treadle.codegen.llvm.device import shared_bytes
 from treadle.errors import ScheduleError
 from treadle.ir import nodes as ir
 from treadle.ir import traverse
@@ -42,6 +41,8 @@ def refusals_on_cpu(function: Function, _: Target) -> Iterator[Refusal]:
 
 
 def refusals_on_gpu(kernel: Function, target: Target) -> Iterator[Refusal]:
+    from treadle.codegen.llvm.device import shared_bytes  # A CPU's compile has no use for it.
+
     gpu = target.gpu
     assert gpu
     if kernel.workgroup is None:

@@ -68,6 +68,8 @@ class Statements:
                 self._for(statement)
             case ir.While():
                 self._while(statement)
+            case ir.If(ir.Apply(_, "lt", (ir.Const(ir.I64, left), ir.Const(_, right)))):
+                self.emit_block(statement.then if left < right else statement.otherwise)
             case ir.If():
                 self._if(statement)
             case ir.Call():
