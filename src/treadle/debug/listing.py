@@ -56,6 +56,8 @@ class Listing:
             case Plan():
                 self._print(name, lambda: plan_text.show(result))
             case Program():
+                if self._kernel:
+                    self._kernel = result.stand_ins.get(self._kernel, self._kernel)
                 self.start_from(result.functions)
             case list():
                 self._compiled(result)

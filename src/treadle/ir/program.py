@@ -138,3 +138,5 @@ class Program:
     #: Tensors that the caller keeps from one call to the next, and that a call updates.
     state: tuple[TensorInfo, ...] = ()
     interface: Interface | None = None
+    #: For a site's kernel whose code is shared: the function that is launched in its place.
+    stand_ins: Mapping[str, str] = field(default_factory=dict)

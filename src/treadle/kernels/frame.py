@@ -88,11 +88,19 @@ class Frame:
         self._stored: dict[Value, Stored] = {}
         self._operands: dict[Var, Operand] = {}
         self._callees: dict[str, Function] = {}
+        self._arguments: dict[Symbol, Index] = {}
+        #: See `Kernel.may_share`.
+        self.may_share = False
 
     def split_into(self, tasks: Index) -> Index:
         """Says how many tasks the kernel has, and gives the one that this call runs."""
         self._tasks = tasks
         return self.b.symbol(self._parameters[0], "task", 0, tasks - 1) if tasks != 1 else 0
+
+    def argument(self, size: Index, name: str, low: int = 0) -> Symbol:
+        """A size that the host works out for the kernel, as it does the number of tasks."""
+        self._arguments[symbol := Symbol(name, low)] = size
+        return symbol
 
     @contextmanager
     def building(self, stage: Group) -> Iterator[None]:
@@ -251,7 +259,9 @@ class Frame:
         return function.name
 
     def finish(self, name: str) -> Kernel:
-        symbols = self.group.symbols
+        symbols, operands = self.group.symbols, self._operands
+        if self.may_share:  # whatever the order of their first use
+            operands = dict(sorted(operands.items(), key=lambda each: each[1].tensor))
         scratch: tuple[Var | Symbol, ...] = ()
         if self._workgroup is None:
             symbols = self.machine.threads, *symbols
@@ -259,7 +269,7 @@ class Frame:
         elif self._scratch_bytes != 0:
             scratch = (self._scratch,)
         parameters: tuple[Var | Symbol, ...]
-        parameters = (*self._parameters, *scratch, *self._operands, *symbols)
+        parameters = (*self._parameters, *scratch, *operands, *symbols, *self._arguments)
         body = self._definitions.finish() + self.b.finish()
         return Kernel(
             Function(
@@ -272,10 +282,11 @@ class Frame:
                 may_flush=self._may_flush(),
             ),
             tuple(self._callees.values()),
-            tuple(self._operands.values()),
-            symbols,
+            tuple(operands.values()),
+            (*symbols, *self._arguments.values()),
             self._tasks,
             self._scratch_bytes,
+            self.may_share,
         )
 
     def _may_flush(self) -> bool:

@@ -118,17 +118,19 @@ class Kernel:
     """Code for a group, and for every group that differs from it only in its tensors.
 
     The function takes its task and thread, a scratch pointer, the bytes of scratch from one
-    thread to the next, the operands, and the symbols. A device kernel takes only the pointer,
+    thread to the next, the operands, and the sizes. A device kernel takes only the pointer,
     and only if it has scratch, which all its threads share.
     """
 
     function: Function
     callees: tuple[Function, ...]
     operands: tuple[Operand, ...]
-    symbols: tuple[Symbol, ...]
+    sizes: tuple[Index, ...]
     tasks: Index
     #: For each thread.
     scratch_bytes: Index
+    #: Its time goes to its callees, so one code may serve layers of several sizes.
+    may_share: bool = False
 
 
 def constant_of(value: Value) -> Array | None:

@@ -52,6 +52,7 @@ def decide(
         alignment=shared.alignment,
         gap=shared.planning.stagger_bytes,
         kernels=tuple(shared.kernels.functions()),
+        sharable=tuple(shared.kernels.sharable),
         probes=tuple(run.probes),
         weights=tuple(shared.weights.entries),
         weight_bytes=shared.weights.size,
@@ -318,7 +319,7 @@ class _Run:
                 self._add(s.Allocate(block := Block("block", (), stride * threads)))
             arguments[:0] = Place(block or self.arena.scratch.buffer), stride
             extents[:0] = [stride * threads] if is_checked else []
-        tasks, passed = kernel.tasks * filled, (*arguments, *kernel.symbols)
+        tasks, passed = kernel.tasks * filled, (*arguments, *kernel.sizes)
         self._add(s.Launch(name, tasks, passed, site, tuple(extents)))
         if block:
             self._add(s.Free(block))

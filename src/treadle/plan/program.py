@@ -16,6 +16,7 @@ from treadle.ir.program import Program, TensorInfo
 from treadle.ir.sizes import spelled
 from treadle.kernels.choices import Tuning
 from treadle.kernels.frame import Machine
+from treadle.loops.sharing import find_shared, with_shared
 from treadle.plan.debug import instrument
 from treadle.plan.families import planning_for
 from treadle.plan.growth import find_extensions
@@ -70,8 +71,10 @@ def _program(plan: Plan) -> Program:
     inputs, outputs = dict(zip(model.input_names, graph.inputs, strict=True)), given_outputs(model)
     state = {name: inputs.pop(name) for name, _ in model.state}
     outputs |= zip(probe_names, [probe.memory for probe in plan.probes], strict=True)
+    shared = find_shared(plan.sharable, {each.name for each in plan.kernels})
     program = Program(
-        functions=(host_function(plan), *plan.kernels),
+        functions=tuple(with_shared((host_function(plan), *plan.kernels), shared)),
+        stand_ins={name: each.function.name for name, each in shared.items()},
         inputs=describe([*inputs], [*inputs.values()]),
         outputs=describe([*outputs], [*outputs.values()]),
         state=describe([*state], [*state.values()]),

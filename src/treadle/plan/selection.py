@@ -16,11 +16,14 @@ from treadle.kernels.choices import Tuning
 from treadle.kernels.cpu.recovery import has_extreme_weights
 from treadle.kernels.frame import Frame, Machine
 from treadle.kernels.group import Chain, Group, Kernel, constant_of
-from treadle.plan.families import Choice, planning_for
+from treadle.plan.families import planning_for
 from treadle.plan.layout import row_major
+from treadle.plan.planning import Choice
 
 #: Is told of each function as soon as it is built, and maybe again.
 OnBuilt: TypeAlias = Callable[[Function], None]
+
+_COMMUTATIVE = g.Elementwise("add"), g.Elementwise("mul")
 
 
 def can_keep_whole(node: Node, machine: Machine) -> bool:
@@ -38,6 +41,10 @@ class Kernels:
     ) -> None:
         self._machine, self._tuning, self._on_built = machine, tuning, on_built
         self._built: dict[Hashable, list[Kernel]] = {}
+        #: Those that may give way to shared code. `on_built` is not told of them.
+        self.sharable: list[Function] = []
+        is_checked = machine.target.debug or machine.target.family.has_simulator
+        self._shares = not is_checked and "share" not in machine.disabled
 
     def kernels_for(self, group: Group) -> list[Kernel]:
         """In the order in which they are launched."""
@@ -53,9 +60,13 @@ class Kernels:
                 except Exception as error:
                     error.add_note(f"while building {name} (from {', '.join(group.sources)})")
                     raise
-                kernels.append(frame.finish(name))
+                kernels.append(kernel := frame.finish(name))
                 self._tuning.description_of[name] = description
-                for function in (kernels[-1].function, *kernels[-1].callees):
+                if kernel.may_share and self._shares:
+                    self.sharable.append(kernel.function)
+                else:
+                    self._on_built(kernel.function)
+                for function in kernel.callees:
                     self._on_built(function)
             self._built[signature] = kernels
         return self._built[signature]
@@ -102,6 +113,13 @@ def _signature(group: Group, machine: Machine) -> Hashable:
     def operator(node: Node) -> Hashable:
         return node.op.array.tobytes() if isinstance(node.op, g.Constant) else node.op
 
-    nodes = tuple((operator(n), *map(describe, (*n.inputs, *n.outputs))) for n in group.nodes)
+    own = {value for node in (group.root, *group.epilogue) for value in node.outputs}
+
+    def operands(node: Node) -> Sequence[Value]:
+        """A residual sum is the same from either side."""
+        commutes = isinstance(node.op, g.Elementwise) and node.op in _COMMUTATIVE
+        return sorted(node.inputs, key=own.__contains__) if commutes else node.inputs
+
+    nodes = tuple((operator(n), *map(describe, (*operands(n), *n.outputs))) for n in group.nodes)
     counts, tensors = (len(group.inlined), len(group.inputs)), tuple(map(describe, group.tensors))
     return nodes, counts, tensors, weight_range(group.root), has_extreme_weights(group)

@@ -226,6 +226,8 @@ class Plan:
     alignment: int
     gap: int
     kernels: tuple[Function, ...]
+    #: Those that may give way to code which they share with others.
+    sharable: tuple[Function, ...]
     probes: tuple[Probe, ...]
     #: These four are as in a `Program`.
     weights: tuple[Weight, ...]

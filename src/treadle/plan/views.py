@@ -73,8 +73,8 @@ def add_product(
     frame = _ViewFrame(group, machine, views)
     planning_for(machine.target).matmul(frame)
     kernel = frame.finish("matmul")
-    layouts = sorted(ix.symbols_of(*symbols.values()) - {*kernel.symbols}, key=lambda x: x.key)
+    layouts = sorted(ix.symbols_of(*symbols.values()) - {*kernel.sizes}, key=lambda x: x.key)
     function = replace(kernel.function, parameters=(*kernel.function.parameters, *layouts))
     pointers = [views[group.tensors[each.tensor]].pointer for each in kernel.operands]
-    arguments = [*pointers, *map(ex.as_expr, (*kernel.symbols, *layouts))]
+    arguments = [*pointers, *map(ex.as_expr, (*kernel.sizes, *layouts))]
     return replace(kernel, function=function), arguments

@@ -10,8 +10,9 @@ from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir import nodes as ir
 from treadle.ir.builder import Builder
+from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Symbol
-from treadle.ir.nodes import Function
+from treadle.ir.nodes import Function, Var
 from treadle.kernels.cpu.tiling import Runs, named
 from treadle.kernels.frame import Frame
 
@@ -61,45 +62,54 @@ def rectangle(
     fewest = rows.fewest * columns.fewest
     count = ix.minimum(ix.ceildiv(fewest, threads) * threads, rows.cells * columns.cells)
     task = frame.split_into(batch * count)
-    count, least = named(b, count, "tasks"), named(b, rows.fewest, "fewest")
-    number, task = (named(b, each, "part") for each in ix.unravel(task, (batch, count)))
-    most = named(b, ix.minimum(count // columns.fewest, rows.cells), "most")
+    tasks = count if isinstance(count, int) else frame.argument(count, "tasks", 1)
+    number, task = (0, task) if batch == 1 else ix.unravel(task, (batch, tasks))
+    number, task = named(b, number, "part"), named(b, task, "part")
     if rows.cells == 1 or columns.cells == 1:
-        blocks = most
-    else:
-        chosen = b.variable(ex.as_expr(least), "blocks")
-        with b.if_(ex.less(least, most)):
-            sides = rows.cells, columns.cells, rows.setup, columns.setup
-            b.assign(
-                chosen,
-                b.call_for(ir.I64, frame.callee(_cheapest_cut()), count, least, most, *sides),
-            )
-        blocks = b.symbol(chosen, "blocks", 1)
-    groups = named(b, ix.minimum(count // blocks, columns.cells), "groups")
-    block = named(b, task // groups, "block")
-    with b.if_(ex.less(blocks - 1, block)):
+        # The tasks are no more than the cells, and all lie along one side.
+        run = Runs.of(b, rows.cells * columns.cells, tasks).span(b, task)
+        return (number, (0, 1), run) if rows.cells == 1 else (number, run, (0, 1))
+    spans = b.allocate(DType.i64, [4], "spans")
+    runs = frame.argument(rows.fewest, "fewest"), frame.argument(columns.fewest, "fewest")
+    sides = rows.cells, columns.cells, rows.setup, columns.setup
+    is_idle = b.call_for(ir.I64, frame.callee(_cut()), spans.pointer, task, tasks, *runs, *sides)
+    with b.if_(ex.apply("ne", is_idle, 0)):
         b.return_()
-    down = Runs.of(b, rows.cells, blocks).span(b, block)
-    return number, down, Runs.of(b, columns.cells, groups).span(b, task - block * groups)
+    top, height, left, width = (b.symbol(spans.load(n), "span") for n in range(4))
+    return number, (top, height), (left, width)
 
 
 @cache
-def _cheapest_cut() -> Function:
-    """Into how many runs to cut the rows, so that the largest of up to `tasks` costs least."""
-    names = "tasks", "least", "most", "rows", "columns", "row_setup", "column_setup"
-    parameters = tuple(Symbol(name, 1) for name in names)
-    tasks, least, most, rows, columns, row_setup, column_setup = parameters
-    b = Builder("cheapest_cut")
+def _cut() -> Function:
+    """Cuts a grid so that the largest of up to `tasks` costs least, and stores one task's spans.
+
+    Gives 1 for a task that is left over.
+    """
+    spans, task = Var(ir.pointer_to(DType.i64, "private"), "spans"), Symbol("task")
+    names = "tasks", "least", "least_groups", "rows", "columns", "row_setup", "column_setup"
+    sizes = tuple(Symbol(name, 1) for name in names)
+    tasks, least, least_groups, rows, columns, row_setup, column_setup = sizes
+    b = Builder("cut_grid")
+    most = b.symbol(ix.minimum(tasks // least_groups, rows), "most")
     best, lowest = b.variable(ex.as_expr(least), "best"), b.variable(ex.as_expr(1 << 62), "lowest")
-    with b.loop("blocks", most + 1, least) as blocks:
-        height = b.symbol(ix.ceildiv(rows, blocks), "height")
-        width = b.symbol(ix.ceildiv(columns, b.symbol(tasks // blocks, "groups", 1)), "width")
+    with b.if_(ex.less(least, most)), b.loop("blocks", most + 1, least) as tried:
+        height = b.symbol(ix.ceildiv(rows, tried), "height")
+        width = b.symbol(ix.ceildiv(columns, b.symbol(tasks // tried, "groups", 1)), "width")
         cost = b.symbol(CELL * height * width + row_setup * height + column_setup * width, "cost")
         with b.if_(ex.apply("lt", cost, lowest)):
-            b.assign(best, blocks)
+            b.assign(best, tried)
             b.assign(lowest, cost)
-    b.return_(best)
-    return Function("cheapest_cut", parameters, b.finish(), ir.I64)
+    blocks = b.symbol(best, "blocks", 1)
+    groups = named(b, ix.minimum(tasks // blocks, columns), "groups")
+    block = named(b, task // groups, "block")
+    with b.if_(ex.less(blocks - 1, block)):
+        b.return_(1)
+    down = Runs.of(b, rows, blocks).span(b, block)
+    across = Runs.of(b, columns, groups).span(b, task - block * groups)
+    for n, each in enumerate((*down, *across)):
+        b.store(spans, n, each)
+    b.return_(0)
+    return Function("cut_grid", (spans, task, *sizes), b.finish(), ir.I64)
 
 
 def dealt(

@@ -47,19 +47,25 @@ class TileResults:
     def prefetch(self, panel_width: int, *, has_first_output: bool) -> None:
         """A tile's part of a large tensor is a few scattered lines, which no processor foresees."""
         frame, b = self.frame, self.frame.b
-        large = [
-            x
-            for x in frame.counterparts()
-            if not (has_first_output and x is frame.group.outputs[0])
-            and not ix.at_most(ix.product(x.shape) * x.dtype.size, frame.target.l2_bytes // 4)
-        ]
-        if not large or not frame.pick("prefetch_epilogue", True, (False,)):
+        skipped = frame.group.outputs[0] if has_first_output else None
+        sizes = {x: ix.product(x.shape) * x.dtype.size for x in frame.counterparts()}
+        small, alike = frame.target.l2_bytes // 4, dict[Index, list[g.Value]]()
+        for x in (x for x in sizes if x is not skipped):
+            alike.setdefault(sizes[x], []).append(x)
+        has_large = not all(ix.at_most(size, small) for size in alike)
+        if has_large and not frame.pick("prefetch_epilogue", True, (False,)):
             return
-        with b.loop("row", self.height) as row:
-            first = self.product.place(self.batch, self._row(row), self.column)
-            for x in large:
-                for line in range(0, panel_width, frame.target.line_bytes // x.dtype.size):
-                    b.prefetch(frame.buffer(x).address(*first), line, level=2)
+        for size, tensors in alike.items():
+            # A test of two numbers costs nothing, and lets small layers share the code of large.
+            is_tested = frame.may_share and isinstance(size, int)
+            if ix.at_most(size, small) and not is_tested:
+                continue
+            is_large = ex.apply("lt", small, size) if is_tested else None
+            with b.if_(is_large), b.loop("row", self.height) as row:
+                first = self.product.place(self.batch, self._row(row), self.column)
+                for x in tensors:
+                    for line in range(0, panel_width, frame.target.line_bytes // x.dtype.size):
+                        b.prefetch(frame.buffer(x).address(*first), line, level=2)
 
     def write_from_memory(self, sums: Buffer) -> None:
         frame = self.frame

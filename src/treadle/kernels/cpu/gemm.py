@@ -51,7 +51,7 @@ def build(frame: Frame, product: FusedProduct, reading: Reading) -> None:
     gemm = _Gemm(frame, product, reading, choose_blocking(frame, product, reading))
     rows = ix.maximum(product.rows, _ROWS_PER_READ)
     work = product.batch * rows * product.columns * ix.ceildiv(product.depth, reading.dot.group)
-    threads = threads_for(frame, work)
+    threads, frame.may_share = threads_for(frame, work), not gemm.is_inlined
     gemm.build(*rectangle(frame, threads, product.batch, *gemm.sides(threads)))
 
 
@@ -227,7 +227,8 @@ class _Gemm:
         row_offsets = frame.scratch("row_offsets", [self.capacity], DType.i64)
         if self.needs_repairs or not self.is_inlined or _spacing(rows) is None:
             with self.b.loop("row", count) as row:
-                self.b.write(row_offsets, [row], rows.offset(first_row + row))
+                whole = self.b.symbol(first_row + row, "row", 0, self.product.rows - 1)
+                self.b.write(row_offsets, [row], rows.offset(whole))
         segment_offsets, large_pairs = tiling.offset_table(frame, rows.segment_offsets), None
         if self.needs_repairs:
             tables = (row_offsets, count), segment_offsets
@@ -257,14 +258,17 @@ class _Gemm:
     ) -> None:
         b, multiply = self.b, self._tile_call(block, panel, results, sums)
         # With a single tile of rows, fetching the weights is all the work.
-        readers = self.tiles if panel.whole and not self.blocking.resident_rows else 2
+        is_streamed = panel.whole is not None and not self.blocking.resident_rows
+        readers = self.tiles if is_streamed else 2
         with self._unless_careful(block, lambda: multiply(is_careful=True)):
             if not ix.at_most(2, readers):
                 with b.if_(ex.less(readers, 2)):
                     multiply(is_only_reader=True)
             if not ix.at_most(readers, 1):
                 with b.if_(ex.less(1, readers)):
-                    multiply(ahead=ahead)
+                    # Rows that are cut evenly into two tiles or more fill at least half of each.
+                    shortest = (self.blocking.tile.rows + 1) // 2 if is_streamed else 1
+                    multiply(ahead=ahead, shortest=shortest)
 
     def _finish_tile(
         self, block: _Block, panel: _Panel, results: TileResults, sums: Buffer

@@ -20,16 +20,37 @@ from treadle.loops.vectorize import Lanes, vector_loop
 
 #: Each row of a wide matrix is on a page of its own, so the processor does not fetch ahead.
 _ROWS_AHEAD = 16
+#: Columns that are a multiple of this apart share a few sets of the cache, and evict each other.
+_ALIASED_BYTES = 2048
 
 
 def pack_panels(matrix: Array, width: int) -> Array:
     """[..., columns] as [panels, ..., width], with zeros after the last column."""
     *depth, columns = matrix.shape
     packed = np.empty((-(-columns // width), *depth, width), matrix.dtype)
-    packed[-1] = 0
+    if columns % width:
+        packed[-1] = 0
+    is_aliased = columns >= width and matrix.strides[-1] % _ALIASED_BYTES == 0
+    staggered = _staggered(matrix[..., :width]) if is_aliased and matrix.size else None
     for panel, start in zip(packed, range(0, columns, width), strict=True):
-        panel[..., : columns - start] = matrix[..., start : start + width]
+        part = matrix[..., start : start + width]
+        if staggered is not None and part.shape == staggered.shape:
+            staggered[...], part = part, staggered
+        panel[..., : columns - start] = part
     return packed
+
+
+def _staggered(like: Array) -> Array:
+    """Room for columns that lie as these do, but for a line of the cache between each two."""
+    *depth, width = like.shape
+    order, length = (
+        sorted(range(len(depth)), key=lambda axis: -like.strides[axis]),
+        like.size // width,
+    )
+    lines = np.empty((width, length + 64 // like.itemsize), like.dtype)[:, :length]
+    return lines.reshape(width, *[depth[axis] for axis in order]).transpose(
+        *np.argsort(order) + 1, 0
+    )
 
 
 def panel_rows(frame: Frame, depth: Index) -> Index:

@@ -33,6 +33,8 @@ from treadle.targets.target import Target
 MOST_ROWS = 8
 #: Among so many columns, a narrow last panel costs nothing to speak of.
 _MANY_VECTORS = 256
+#: Among so many multiply-adds one prefetch more is not felt, and then more layers share a tile.
+_LONG_PASS = 96
 #: The sums of this many calls of a tile are added as they are. Those of more are carried.
 CALLS_PER_CARRY = 64
 
@@ -302,18 +304,24 @@ class Multiplier:
         ahead: Sequence[Stream] = (),
         is_only_reader: bool = False,
         is_careful: bool = False,
+        shortest: int = 1,
     ) -> None:
-        """`is_only_reader` says that this call alone reads the weights, which come from memory."""
-        tile = self._fetching(ahead)
+        """`is_only_reader` says that this call alone reads the weights, which come from memory.
+
+        No height is below `shortest`.
+        """
+        tile, heights = self._fetching(ahead), [n for n in self._heights if n >= shortest]
+        if tile.rows * tile.vectors * tile.unrolled >= _LONG_PASS:
+            tile = replace(tile, streams=tuple(min(n + n % 2, tile.unrolled) for n in tile.streams))
         if is_careful:
             dot = replace(tile.dot, is_careful=True)
             tile = replace(tile, unrolled=1, is_exact=True, near_prefetch=0, dot=dot)
         if is_only_reader:
             tile = self._from_memory(tile)
-        callee = self._by_height(height, replace(tile, vectors=self._last_vectors))
+        callee = self._by_height(height, heights, replace(tile, vectors=self._last_vectors))
         if self._last_vectors != tile.vectors and self.panels != 1:
             is_whole = ex.less(panel, self.panels - 1)
-            callee = ex.select(is_whole, self._by_height(height, tile), callee)
+            callee = ex.select(is_whole, self._by_height(height, heights, tile), callee)
         streams: list[ex.Operand] = [x for each in ahead for x in (each.pointer, each.step)]
         self._frame.b.call(
             callee.name if isinstance(callee, ir.FunctionAddress) else callee,
@@ -344,8 +352,8 @@ class Multiplier:
         counts = (min(math.ceil(each.usual_step * unrolled / line), unrolled) for each in ahead)
         return replace(self._tile, streams=tuple(counts))
 
-    def _by_height(self, height: Index, tile: Tile) -> Expr:
+    def _by_height(self, height: Index, heights: list[int], tile: Tile) -> Expr:
         def function(rows: int) -> Function:
             return tile_function(replace(tile, rows=rows))
 
-        return by_height(self._frame, height, self._heights, function)
+        return by_height(self._frame, height, heights, function)

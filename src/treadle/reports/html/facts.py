@@ -56,7 +56,8 @@ class Listings:
         elif isinstance(result, list) and self._program:
             objects: dict[str, CompiledObject] = {each.name: each for each in result}
             for kernel in {site.kernel for site in self._program.sites}:
-                functions = with_callees(self._program.functions, kernel)
+                own = self._program.stand_ins.get(kernel, kernel)
+                functions = with_callees(self._program.functions, own)
                 assembly = "\n".join(objects[each.name].assembly for each in functions)
                 self.code[kernel] = show(functions), assembly
 
