@@ -102,7 +102,7 @@ def test_both_directions_with_sequences_of_different_lengths(kind, gates, attrib
     )
 
 
-@pytest.mark.parametrize("length", [1, 67, 400, 8192])
+@pytest.mark.parametrize("length", [1, 67, 400, 2 * 509, 3 * 521, 8192])
 def test_fourier_transforms(length):
     x = normal(2, length, 1)
     spectrum = np.fft.rfft(x[..., 0].astype(np.float64))
@@ -112,10 +112,11 @@ def test_fourier_transforms(length):
     compare_node(node, x, outputs="y, z", oracle=giving(expected, x), atol=2e-6 * length**0.5)
 
 
-def test_one_fourier_transform_serves_every_length():
+@pytest.mark.parametrize(("target", "longest"), [("cpu", 100003), ("gfx906", 32)])
+def test_one_fourier_transform_serves_every_length(target, longest):
     model = optimize(import_model(parse("(float[b, n, 2] a) => (y) { y = DFT(a) }")), "default")
-    run = runners(artifact_of(model))[-1]
-    for batch, length in [(1, 1), (0, 5), (3, 2), (2, 61 * 6), (3, 67), (1, 4096), (1, 100003)]:
+    run = runners(artifact_of(model, target))[-1]
+    for batch, length in [(1, 1), (0, 5), (3, 2), (2, 61 * 6), (3, 67), (1, longest)]:
         x = normal(batch, length, 2)
         expected = np.fft.fft(x.astype(np.float64).view(np.complex128)[..., 0])
         actual = run({"a": x})["y"].view(np.complex64)[..., 0]

@@ -11,7 +11,7 @@ from treadle.frozen import frozen
 from treadle.graph import ops
 from treadle.graph.nodes import Value
 from treadle.ir.dtypes import DType
-from treadle.ir.index import MOST_ELEMENTS, Index, ceildiv, product
+from treadle.ir.index import MOST_ELEMENTS, Index, ceildiv, evaluate, product
 
 #: Up to this length, one product with the whole matrix beats splitting the transform.
 _DIRECT_LENGTH = 64
@@ -21,6 +21,7 @@ _SMALL_PRIMES = [n for n in range(2, _DIRECT_LENGTH) if all(n % d for d in range
 #: The factors that one stage takes out of an open length. Its matrix is made in mid-run.
 _RADICES = sorted({*range(1, 17), *_SMALL_PRIMES})
 _FINE_ROOTS = 32
+_USUAL_LANES = 16
 
 
 @frozen
@@ -70,30 +71,82 @@ def _roots(rows: Index, columns: Index, order: Index, sign: int, dtype: DType) -
     return _unit(ops.mul(ops.iota(rows, 0, 2), ops.iota(columns)), order, sign, dtype)
 
 
-def transform(x: Complex | Value, sign: int) -> Complex:
-    """Along the last axis. A length with factors is split as Cooley and Tukey do."""
-    real = _real(x)
-    *batch, length = real.shape
+def transform(x: Complex | Value, sign: int, bins: Index | None = None) -> Complex:
+    """Along the last axis. It gives the first `bins` frequencies, or all."""
+    *batch, length = _real(x).shape
+    bins = length if bins is None else bins
     if not isinstance(length, int):
-        return _of_open_length(x, sign)
-    rows = 1
-    if length > _DIRECT_LENGTH:
-        rows = next(n for n in range(math.isqrt(length), 0, -1) if length % n == 0)
-        if rows == 1 and length > _LONGEST_PRIME:
-            return _by_convolution(x, sign, 1 << (2 * length - 2).bit_length(), transform)
-    if rows == 1:
-        return times(x, _roots(length, length, length, sign, real.dtype), ops.matmul)
-    columns = length // rows
+        y = _of_open_length(x, sign)
+    elif _largest_factor(length) > _LONGEST_PRIME:
+        y = _by_convolution(x, sign, 1 << (2 * length - 2).bit_length(), transform)
+    else:
+        parts = [x] if isinstance(x, Value) else [x.real, x.imaginary]
+        planes = ops.reshape(ops.stack(parts, -2), (product(batch), len(parts), length))
+        planes = _split(planes, sign, bins)
+        planes = ops.reshape(planes, (*batch, *planes.shape[1:]))
+        y = Complex(ops.pick(planes, -2, 0), ops.pick(planes, -2, 1))
+    return y.map(lambda part: ops.slice_axis(part, len(batch), 0, bins))
 
-    def swapped(part: Value) -> Value:
-        return ops.swap_axes(part, -1, -2)
 
-    def folded(part: Value) -> Value:
-        return swapped(ops.reshape(part, (*batch, rows, columns)))
+def _largest_factor(number: int) -> int:
+    """Of its primes, or else a number above `_LONGEST_PRIME`."""
+    for factor in range(2, _LONGEST_PRIME + 1):
+        while number % factor == 0 and number > factor:
+            number //= factor
+    return number
 
-    y = transform(folded(x) if isinstance(x, Value) else x.map(folded), sign)
-    y = transform(times(y, _roots(columns, rows, length, sign, real.dtype)).map(swapped), sign)
-    return y.map(lambda part: ops.reshape(swapped(part), (*batch, length)))
+
+def _split(x: Value, sign: int, bins: Index) -> Value:
+    """Cooley and Tukey's, from [count, 1 or 2, length] to [count, 2, `bins` or more]."""
+    (count, parts, length), dtype = x.shape, x.dtype
+    if (radix := _radix(length)) == 1:
+        matrix = ops.swap_axes(_matrix(length, bins, parts, sign, dtype), 0, 1)
+        return ops.reshape(ops.matmul(ops.flatten(x, 1), matrix), (count, 2, bins))
+    rest, wanted = length // radix, ceildiv(bins, radix)
+    y = ops.reshape(x, (count, parts * radix, rest))
+    y = ops.matmul(_matrix(radix, radix, parts, sign, dtype), y)
+    twiddles = ops.move_axis(_as_reals(_roots(radix, rest, length, sign, dtype)), 0, 2)
+    y = _twiddled(ops.reshape(y, (count, 2, radix, 1, rest)), twiddles)
+    if _radix(rest) == 1:
+        # With the matrix on the left, the frequencies come out in order.
+        y = ops.swap_axes(ops.reshape(y, (count, radix, 2 * rest)), 1, 2)
+        y = ops.matmul(_matrix(rest, wanted, 2, sign, dtype), y)
+        return ops.reshape(y, (count, 2, wanted * radix))
+    y = _split(ops.reshape(y, (count * radix, 2, rest)), sign, wanted)
+    y = ops.move_axis(ops.reshape(y, (count, radix, *y.shape[1:])), 1, -1)
+    return ops.reshape(y, (count, 2, product(y.shape[2:])))
+
+
+def _radix(size: Index) -> int:
+    """The factor to take out first, or 1 for a length that is better left whole."""
+    length = evaluate(size, {})
+    factors = [n for n in range(2, min(length, _LONGEST_PRIME + 1)) if length % n == 0]
+    if length <= _DIRECT_LENGTH or not factors:
+        return 1
+
+    def multiply_adds(radix: int) -> int:
+        """Of two stages, each of which has the other's factor across the lanes of its vectors."""
+        rest = length // radix
+        return sum(a * a * math.ceil(b / _USUAL_LANES) for a, b in [(radix, rest), (rest, radix)])
+
+    return min([n for n in factors if 2 * n <= _DIRECT_LENGTH] or factors[:1], key=multiply_adds)
+
+
+def _as_reals(z: Complex) -> Value:
+    """[2, 2, *shape]: each number as the real matrix that multiplies by it."""
+    entries = ops.stack([z.real, ops.neg(z.imaginary), z.imaginary, z.real], 0)
+    return ops.reshape(entries, (2, 2, *z.real.shape))
+
+
+def _matrix(length: Index, bins: Index, parts: Index, sign: int, dtype: DType) -> Value:
+    """[2 * bins, parts * length]: a transform, with the real parts before the imaginary ones."""
+    matrix = ops.slice_axis(_as_reals(_roots(bins, length, length, sign, dtype)), 1, 0, parts)
+    return ops.reshape(ops.swap_axes(matrix, 1, 2), (2 * bins, parts * length))
+
+
+def _twiddled(y: Value, twiddles: Value) -> Value:
+    """The sum of their two products along the fourth axis from the end."""
+    return ops.add(*(ops.mul(ops.pick(y, -4, n), ops.pick(twiddles, -4, n)) for n in (0, 1)))
 
 
 def _real(x: Complex | Value) -> Value:
@@ -156,10 +209,7 @@ def _in_stages(x: Complex | Value, sign: int) -> Complex:
     and the signals innermost. So a step is one product, with many columns.
     """
     dtype, (*batch, length) = _real(x).dtype, _real(x).shape
-    count, roots = product(batch), _roots_of_unity(length, sign, dtype)
-    # Each root, as the real matrix that multiplies by it.
-    turns = ops.stack([roots.real, ops.neg(roots.imaginary), roots.imaginary, roots.real], 0)
-    turns = ops.reshape(turns, (2, 2, *roots.real.shape))
+    count, turns = product(batch), _as_reals(_roots_of_unity(length, sign, dtype))
 
     def step(state: Sequence[Value]) -> list[Value]:
         _, left, y = state
@@ -176,9 +226,7 @@ def _in_stages(x: Complex | Value, sign: int) -> Complex:
         y = ops.matmul(matrix, ops.reshape(y, (2 * radix, rest * done * count)))
         y = ops.swap_axes(ops.reshape(y, (2, radix, rest, done * count)), 1, 2)
         powers = ops.mul(ops.mul(ops.iota(rest, 0, 3), ops.iota(radix, 1, 3)), done)
-        twiddles = ops.take(turns, powers, 2)
-        y = ops.add(*(ops.mul(ops.pick(twiddles, 1, n), ops.pick(y, 0, n)) for n in (0, 1)))
-        return [ops.less(1, left), left, y]
+        return [ops.less(1, left), left, _twiddled(y, ops.take(turns, powers, 2))]
 
     parts = [x, ops.full(x.shape, 0, dtype)] if isinstance(x, Value) else [x.real, x.imaginary]
     first = ops.stack([ops.swap_axes(ops.reshape(p, (count, length)), 0, 1) for p in parts], 0)

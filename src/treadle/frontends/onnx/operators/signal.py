@@ -38,12 +38,10 @@ def _dft(x: Value, length: Index | None, axis: int, inverse: int, onesided: int)
     else:
         real = ops.pick(x, -1, 0)
         signal = fourier.Complex(real, ops.pick(x, -1, 1)) if x.shape[-1] == 2 else real
-        spectrum = fourier.transform(signal, sign)
+        spectrum = fourier.transform(signal, sign, length // 2 + 1 if onesided else length)
         y = ops.stack([spectrum.real, spectrum.imaginary], -1)
     if inverse:
         y = ops.div(y, length)
-    elif onesided:
-        y = ops.slice_axis(y, last, 0, length // 2 + 1)
     return ops.move_axis(y, last, axis)
 
 

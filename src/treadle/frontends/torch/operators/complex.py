@@ -193,13 +193,11 @@ def fft_of_reals(
     result: Result, x: Value, dims: Sequence[int], normalization: int, onesided: bool
 ) -> Complex:
     lengths, last = [x.shape[axis] for axis in dims], dims[-1]
-    z = fourier.transform(ops.move_axis(ops.cast(x, result.wide), last, -1), -1)
+    z = fourier.transform(ops.move_axis(ops.cast(x, result.wide), last, -1), -1, result.shape[last])
     # Rounding noise there would make the angle of a negative bin either pi or -pi.
-    is_real = fourier.is_own_mirror(ops.iota(lengths[-1]), lengths[-1])
+    is_real = fourier.is_own_mirror(ops.iota(result.shape[last]), lengths[-1])
     z = Complex(z.real, ops.where(is_real, 0, z.imaginary))
-    z = z.map(
-        lambda part: ops.slice_axis(ops.move_axis(part, -1, last), last, 0, result.shape[last])
-    )
+    z = z.map(lambda part: ops.move_axis(part, -1, last))
     return _along(z, dims[:-1], -1).map(lambda part: _normalized(part, lengths, normalization))
 
 
