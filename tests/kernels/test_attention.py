@@ -1,3 +1,4 @@
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -85,7 +86,7 @@ def test_hidden_keys_are_passed_over(target):
     compiled = artifact_of(model, target)
     assert sum(site.kernel.startswith("key_spans") for site in compiled.manifest.sites) == 2
     runs = runners(compiled, (1, 7))
-    for m, n in (1, 600), (23, 23), (41, 1100), (200, 200), (3, 0):
+    for m, n in (1, 600), (23, 23), (41, 1100), (200, 200), (19, 17000), (3, 0):
         keep, (k, v) = masks(m, n), normal(2, 5, n, 2, 16)
         bias = np.where(keep, 0, np.finfo(np.float32).min).astype(np.float32)
         bias[..., 100:103] += 2
@@ -99,16 +100,33 @@ def test_hidden_keys_are_passed_over(target):
                 assert_close(actual, expected[name])
 
 
-def test_chunks_of_keys_agree_on_nan_and_infinity():
+def test_blocks_of_keys_agree_on_nan_and_infinity():
     def each(*xs):
         ways = {}, {"zero_nan": True}, {"zero_masked": True}
         return tuple(attend(*xs, bias=True, **way) for way in ways)
 
-    q, (k, v), bias = normal(1, 8, 1, 4), normal(2, 1, 1100, 1, 4), np.zeros((8, 1100), np.float32)
-    bias[0], bias[1, :600], bias[2, 600:] = -np.inf, -np.inf, -np.inf
-    bias[3, 5], bias[4, 700], bias[5, 700], bias[6, 1099] = np.inf, np.inf, np.nan, 200
+    q, (k, v), bias = normal(1, 8, 1, 4), normal(2, 1, 9000, 1, 4), np.zeros((8, 9000), np.float32)
+    bias[0], bias[1, :8600], bias[2, 600:] = -np.inf, -np.inf, -np.inf
+    bias[3, 5], bias[4, 700], bias[5, 700], bias[6, 8999] = np.inf, np.inf, np.nan, 200
     v[0, 3, 0, 1] = np.nan
     check(each, q, k, v, bias, math="strict")
+
+
+@pytest.mark.parametrize("level", ["cpu", "x86-64-v3"])
+def test_operands_in_any_layout_are_read_within_their_bounds(level):
+    def turned(x, axis):
+        return ops.swap_axes(ops.reshape(x, ops.swap_axes(x, axis, 3).shape), axis, 3)
+
+    def layouts(q, k, v, bias):
+        others = *(turned(x, 1) for x in (q, k, v)), turned(bias, 2)
+        return attend(q, k, v, bias, bias=True), attend(*others, bias=True)
+
+    cases = (49, 49, 20, 48), (5, 3, 3, 5), (300, 150, 32, 80), (17, 9, 1100, 16)
+    sizes = [dict(zip("mnde", case, strict=True)) for case in cases]
+    shapes = (1, "m", 2, "d"), (1, "n", 2, "d"), (1, "n", 2, "e"), (1, 2, "m", "n")
+    target = replace(parse_target(level), debug=True)
+    check(layouts, *shapes, sizes=sizes, target=target, tolerance=1e-4)
+    check(layouts, (1, 21, 2, 20), (1, 75, 2, 20), (1, 75, 2, 80), (1, 2, 21, 75), target=target)
 
 
 def test_a_causal_mask_takes_no_memory():

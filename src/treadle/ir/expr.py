@@ -72,6 +72,12 @@ def both(*conditions: Expr | None) -> Expr | None:
     return result
 
 
+def either(first: Expr | None, second: Expr | None) -> Expr | None:
+    if first is FALSE or second is FALSE:
+        return second if first is FALSE else first
+    return first and second and apply("or", first, second)
+
+
 def less(left: Index, right: Index) -> Expr | None:
     if ix.at_most(left + 1, right):
         return None

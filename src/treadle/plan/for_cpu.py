@@ -11,7 +11,6 @@ from treadle.graph.quantized import Operands, is_byte_product, narrow_products
 from treadle.ir import index as ix
 from treadle.ir.dtypes import DType
 from treadle.kernels.cpu import (
-    attention,
     blas,
     chain,
     conv,
@@ -21,12 +20,13 @@ from treadle.kernels.cpu import (
     relayout,
     rowwise,
     sorting,
-    spans,
     suppression,
     window,
     winograd,
 )
 from treadle.kernels.cpu import generic as cpu_generic
+from treadle.kernels.cpu.attention import kernel as attention
+from treadle.kernels.cpu.attention import spans
 from treadle.kernels.cpu.blocks import matmul as block_matmul
 from treadle.kernels.cpu.dots import integer_dot, paired_byte_dot
 from treadle.kernels.cpu.halves import half_panels

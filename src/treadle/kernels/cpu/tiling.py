@@ -76,6 +76,14 @@ def choose_tile(
     """
     lanes = target.vector_bytes // dot.total.size
     needed = -(-columns // lanes) if isinstance(columns, int) else 8
+    widest = min(target.vector_registers // 8, max(needed, 1))
+    if may_widen and not dot.is_unfused and (needed % 3 == 0 or needed > _MANY_VECTORS):
+        widest = max(widest, min(3, target.vector_registers // 5))
+    return fastest((tallest_tile(target, vectors, dot) for vectors in range(widest, 0, -1)), needed)
+
+
+def fastest(tiles: Iterable[TileShape], needed: int) -> TileShape:
+    """For so many vectors of columns."""
 
     def cycles(tile: TileShape) -> float:
         """Two loads and two FMAs issue in a cycle, and an FMA takes four. Loads cost a little."""
@@ -83,10 +91,7 @@ def choose_tile(
         steps = [(tile.rows * width, tile.rows + width) for width in widths]
         return sum(max(fmas, loads, 8) + loads / 16 for fmas, loads in steps) / tile.rows
 
-    widest = min(target.vector_registers // 8, max(needed, 1))
-    if may_widen and not dot.is_unfused and (needed % 3 == 0 or needed > _MANY_VECTORS):
-        widest = max(widest, min(3, target.vector_registers // 5))
-    return min((tallest_tile(target, vectors, dot) for vectors in range(widest, 0, -1)), key=cycles)
+    return min(tiles, key=cycles)
 
 
 @frozen

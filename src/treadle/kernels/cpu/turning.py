@@ -132,11 +132,20 @@ def _prefetches(statements: Sequence[Stmt]) -> list[Stmt]:
 
 @cache
 def _transpose_function(count: int, dtype: DType) -> Function:
-    """Interleaving turns the small squares of a segment. Then whole segments change places."""
     source, destination = (Var(ir.pointer_to(dtype), name) for name in ("source", "destination"))
     source_stride, stride = Symbol("source_stride", None), Symbol("stride", None)
-    b, lanes, side = Builder("transpose"), range(count), min(_SEGMENT_BYTES // dtype.size, count)
-    rows = [b.let(ir.Load(Type(dtype, count), source, row * source_stride)) for row in lanes]
+    b = Builder("transpose")
+    rows = [b.let(ir.Load(Type(dtype, count), source, n * source_stride)) for n in range(count)]
+    for row, vector in enumerate(transposed(b, rows)):
+        b.store(destination, row * stride, vector)
+    parameters = source, source_stride, destination, stride
+    return Function(f"transpose_{count}_{dtype}", parameters, b.finish())
+
+
+def transposed(b: Builder, rows: Sequence[Expr]) -> Sequence[Expr]:
+    """Interleaving turns the small squares of a segment. Then whole segments change places."""
+    count = len(rows)
+    lanes, side = range(count), min(_SEGMENT_BYTES // rows[0].type.dtype.size, count)
 
     def interleaved(row: int) -> Expr:
         first, half = row - row % side + row % side // 2, row % 2 * side // 2
@@ -149,7 +158,4 @@ def _transpose_function(count: int, dtype: DType) -> Function:
 
     for bit in (1 << shift for shift in range(count.bit_length() - 1)):
         rows = [interleaved(row) if bit < side else swapped(row, bit) for row in lanes]
-    for row, vector in enumerate(rows):
-        b.store(destination, row * stride, vector)
-    parameters = source, source_stride, destination, stride
-    return Function(f"transpose_{count}_{dtype}", parameters, b.finish())
+    return rows

@@ -55,12 +55,26 @@ def build(frame: Frame) -> None:
 
 @frozen
 class Seen:
-    """The keys of a chunk, counted from its start, that any query of a tile sees."""
+    """The keys that any of some queries sees."""
 
     start: Index
     stop: Index
     #: The start and the stop of some whose scores the masks leave alone, for all the queries.
     plain: tuple[Index, Index] | None = None
+
+    def within(self, b: Builder, first: Index, count: Index) -> Seen:
+        """Those among a block of keys, counted from its start."""
+
+        def clamped(key: Index, low: Index, high: Index) -> Index:
+            inside = ex.apply("min", ex.apply("max", key - first, low), high)
+            return b.symbol(inside, "key", 0, count)
+
+        if self.plain is None:
+            return Seen(0, count)
+        stop = clamped(self.stop, 0, count)
+        start = clamped(self.start, 0, stop)
+        before = clamped(self.plain[0], start, stop)
+        return Seen(start, stop, (before, clamped(self.plain[1], before, stop)))
 
     @contextmanager
     def each_masked(self, b: Builder) -> Iterator[tuple[Index, Index]]:
@@ -76,29 +90,37 @@ class Seen:
                 yield start, count
 
 
-def seen_by(
-    frame: Frame, head: Shape, queries: tuple[Index, Index], keys: tuple[Index, Index], step: int
-) -> Seen:
-    """Of an attention's queries and keys, each as a first and a count. `step` divides the start."""
-    b, spans, lanes = frame.b, frame.node.inputs[-1], frame.lanes
-    bounds = ("min", 0), ("max", 2), ("max", 0), ("min", 1)
-    found = [b.variable(frame.read(spans, (*head, queries[0], n))) for _, n in bounds]
-    with b.loop("row", queries[1], 1) as row:
-        for bound, (operation, n) in zip(found, bounds, strict=True):
-            other = frame.read(spans, (*head, queries[0] + row, n))
-            b.assign(bound, ex.apply(operation, bound, other))
+class SeenTable:
+    """What each of a task's vectors of queries sees, and the keys that any of them does."""
 
-    def within(bound: Expr, low: Index, high: Index) -> Index:
-        key = ex.apply("min", ex.apply("max", ex.sub(bound, keys[0]), low), high)
-        return b.symbol(key, "key", 0, keys[1])
+    def __init__(self, frame: Frame, vectors: Index, keys: Index, step: int) -> None:
+        """`step` divides each start."""
+        self._frame, self._keys, self._step = frame, keys, step
+        self._table = frame.scratch("seen", [vectors, 4], DType.i64)
+        self.start, self.stop = (frame.b.variable(ex.as_expr(n), "key") for n in (keys, 0))
 
-    stop = within(found[1], 0, keys[1])
-    start = b.symbol(within(found[0], 0, stop) // step * step, "start", 0, stop)
-    # In whole vectors, which the next load can take straight from the store.
-    before = b.symbol(ix.minimum(ix.round_up(within(found[2], start, stop), lanes), stop), "before")
-    middle = within(found[3], 0, stop)
-    after = ex.select(ex.less(middle, stop), ex.as_expr(middle // lanes * lanes), stop)
-    return Seen(start, stop, (before, b.symbol(ex.apply("max", after, before), "after")))
+    def fill(self, vector: Index, head: Shape, first: Index, queries: Index) -> None:
+        frame, b, spans = self._frame, self._frame.b, self._frame.node.inputs[-1]
+        bounds = ("min", 0), ("max", 2), ("max", 0), ("min", 1)
+        found = [b.variable(frame.read(spans, (*head, first, n))) for _, n in bounds]
+        with b.loop("row", queries, 1) as row:
+            for bound, (operation, n) in zip(found, bounds, strict=True):
+                other = frame.read(spans, (*head, first + row, n))
+                b.assign(bound, ex.apply(operation, bound, other))
+        seen, stop, low, high = (b.symbol(each, "key") for each in found)
+        # In whole vectors, which is how a mask in memory is turned.
+        lanes, start = frame.lanes, seen // self._step * self._step
+        before = ex.select(ex.less(start, low), ex.as_expr(ix.round_up(low, lanes)), start)
+        after = ex.select(ex.less(high, stop), ex.as_expr(high // lanes * lanes), stop)
+        for n, key in enumerate((start, stop, before, after)):
+            b.write(self._table, [vector, n], key)
+        b.assign(self.start, ex.apply("min", self.start, start))
+        b.assign(self.stop, ex.apply("max", self.stop, stop))
+
+    def __getitem__(self, vector: Index) -> Seen:
+        loads = (self._table.load(vector, n) for n in range(4))
+        start, stop, before, after = (self._frame.b.symbol(each, "key") for each in loads)
+        return Seen(start, stop, (before, after))
 
 
 def _narrow(key: Index) -> Expr:
