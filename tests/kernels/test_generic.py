@@ -154,6 +154,24 @@ def test_narrow_elements_fill_their_registers():
     check(lambda a, b, c: (ops.both(a, b), ops.maximum(c, 3)), flags, flags[:1, ::-1].copy(), codes)
 
 
+def test_long_runs_are_copied_whole():
+    def function(x, y):
+        return ops.concat([y, x, y], 1), ops.pad(x, (1, 3), (0, 2), ops.scalar(7, DType.f32))
+
+    sizes = [{"m": m, "n": n} for m, n in ((2, 0), (3, 2048), (3, 2049), (2, 8193), (1, 70_001))]
+    check(function, ("m", "n"), ("m", 3), sizes=sizes)
+
+
+def test_gathers_from_tables_that_may_be_large():
+    def function(x, first, second):
+        picked = ops.take(ops.take(x, second, 0), first, 0)
+        return picked, ops.take(x, first, 1), ops.true_positions(ops.less(x, -2))
+
+    first, second = np.array([[3, 0, 1], [2, 2, 3]]), np.array([4, 1, 0, 2])
+    sizes = [{"m": 5, "n": 4}, {"m": 9, "n": 37}, {"m": 5, "n": 3000}]
+    check(function, ("m", "n"), first, second, sizes=sizes)
+
+
 def test_padding_that_also_cuts():
     def graph(x, like):
         shift = like.shape[0] - 3

@@ -49,6 +49,8 @@ def _derive(value: Value, depth: int, seen: dict[Value, Bounds | None]) -> Bound
             return _hull([(each, each) for each in values])
         case nodes.Iota():
             return 0, value.shape[0] - 1
+        case nodes.TruePositions():
+            return 0, inputs[0].shape[0] - 1
         case nodes.Reshape() | nodes.Transpose() | nodes.Slice() | nodes.Broadcast():
             return of(inputs[0])
         case nodes.Gather():

@@ -11,18 +11,21 @@ from treadle.graph.nodes import (
     LogSoftmax,
     Node,
     Normalize,
+    Scatter,
     Softmax,
     Suppress,
+    TruePositions,
     Value,
 )
 from treadle.graph.rewrite import rewrite
 from treadle.ir.dtypes import DType
+from treadle.ir.index import Index
 
-_COMPOSITES = (Softmax, LogSoftmax, Normalize, Attention, Suppress)
+_COMPOSITES = (Softmax, LogSoftmax, Normalize, Attention, Suppress, TruePositions)
 
 
 def decompose(graph: Graph, keep: Callable[[Node], bool]) -> Graph:
-    """Spells out each softmax, normalization, attention and suppression unless `keep(node)`.
+    """Spells out each composite node, such as a softmax, unless `keep(node)`.
 
     `keep` is also asked about the softmax inside an attention that is spelled out.
     """
@@ -38,6 +41,8 @@ def _spell(node: Node, keep: Callable[[Node], bool]) -> Value:
     match node.op:
         case Suppress():
             return _suppress(node)
+        case TruePositions():
+            return _true_positions(x, *node.outputs[0].shape)
         case LogSoftmax():
             return log_softmax_by_reductions(x)
         case Normalize(epsilon, centered):
@@ -60,6 +65,14 @@ def _spell(node: Node, keep: Callable[[Node], bool]) -> Value:
             return ops.matmul(weights, node.inputs[2])
     powers = ops.elementwise("exp_flush", ops.sub(x, ops.reduce(x, "max", [-1])))
     return ops.mul(powers, ops.div(1, ops.reduce(powers, "add", [-1])))
+
+
+def _true_positions(mask: Value, count: Index) -> Value:
+    """Each true element goes to its rank among them, and every false one to a spare last row."""
+    rows = ops.where(mask, ops.add(ops.scan(ops.cast(mask, DType.i64), "add", 0), -1), count)
+    blank, op = ops.full((count + 1, 1), 0, DType.i64), Scatter(None, has_spare_row=True)
+    table = ops.emit(op, [blank, rows, ops.iota(mask.shape[0], 0, 2)], blank.dtype, blank.shape)
+    return ops.reshape(ops.slice_axis(table, 0, 0, count), [count])
 
 
 def _suppress(node: Node) -> Value:

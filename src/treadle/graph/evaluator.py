@@ -217,6 +217,8 @@ def _accumulate(op: Op, arrays: Sequence[Array], shape: tuple[int, ...], sizes: 
             return result
         case nodes.Softmax():
             return _softmax(x)
+        case nodes.TruePositions():
+            return np.flatnonzero(x)
         case nodes.LogSoftmax():
             return _log_softmax(x)
         case nodes.Extremes():

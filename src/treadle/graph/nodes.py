@@ -196,6 +196,11 @@ class Scatter(Op):
 
 
 @frozen
+class TruePositions(Op):
+    """(bool x [n]) -> i64 [k], the positions of its k true elements, in order."""
+
+
+@frozen
 class InPlace(Op):
     """Its kernel writes only what differs from its first operand, whose memory it takes over."""
 

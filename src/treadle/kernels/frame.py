@@ -209,14 +209,14 @@ class Frame:
             self._buffers[value] = Buffer(pointer, value.shape, strides)
         return self._buffers[value]
 
+    def sizes(self) -> dict[Expr, Index]:
+        """The elements of each tensor that has been touched so far, by its pointer."""
+        return {buffer.pointer: ix.product(x.shape) for x, buffer in self._buffers.items()}
+
     def large_tensors(self) -> set[Expr]:
-        """The pointers of the tensors touched so far that may not be in a core's own caches."""
-        most = self.target.l2_bytes // 2
-        return {
-            buffer.pointer
-            for value, buffer in self._buffers.items()
-            if not ix.at_most(ix.product(value.shape) * value.dtype.size, most)
-        }
+        """Those of these pointers whose tensors may not be in a core's own caches."""
+        most, sizes = self.target.l2_bytes // 2, self.sizes().items()
+        return {x for x, size in sizes if not ix.at_most(size * x.type.dtype.size, most)}
 
     def packed(
         self,

@@ -32,7 +32,7 @@ def build(frame: Frame, better: Better = lambda *_: None) -> None:
         case g.Scan():
             nests.run(frame, [folds.scan(frame, frame.node.op)])
         case g.Scatter():
-            _scatter(frame, frame.node.op)
+            _scatter(frame, frame.node.op, better)
         case g.Sort():
             sorting.sort_rows(frame)
         case g.Forest():
@@ -165,10 +165,10 @@ def _nest(frame: Frame, compute: Compute, better: Better) -> Nest:
     )
 
 
-def _scatter(frame: Frame, op: g.Scatter) -> None:
+def _scatter(frame: Frame, op: g.Scatter, better: Better) -> None:
     """One task, because updates of the same row must land in order."""
     b, (x, rows, _) = frame.b, frame.node.inputs
-    output, lanes = frame.buffer(frame.result), frame.machine.lanes(x.dtype)
+    lanes = frame.machine.lanes(x.dtype)
 
     def along_row(body: Callable[[Index], object]) -> None:
         if x.shape[1] == 1:
@@ -176,14 +176,8 @@ def _scatter(frame: Frame, op: g.Scatter) -> None:
         else:
             vector_for(b, x.shape[1], lanes, body)
 
-    def copy(*at: Index) -> None:
-        b.write(output, at, frame.read(x, at))
-
-    if x.shape[1] == 1:
-        vector_for(b, x.shape[0], lanes, lambda row: copy(row, 0))
-    else:
-        with b.loop("row", x.shape[0]) as row:
-            along_row(lambda column: copy(row, column))
+    copy = Compute(x.shape, lambda i, _: frame.read(x, i), frame.write)
+    nests.run_share(b, _nest(frame, copy, better), 0, 1)
     with b.loop("update", rows.shape[0]) as update:
         target = b.symbol(frame.read(rows, (update,)), "row")
         along_row(lambda column: update_element(frame, op, update, target, column))

@@ -11,8 +11,9 @@ from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir.builder import Builder
 from treadle.ir.index import Index, Shape
-from treadle.ir.nodes import Var
+from treadle.ir.nodes import For, Var
 from treadle.kernels.frame import Frame
+from treadle.loops.invariants import hoisted
 from treadle.loops.vectorize import Lanes
 
 #: Elements for a task: enough that handing it out costs little, and few enough to share out.
@@ -137,10 +138,12 @@ def in_steps(
     def run_chunk(at: Shape) -> None:
         row, first = at[:-1], at[-1] * chunk
         if whole != 0:
-            with b.loop(
-                "vector", whole if is_short else ix.minimum(first + chunk, whole), first
-            ) as n:
+            stop = whole if is_short else ix.minimum(first + chunk, whole)
+            with b.capture() as statements, b.loop("vector", stop, first) as n:
                 body(row, n * step, None)
+            b.add(
+                *(hoisted(x) if isinstance(x, For) and x.variable is n else x for x in statements)
+            )
         if rest != 0:
             with b.if_(ex.both(ex.less(0, rest), ex.less(chunks - 2, at[-1]))):
                 body(row, whole * step, rest)

@@ -17,6 +17,7 @@ from treadle.kernels.cpu import (
     decoding,
     extremes,
     matmul,
+    positions,
     relayout,
     rowwise,
     sorting,
@@ -52,6 +53,8 @@ def _choose_for_cpu(group: Group, machine: Machine) -> Choice | None:
         return "key_spans", spans.build
     if isinstance(node.op, g.Extremes):
         return "extremes", extremes.build
+    if isinstance(node.op, g.TruePositions):
+        return "true_positions", positions.build
     if isinstance(node.op, g.Sort):
         return "sort", sorting.build
     if isinstance(node.op, g.Suppress) and node.inputs[0].dtype is DType.f32:

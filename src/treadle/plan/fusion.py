@@ -30,7 +30,7 @@ FREE = *VIEWS, g.Iota, g.Sizes
 INLINABLE = *FREE, g.Elementwise, g.Cast, g.Reinterpret, g.Pad, g.Gather
 #: Nodes that the host function runs. Nothing moves across one, as it may guard what follows.
 BARRIERS = g.ReadSize, g.If, g.Loop, g.Extend
-WITHOUT_EPILOGUE = g.Concat, g.Scatter, g.InPlace
+WITHOUT_EPILOGUE = g.Concat, g.Scatter, g.TruePositions, g.InPlace
 
 #: Bounds the code for one element, which a chain of shared operands would make exponential.
 MOST_INLINED = 96

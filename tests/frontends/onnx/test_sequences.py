@@ -59,6 +59,8 @@ def test_suppression_in_several_images_and_classes(centred):
         <float[1] iou = {{0.2}}>
         {{ y = NonMaxSuppression<center_point_box={centred}>(boxes, scores, most, iou, floor) }}"""
     runs = [(60, 100, -9), (60, 4, 1.5), (60, 0, 0), (60, 5, 9), (1, 5, 0), (0, 5, 0)]
+    # The best few boxes are tried first: they are enough for the one, and not for the other.
+    runs += [(400, 1, -9), (400, 25, -9)]
     compare(
         graph,
         *(

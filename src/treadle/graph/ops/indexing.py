@@ -7,8 +7,17 @@ from collections.abc import Sequence
 from treadle.graph import match
 from treadle.graph.bounds import bounds_of
 from treadle.graph.builder import current
-from treadle.graph.folding import emit, full
-from treadle.graph.nodes import Gather, Iota, ReadSize, Reducer, Reshape, Scatter, Value
+from treadle.graph.folding import emit
+from treadle.graph.nodes import (
+    Gather,
+    Iota,
+    ReadSize,
+    Reducer,
+    Reshape,
+    Scatter,
+    TruePositions,
+    Value,
+)
 from treadle.graph.ops.arithmetic import (
     add,
     cast,
@@ -29,7 +38,7 @@ from treadle.graph.ops.checks import (
     known_indices,
     require,
 )
-from treadle.graph.ops.reductions import reduce_all, scan
+from treadle.graph.ops.reductions import reduce_all
 from treadle.graph.ops.views import reshape, slice_axis, unsqueeze, with_shape
 from treadle.graph.sizes import MAX_ELEMENTS, entries_of, indices_of, origin_of
 from treadle.ir.dtypes import DType
@@ -158,13 +167,8 @@ def true_positions(mask: Value) -> Value:
     """The row-major positions at which a bool tensor is true, as a vector."""
     size = product(mask.shape)
     mask = reshape(mask, [size])
-    ones = cast(mask, DType.i64)
-    count = read_size(reduce_all(ones, "add"), "count", 0, size)
-    # Each true element goes to its rank among them, and every false one to a spare last row.
-    rows = where(mask, add(scan(ones, "add", 0), -1), count)
-    blank, op = full((count + 1, 1), 0, DType.i64), Scatter(None, has_spare_row=True)
-    table = emit(op, [blank, rows, iota(size, 0, 2)], blank.dtype, blank.shape)
-    return reshape(slice_axis(table, 0, 0, count), [count])
+    count = read_size(reduce_all(cast(mask, DType.i64), "add"), "count", 0, size)
+    return emit(TruePositions(), [mask], DType.i64, (count,))
 
 
 def ravel(coordinates: Sequence[Value], shape: Sequence[Index]) -> Value:

@@ -7,14 +7,16 @@ and strided loads are masked, and LLVM folds a `select` into the load of its ope
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
 from treadle.frozen import frozen
+from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir import nodes as ir
 from treadle.ir import traverse
+from treadle.ir.builder import Builder
 from treadle.ir.index import Index, Symbol
 from treadle.ir.nodes import Block, Expr, Stmt
 from treadle.kernels.frame import Frame
@@ -22,6 +24,10 @@ from treadle.kernels.nests import SHORT_ROW
 
 #: How far ahead one stream is fetched, and each of many that go down the rows of a matrix.
 _AHEAD_BYTES, _COLUMN_AHEAD_BYTES = 4096, 512
+#: A table is fetched this far ahead, which is more than most rows or planes that are gathered in.
+_TABLE_AHEAD_BYTES = 16384
+#: The denominator of a table's size over a result's.
+_FRACTION = 1 << 14
 
 
 @contextmanager
@@ -36,6 +42,29 @@ def only_prefetching(frame: Frame) -> Iterator[None]:
             continue
         if node.pointer in large and named.isdisjoint(ix.symbols_of(node.offset)):
             frame.b.prefetch(node.pointer, node.offset, level=1)
+
+
+def prefetch_gathered_row(frame: Frame, term: Callable[[Index], Expr], column: Index) -> None:
+    """Asks for what `term` loads at a column of rows that it gathers. The rows must exist."""
+    b, along = frame.b, Symbol("column")
+    with b.capture() as statements:
+        term(along)
+    lets = [each for each in statements if isinstance(each, ir.Let)]
+    named, large = {each.variable for each in lets}, frame.large_tensors()
+    wanted: list[Stmt] = [
+        ir.Prefetch(load.pointer, ix.substitute(load.offset, {along: column}), 1, source=b.source)
+        for load in (each.value for each in lets)
+        if isinstance(load, ir.Load) and load.pointer in large
+        if not isinstance(load.offset, Expr) and ix.stride_of(load.offset, along) == 1
+        if not named.isdisjoint(ix.symbols_of(load.offset))
+    ]
+    needed = set(traverse.free_variables(tuple(wanted)))
+    for each in reversed(lets):
+        if each.variable in needed:
+            wanted.insert(0, each)
+            needed.update(traverse.free_variables((each,)))
+    if along not in needed:
+        b.add(*wanted)
 
 
 @contextmanager
@@ -59,6 +88,7 @@ class _Stream:
 class _Streams:
     def __init__(self, frame: Frame, body: Block) -> None:
         self._large, self._line = frame.large_tensors(), frame.target.line_bytes
+        self._sizes = frame.sizes()
         #: Positions that come from a tensor, after which any other may follow.
         self._gathered = {
             each.variable
@@ -68,11 +98,14 @@ class _Streams:
         }
 
     def fetched(self, block: Block, loops: Sequence[ir.For]) -> Block:
-        if any(isinstance(each, ir.Prefetch | ir.Call) for each in block):
-            return block
+        asked = {each.pointer for each in block if isinstance(each, ir.Prefetch)}
         own = [*traverse.nodes(tuple(each for each in block if not traverse.blocks(each)))]
         found = [(statement, self._stream(node, loops)) for statement, node in own if loops]
-        streams = [(statement, stream) for statement, stream in found if stream]
+        streams = [
+            (statement, stream)
+            for statement, stream in found
+            if stream and stream.pointer not in asked
+        ]
         if all(each.is_plain for _, each in streams) and not any(_selects(x) for _, x in own):
             streams = []
         # Each goes before the first statement that needs it, where its symbols are defined.
@@ -83,7 +116,33 @@ class _Streams:
             changed += [ir.Prefetch(*place, 1, source=each.source) for place in places]
             inner = (*loops, each) if isinstance(each, ir.For) else loops
             changed.append(traverse.map_blocks(each, partial(self.fetched, loops=inner)))
-        return tuple(changed)
+        return (*changed, *self._sweeps(block))
+
+    def _sweeps(self, block: Block) -> Iterator[Stmt]:
+        """A gather of single elements waits for each line in turn.
+
+        Its table is most often gone through in step with the result, a row or a plane at a time.
+        So each vector of results asks for its share of the table, if that is a few lines.
+        """
+        store = next(
+            (x for x in block if isinstance(x, ir.Store) and x.pointer in self._sizes), None
+        )
+        if not store or isinstance(store.offset, Expr) or (lanes := store.value.type.lanes) == 1:
+            return
+        loads = (x for _, x in traverse.nodes(block) if isinstance(x, ir.Load))
+        for table in dict.fromkeys(
+            x.pointer for x in loads if x.pointer in self._large and _gathers(x)
+        ):
+            size, per_line = table.type.dtype.size, self._line // table.type.dtype.size
+            results = ix.maximum(self._sizes[store.pointer], 1)
+            share = ix.minimum(self._sizes[table] // results, 2 * per_line) * _FRACTION
+            share += self._sizes[table] % results * _FRACTION // results
+            lines = ix.ceildiv(share * lanes, per_line * _FRACTION)
+            b = Builder(store.source)
+            start = b.symbol(store.offset * share // _FRACTION, "start", None)
+            with b.if_(ex.less(lines, lanes + 1)), b.loop("line", lines) as line:
+                b.prefetch(table, start + _TABLE_AHEAD_BYTES // size + line * per_line, level=1)
+            yield from b.finish()
 
     def _stream(self, access: Stmt | Expr, loops: Sequence[ir.For]) -> _Stream | None:
         if not isinstance(access, ir.Load | ir.Store) or access.pointer not in self._large:
@@ -111,6 +170,14 @@ class _Streams:
         lines = range(0, vector.lanes * abs(step), self._line // size)
         later = tuple(first + ahead + sign * each for each in lines)
         return _Stream(access.pointer, later, step == 1 and not access.mask and not jumps)
+
+
+def _gathers(load: ir.Load) -> bool:
+    """Whether its lanes' positions are numbers, and not arithmetic on the lane."""
+    if not isinstance(load.offset, Expr):
+        return False
+    parts = traverse.free_variables((ir.Return(load.offset),))
+    return any(isinstance(each, ir.Var) and each.type.lanes > 1 for each in parts)
 
 
 def _selects(node: Stmt | Expr) -> bool:

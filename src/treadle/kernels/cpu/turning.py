@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 
-from treadle.frozen import frozen
 from treadle.ir import expr as ex
-from treadle.ir import index as ix
 from treadle.ir import nodes as ir
 from treadle.ir.builder import Builder
 from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Symbol
 from treadle.ir.nodes import Expr, Function, Stmt, Type, Var
+from treadle.kernels.cpu.plain import Strided, plain_loads, plain_stores
 from treadle.kernels.frame import Frame
 from treadle.loops.vectorize import Lanes, vector_loop
 
@@ -48,11 +47,11 @@ def turn(
     stored = Var(loaded.type, "column")
     with b.capture() as storing:
         store(row, stored)
-    source = _plain_loads(loading, loaded, row) if loads == count else None
-    destination = _plain_stores(storing, stored, row) if stores == count else None
+    source = plain_loads(loading, loaded, row) if loads == count else None
+    destination = plain_stores(storing, stored, row) if stores == count else None
 
-    def on_stack() -> _Rows:
-        return _Rows(b.allocate(dtype, [count, count]).pointer, 0, count)
+    def on_stack() -> Strided:
+        return Strided(b.allocate(dtype, [count, count]).pointer, 0, count)
 
     def repeat(times: Index, statements: Sequence[Stmt]) -> None:
         if statements:
@@ -82,48 +81,6 @@ def transpose(
     source, destination = (ex.reinterpret(x, ir.pointer_to(carrier)) for x in (source, destination))
     function = frame.callee(_transpose_function(count, carrier))
     frame.b.call(function, source, source_stride, destination, stride)
-
-
-@frozen
-class _Rows:
-    pointer: Expr
-    offset: Index
-    stride: Index
-
-    @property
-    def start(self) -> Expr:
-        return ex.address(self.pointer, self.offset)
-
-
-def _plain_loads(statements: Sequence[Stmt], vector: Expr, row: Symbol) -> _Rows | None:
-    load = _definition(statements, vector)
-    return _rows_of(statements, load, row) if isinstance(load, ir.Load) else None
-
-
-def _plain_stores(statements: Sequence[Stmt], vector: Expr, row: Symbol) -> _Rows | None:
-    match [each for each in statements if isinstance(each, ir.Store)]:
-        case [store] if _definition(statements, store.value) is vector:
-            return _rows_of(statements, store, row)
-    return None
-
-
-def _definition(statements: Sequence[Stmt], value: Expr) -> Expr:
-    for statement in reversed(statements):
-        if isinstance(statement, ir.Let) and statement.variable is value:
-            value = statement.value
-    return value
-
-
-def _rows_of(statements: Sequence[Stmt], access: ir.Load | ir.Store, row: Symbol) -> _Rows | None:
-    """Where an access goes for each row, if the other statements only name vectors or prefetch."""
-    for each in statements:
-        names_vector = isinstance(each, ir.Let) and each.value.type.lanes > 1
-        if not (names_vector or each is access or isinstance(each, ir.Prefetch)):
-            return None
-    if access.mask or isinstance(access.offset, Expr) or not isinstance(access.pointer, Var):
-        return None
-    stride = ix.stride_of(access.offset, row)
-    return None if stride is None else _Rows(access.pointer, access.offset - stride * row, stride)
 
 
 def _prefetches(statements: Sequence[Stmt]) -> list[Stmt]:

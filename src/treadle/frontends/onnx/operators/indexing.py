@@ -72,7 +72,6 @@ def tensor_scatter(
     axis: int = -2,
     mode: str = "linear",
 ) -> Value:
-    """Each element of the result chooses its source, which needs no order among the writes."""
     ops.check_choice("mode", mode, ("linear", "circular"))
     rank = len(cache.shape)
     axis = ops.checked_axis(axis, rank)
@@ -85,12 +84,10 @@ def tensor_scatter(
     starts = ops.with_shape(starts or ops.full((batch,), 0, DType.i64), (batch,), "write_indices")
     if mode == "linear":
         starts = checked_lengths(starts, batch, capacity - length, "write_indices")
-    offsets = ops.sub(ops.iota(capacity), ops.reshape(starts, (batch, *[1] * axis)))
-    offsets = ops.elementwise("mod", offsets, capacity)
-    # One more row behind each update gives the positions that keep their value something to read.
-    padded = ops.with_length(update, axis, length + 1, ops.scalar(0, update.dtype))
+    places = ops.add(ops.iota(length), ops.reshape(starts, (batch, *[1] * axis)))
     leading = [ops.iota(size, other, axis + 1) for other, size in enumerate(cache.shape[:axis])]
-    rows = ops.ravel([*leading, ops.minimum(offsets, length)], padded.shape[: axis + 1])
-    table = ops.reshape(padded, (product(padded.shape[: axis + 1]), *padded.shape[axis + 1 :]))
-    is_new = ops.unsqueeze(ops.less(offsets, length), range(axis + 1, rank))
-    return ops.where(is_new, ops.take(table, rows, 0), cache)
+    rows = ops.ravel([*leading, ops.elementwise("mod", places, capacity)], cache.shape[: axis + 1])
+    table, updates = (ops.flatten(x, axis + 1) for x in (cache, update))
+    return ops.reshape(
+        ops.scatter(table, ops.reshape(rows, updates.shape[:1]), updates), cache.shape
+    )

@@ -69,28 +69,37 @@ def non_max_suppression(
     dtype = ops.common_dtype([boxes, scores], FLOATS, "NonMaxSuppression")
     ops.check_rank(scores, "the tensor of scores", 3, 3)
     batch, classes, count = scores.shape
-    boxes = ops.flatten(ops.with_shape(boxes, (batch, count, 4), "the tensor of boxes"), 2)
+    boxes = ops.with_shape(boxes, (batch, count, 4), "the tensor of boxes")
     limit = ops.read_sizes(ops.reshape(most, ()), "max_output_boxes_per_class")[0] if most else 0
     threshold = ops.reshape(iou_threshold, ()) if iou_threshold else ops.scalar(0, dtype)
-    table, rows = ops.flatten(scores, 2), batch * classes
-    passes = (
-        ops.less(ops.reshape(score_threshold, ()), table)
-        if score_threshold
-        else ops.equal(table, table)
-    )
+    rows = batch * classes
+
+    def passes(x: Value) -> Value:
+        return ops.less(ops.reshape(score_threshold, ()), x) if score_threshold else ops.equal(x, x)
+
     # Few boxes pass the threshold as a rule, and only those are sorted.
-    counts = ops.reduce(ops.cast(passes, DType.i64), "add", [1])
-    width = ops.read_size(ops.maximum(ops.reduce_all(counts, "max"), 0), "width", 0, count)
-    numbers, is_candidate = ops.ranking(ops.cast(table, DType.f32), passes, width)
-    first_boxes = ops.mul(ops.div(ops.iota(rows, 0, 2), classes), count)
-    ranked = ops.take(boxes, ops.add(first_boxes, ops.where(is_candidate, numbers, 0)), 0)
-    operands = *_box_edges(ranked, center_point_box), is_candidate, ops.cast(threshold, dtype)
-    room = minimum(maximum(limit, 0), width)
-    kept = ops.emit(Suppress(), operands, DType.i64, (rows, room))
-    chosen = ops.true_positions(ops.less(kept, width))
-    row = ops.div(chosen, room)
-    rank = ops.take(ops.reshape(kept, [rows * room]), chosen, 0)
-    number = ops.take(
-        ops.reshape(numbers, [rows * width]), ops.ravel([row, rank], (rows, width)), 0
-    )
+    counts = ops.reshape(ops.reduce(ops.cast(passes(scores), DType.i64), "add", [2]), (rows, 1))
+    passing = ops.read_size(ops.maximum(ops.reduce_all(counts, "max"), 0), "passing", 0, count)
+    room = minimum(maximum(limit, 0), passing)
+
+    def suppress(state: Sequence[Value]) -> list[Value]:
+        """Among the best so many of each row. If that leaves room, all are tried next."""
+        width = ops.read_size(state[1], "width", 0, count)
+        table = ops.flatten(scores, 2)
+        numbers, is_candidate = ops.ranking(ops.cast(table, DType.f32), passes(table), width)
+        numbers = ops.where(is_candidate, numbers, 0)
+        first_boxes = ops.mul(ops.div(ops.iota(rows, 0, 2), classes), count)
+        ranked = ops.take(ops.flatten(boxes, 2), ops.add(first_boxes, numbers), 0)
+        operands = *_box_edges(ranked, center_point_box), is_candidate, ops.cast(threshold, dtype)
+        ranks = ops.emit(Suppress(), operands, DType.i64, (rows, room))
+        is_kept = ops.less(ranks, width)
+        kept = ops.where(is_kept, ops.take_in_rows(numbers, ops.where(is_kept, ranks, 0)), -1)
+        is_short = ops.both(ops.invert(is_kept), ops.less(width, counts))
+        return [ops.reduce_all(is_short, "max"), ops.scalar(passing), kept]
+
+    few = ops.where(ops.less(8 * room, ops.scalar(passing)), ops.scalar(2 * room), passing)
+    start = ops.less(0, ops.scalar(room)), few, ops.full((rows, room), -1, DType.i64)
+    kept = ops.reshape(ops.loop(start, suppress)[2], [rows * room])
+    chosen = ops.true_positions(ops.less_equal(0, kept))
+    row, number = ops.div(chosen, room), ops.take(kept, chosen, 0)
     return ops.stack([ops.div(row, classes), ops.elementwise("rem", row, classes), number], 1)
