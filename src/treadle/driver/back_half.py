@@ -15,6 +15,7 @@ from treadle.codegen.workers import Compiler, Workers
 from treadle.driver import foreign
 from treadle.ir.nodes import Function
 from treadle.ir.program import Program
+from treadle.system.collector import collect_now
 from treadle.targets import MathMode, Target
 
 
@@ -40,6 +41,7 @@ def emit(
     support = compiler.submit(support_functions(host) if needs_support else (), host, "default")
     longest = kernels if on_device else own
 
+    collect_now()  # The graph goes, and with it the weights that were folded into others.
     writer = Writer(file, program)
     report("Packing weights", 0.45)
     # While the workers compile.

@@ -20,3 +20,9 @@ def collecting_seldom() -> Iterator[None]:
     finally:
         if gc.get_threshold()[0] == _SELDOM:
             gc.set_threshold(usual, *older)
+
+
+def collect_now() -> None:
+    """Makes the search that such a block has put off, at a time when other work can overlap it."""
+    if gc.isenabled() and gc.get_threshold()[0] == _SELDOM:
+        gc.collect(0)
