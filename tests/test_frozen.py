@@ -31,7 +31,9 @@ def behaviour(decorator, **options):
     with pytest.raises(TypeError, match=r"Derived.__init__\(\) missing"):
         Derived()
     others = one, Derived(1, (2,)), replace(one, size=3), Derived(1), Base(1), copy.copy(one)
-    parameters = [(x.name, x.kind) for x in inspect.signature(Derived).parameters.values()]
+    parameters = [
+        (x.name, x.kind, x.annotation) for x in inspect.signature(Derived).parameters.values()
+    ]
     compared = [(one == x, hash(one) == hash(x), repr(x)) for x in others]
     return compared, parameters, Derived.__match_args__, seen
 

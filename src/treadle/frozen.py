@@ -61,6 +61,8 @@ class _Uncompiled:
         exec("\n ".join([f"def {self._name}({parameters}):", *(lines or ["pass"])]), names)
         method = names[self._name]
         method.__qualname__ = f"{self._cls.__qualname__}.{self._name}"
+        if self._name == "__init__":
+            method.__annotations__ = {each.name: each.type for each in fields(self._cls)}
         setattr(self._cls, self._name, method)
         return method.__get__(instance, owner)
 
@@ -84,10 +86,8 @@ def _init(cls: Any, names: dict[str, Any]) -> tuple[str, list[str]]:
         name = parameter = value = each.name
         if each.default_factory is not MISSING:
             names |= {"_missing": MISSING, f"_make_{name}": each.default_factory}
-            parameter, value = (
-                f"{name}=_missing",
-                f"_make_{name}() if {name} is _missing else {name}",
-            )
+            parameter = f"{name}=_missing"
+            value = f"_make_{name}() if {name} is _missing else {name}"
         elif each.default is not MISSING:
             names[f"_usual_{name}"], parameter = each.default, f"{name}=_usual_{name}"
         (keywords if each.kw_only else positional).append(parameter)
