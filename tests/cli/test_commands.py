@@ -223,3 +223,18 @@ def test_inspect_a_cpu_model(treadle):
     [kernel] = json.loads(treadle("inspect model.onnx --json").out)["kernels"]
     assert kernel["launches"] == 1
     assert "only a GPU's launches" in treadle("inspect model.onnx --launches", status=1).err
+
+
+def test_every_command_takes_strings(treadle, workshop):
+    proto = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["": 18, "ai.onnx.ml": 3]>
+        m (string[n] s) => (float[n] y) { t = Identity(s)
+        c = ai.onnx.ml.LabelEncoder<keys_strings=["a", "b"], values_floats=[1.0, 2.0]>(t)
+        y = Softmax(c) }""")
+    onnx.save(proto, "words.onnx")
+    np.savez("words.npz", s=["a", "other", "b"])
+    assert re.search(r"input +s +string", treadle("inspect words.onnx -i words.npz").out)
+    assert "Wrote" in treadle("tune words.onnx -i words.npz --trials 0").out
+    assert "no mismatch" in treadle("reduce words.onnx -i words.npz", status=1).err
+    treadle("reduce words.onnx -i words.npz --test 'grep -q LabelEncoder'")
+    assert np.load("reduced.onnx.npz")["t"].tolist() == ["a", "other", "b"]
+    treadle("check reduced.onnx -i reduced.onnx.npz")

@@ -47,7 +47,6 @@ def command(
     from treadle.reports.describe import describe
     from treadle.reports.trace import trace_launches
     from treadle.runtime import Signature
-    from treadle.runtime.conversion import Converter
 
     if html and (as_json or launches):
         raise InputError("--html writes a page, and prints no JSON", "Ask for one or the other.")
@@ -62,10 +61,9 @@ def command(
         artifact = steps.compile_source(source, chosen, ["asm"], listings.watch).artifact
     else:
         artifact = steps.open_or_compile(model, flags, device, given)
-    if interface := artifact.manifest.interface:
-        given = Converter(interface).with_codes(given, {})
     infos = artifact.manifest.inputs
-    arrays = example_inputs(infos, fit(given, infos)[0], flags.shapes, running.fill_mode).arrays
+    arrays = fit(given, infos, artifact.manifest.interface)[0]
+    arrays = example_inputs(infos, arrays, flags.shapes, running.fill_mode).arrays
 
     if html:
         facts = page.gather(steps.label(model), artifact, arrays, listings.code, threads, device)

@@ -122,6 +122,15 @@ class Running:
     ] = "random"
 
 
+def _parameters_of(group: Any) -> list[inspect.Parameter]:
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    hints = inspect.get_annotations(group, eval_str=True)
+    return [
+        inspect.Parameter(each.name, kind, default=each.default, annotation=hints[each.name])
+        for each in fields(group)
+    ]
+
+
 def spread(command: Callable[..., None]) -> Callable[..., None]:
     """Typer wants a parameter for each option, so each group of them is spread into its fields."""
     groups: dict[str, Any] = {}
@@ -129,9 +138,7 @@ def spread(command: Callable[..., None]) -> Callable[..., None]:
     for name, each in inspect.signature(command, eval_str=True).parameters.items():
         if is_dataclass(each.annotation):
             groups[name] = each.annotation
-        parameters += (
-            inspect.signature(groups[name]).parameters.values() if name in groups else [each]
-        )
+        parameters += _parameters_of(groups[name]) if name in groups else [each]
 
     @wraps(command)
     def gathered(**given: Any) -> None:

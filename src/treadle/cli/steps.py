@@ -157,9 +157,8 @@ def complete_inputs(
     strangers: dict[str, int] | None = None,
 ) -> dict[str, Array]:
     """Converts the given inputs and makes up the others, and says so."""
-    if module._converter:
-        given = module._converter.with_codes(given, {} if strangers is None else strangers)
-    arrays, notices = fit(given, module.inputs)
+    interface = module._converter.interface if module._converter else None
+    arrays, notices = fit(given, module.inputs, interface, strangers)
     say(*notices)
     inputs = example_inputs(module.inputs, arrays, flags.shapes, fill_mode)
     report_inputs(inputs, fill_mode)

@@ -12,7 +12,9 @@ import numpy as np
 from treadle.data.arrays import read_arrays
 from treadle.errors import InputError
 from treadle.ir.dtypes import Array
+from treadle.ir.interface import Interface
 from treadle.ir.program import TensorInfo
+from treadle.runtime.conversion import Converter, Strangers
 
 #: Arrays by the name of their input. One that has no name is listed by its position.
 Given: TypeAlias = Mapping[str | int, Array]
@@ -37,8 +39,18 @@ def read_given(arguments: Iterable[str] | None) -> Given:
     return given
 
 
-def fit(given: Given, inputs: Sequence[TensorInfo]) -> tuple[dict[str, Array], list[str]]:
-    """The arrays by name and in their inputs' dtypes, and a notice of each conversion."""
+def fit(
+    given: Given,
+    inputs: Sequence[TensorInfo],
+    interface: Interface | None = None,
+    strangers: Strangers | None = None,
+) -> tuple[dict[str, Array], list[str]]:
+    """The arrays by name and in their inputs' dtypes, and a notice of each conversion.
+
+    Strings become the interface's codes. Those that it lacks are added to `strangers`.
+    """
+    if interface:
+        given = Converter(interface).with_codes(given, {} if strangers is None else strangers)
     arrays, notices = _by_name(given, [info.name for info in inputs]), []
     for info in inputs:
         array = arrays.get(info.name)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from treadle.artifact import Artifact, Manifest, formula
 from treadle.data.calls import signature
+from treadle.ir.interface import Interface, Port
 from treadle.ir.program import ArenaMap, Tenant, TensorInfo
 from treadle.reports.resources import resources_of
 from treadle.system.threads import map_on_threads
@@ -17,6 +18,7 @@ from treadle.system.threads import map_on_threads
 def describe(artifact: Artifact, sizes: Mapping[str, int]) -> dict[str, Any]:
     """`sizes` has the inputs' named dimensions, on which the memory depends. The state's are 1."""
     manifest = artifact.manifest
+    interface = manifest.interface or Interface((), ())
     sizes = {n: 1 for info in manifest.state for n in info.shape if isinstance(n, str)} | {**sizes}
     launches = Counter(site.kernel for site in manifest.sites)
     kernels: dict[str, dict[str, Any]] = {
@@ -34,9 +36,9 @@ def describe(artifact: Artifact, sizes: Mapping[str, int]) -> dict[str, Any]:
         "target": manifest.target.name,
         "math": manifest.math,
         "weight_bytes": manifest.weight_bytes,
-        "inputs": list(map(_tensor, manifest.inputs)),
-        "outputs": list(map(_tensor, manifest.outputs)),
-        "states": list(map(_tensor, manifest.state)),
+        "inputs": _tensors(manifest.inputs, interface.inputs),
+        "outputs": _tensors(manifest.outputs, interface.outputs),
+        "states": _tensors(manifest.state),
         "functions": list(map(signature, manifest.functions)),
         "operators": dict(manifest.operators),
         "kernels": list(kernels.values()),
@@ -65,5 +67,10 @@ def _memory(manifest: Manifest, sizes: Mapping[str, int]) -> dict[str, Any]:
     }
 
 
-def _tensor(info: TensorInfo) -> dict[str, Any]:
-    return {"name": info.name, "dtype": info.dtype.value, "shape": list(info.shape)}
+def _tensors(infos: Sequence[TensorInfo], ports: Sequence[Port] = ()) -> list[dict[str, Any]]:
+    """With the type of elements that a caller has, where compiled code has codes for them."""
+    elements = {port.name: port.element for port in ports}
+    return [
+        {"name": x.name, "dtype": elements.get(x.name, x.dtype.value), "shape": list(x.shape)}
+        for x in infos
+    ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from math import inf
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -68,13 +69,14 @@ def tune(
     mode = cast(MathMode, math)
     graph = optimize(model_of(open_source(model), options), mode)
     described = describe(graph.input_names, graph.graph.inputs)
-    arrays, notices = fit(dict((inputs or {}).items()), described)
+    arrays, notices = fit(dict((inputs or {}).items()), described, graph.interface)
     for notice in notices:
         logging.getLogger("treadle").warning(notice)
     arrays = example_inputs(described, arrays).arrays
 
     def lower(tuning: Tuning) -> Program:
-        return plan(graph, machine, mode, precision, tuning=tuning)
+        """Candidates are run on tensors, and compared as tensors."""
+        return plan(replace(graph, interface=None), machine, mode, precision, tuning=tuning)
 
     tolerance = tolerance_of(graph, None) or 0
     if precision in ("f16", "bf16"):

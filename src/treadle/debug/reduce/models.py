@@ -52,7 +52,8 @@ class ModelReducer:
         """None if there is no fault. `report` is told the nodes of each smaller model."""
         whole, inputs = source.to_onnx(), {str(name): array for name, array in given.items()}
         with suppress(Error):  # which is then the fault
-            inputs = self._complete(source, given)
+            strings = {name: x for name, x in inputs.items() if x.dtype.kind in "OSU"}
+            inputs = self._complete(source, given) | strings
         fault = self._fault(whole, inputs, None)
         if fault is None:
             return None
@@ -74,7 +75,7 @@ class ModelReducer:
     def _complete(self, source: Source, given: Given) -> dict[str, Array]:
         model = source.load(self.options.input_shapes)
         infos = describe(model.input_names, model.graph.inputs)
-        arrays = fit(given, infos)[0]
+        arrays = fit(given, infos, model.interface)[0]
         return example_inputs(infos, arrays, self.options.input_shapes, self.fill_mode).arrays
 
     def _fault(

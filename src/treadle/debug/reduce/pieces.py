@@ -14,6 +14,8 @@ from treadle.frontends.onnx.order import names_read
 from treadle.graph import nodes as g
 from treadle.graph.evaluator import evaluate
 from treadle.ir.dtypes import Array
+from treadle.ir.interface import STRING, Interface
+from treadle.runtime.conversion import Converter, Strangers
 
 
 class Pieces:
@@ -89,18 +91,24 @@ class Pieces:
             return False
         values = dict(zip(model.input_names, model.graph.inputs, strict=True))
         values |= zip(model.output_names, model.graph.outputs, strict=True)
+        interface = model.interface or Interface((), ())
+        converter, strangers = Converter(interface), Strangers()
         with suppress(Error, KeyError):
-            self._arrays |= evaluate(model, {x: self._arrays[x] for x in model.input_names})
+            given = converter.with_codes({x: self._arrays[x] for x in model.input_names}, strangers)
+            results = evaluate(model, {x: given[x] for x in model.input_names})
+            self._arrays |= converter.with_strings(results, strangers)
+        strings = {x.name for x in (*interface.inputs, *interface.outputs) if x.element == STRING}
         for name, value in values.items():
-            self._learn(name, value)
+            self._learn(name, value, name in strings)
         return True
 
-    def _learn(self, name: str, value: g.Value) -> None:
+    def _learn(self, name: str, value: g.Value, is_string: bool) -> None:
         kind: TensorProto.DataType = helper.np_dtype_to_tensor_dtype(value.dtype.numpy)
         shape = [size if isinstance(size, int) else str(size) for size in value.shape]
+        kind = TensorProto.STRING if is_string else kind
         self._types[name] = helper.make_tensor_value_info(name, kind, shape)
         # A constant stays one: its reader may need that, and its kernel depends on it.
-        op = value.node.op if value.node else None
+        op = value.node.op if value.node and not is_string else None
         if isinstance(op, g.Constant):
             self._initializers[name] = numpy_helper.from_array(op.array, name)
         elif isinstance(op, g.Sizes) and name in self._arrays:
