@@ -17,8 +17,8 @@ pytestmark = pytest.mark.usefixtures("workshop")
 def test_every_pass_is_printed_and_timed(treadle):
     out = treadle("compile net.onnx --print-ir-after all --print-pass-times").out
     printed = list(dict.fromkeys(re.findall(r"^[#;] after (\w+)$", out, re.MULTILINE)))
-    graphs = ["import", "recognize", "regroup", "widen", "decompose", "decoders", "masks"]
-    graphs += ["quantize", "thin", "divide", "rows", "relayout", "extend"]
+    graphs = ["import", "recognize", "regroup", "widen", "decompose", "extend", "decoders"]
+    graphs += ["masks", "quantize", "thin", "divide", "rows", "relayout"]
     assert printed == [*graphs, "plan", "kernels", "legalize", "emit", "llvm"]
     assert all(text in out for text in ("= Conv(", "launch 0:", "@kernel", "\ndefine ", ".globl"))
     times = dict(re.findall(r"^(\w+) +(\d+\.\d)$", out.partition("ms in workers")[2], re.MULTILINE))

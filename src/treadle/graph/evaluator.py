@@ -174,6 +174,10 @@ def compute(
 def _accumulate(op: Op, arrays: Sequence[Array], shape: tuple[int, ...], sizes: Bindings) -> Array:
     x = arrays[0]
     match op:
+        case nodes.Overwrite(reducer):
+            matrix = x.reshape(-1 if x.size else 0, arrays[2].shape[1])
+            operands = matrix, *arrays[1:]
+            return _accumulate(nodes.Scatter(reducer), operands, matrix.shape, sizes).reshape(shape)
         case nodes.Scatter(reducer) | nodes.Update(reducer):
             result, (rows, updates) = np.array(x), (each[arrays[1] >= 0] for each in arrays[1:])
             if reducer is None:

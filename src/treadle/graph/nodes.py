@@ -206,6 +206,13 @@ class InPlace(Op):
 
 
 @frozen
+class Overwrite(InPlace):
+    """As `Scatter`, but x and the result may have any shape with as many elements."""
+
+    reducer: Reducer | None
+
+
+@frozen
 class Update(InPlace):
     """As `Scatter`, but it skips negative indices.
 

@@ -12,8 +12,8 @@ from treadle.errors import Error, InputError, InternalError
 
 #: In order. Each has a result that can be printed.
 PASSES = (
-    *("import", "recognize", "regroup", "widen", "decompose", "decoders", "masks", "quantize"),
-    *("thin", "divide", "rows", "relayout", "sort", "late-checks", "project", "extend"),
+    *("import", "recognize", "regroup", "widen", "decompose", "extend", "decoders", "masks"),
+    *("quantize", "thin", "divide", "rows", "relayout", "sort", "late-checks", "project"),
     *("plan", "kernels", "legalize", "emit", "llvm"),
 )
 #: The passes, and the parts of passes, without which a model is only slower.

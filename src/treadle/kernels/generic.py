@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeAlias
 
 from treadle.graph import nodes as g
@@ -32,7 +33,12 @@ def build(frame: Frame, better: Better = lambda *_: None) -> None:
         case g.Scan():
             nests.run(frame, [folds.scan(frame, frame.node.op)])
         case g.Scatter():
-            _scatter(frame, frame.node.op, better)
+            x = frame.node.inputs[0]
+            copy = Compute(x.shape, lambda i, _: frame.read(x, i), frame.write)
+            nests.run_share(frame.b, _nest(frame, copy, better), 0, 1)
+            _scatter(frame, frame.node.op)
+        case g.Overwrite():
+            _scatter(frame, frame.node.op)
         case g.Sort():
             sorting.sort_rows(frame)
         case g.Forest():
@@ -165,26 +171,23 @@ def _nest(frame: Frame, compute: Compute, better: Better) -> Nest:
     )
 
 
-def _scatter(frame: Frame, op: g.Scatter, better: Better) -> None:
+def _scatter(frame: Frame, op: g.Scatter | g.Overwrite) -> None:
     """One task, because updates of the same row must land in order."""
-    b, (x, rows, _) = frame.b, frame.node.inputs
-    lanes = frame.machine.lanes(x.dtype)
-
-    def along_row(body: Callable[[Index], object]) -> None:
-        if x.shape[1] == 1:
-            body(0)
-        else:
-            vector_for(b, x.shape[1], lanes, body)
-
-    copy = Compute(x.shape, lambda i, _: frame.read(x, i), frame.write)
-    nests.run_share(b, _nest(frame, copy, better), 0, 1)
+    b, (_, rows, updates) = frame.b, frame.node.inputs
     with b.loop("update", rows.shape[0]) as update:
         target = b.symbol(frame.read(rows, (update,)), "row")
-        along_row(lambda column: update_element(frame, op, update, target, column))
+        write = partial(update_element, frame, op, update, target)
+        if updates.shape[1] == 1:
+            write(0)
+        else:
+            vector_for(b, updates.shape[1], frame.machine.lanes(updates.dtype), write)
 
 
-def update_element(frame: Frame, op: g.Scatter, update: Index, row: Index, column: Index) -> None:
-    output, element = frame.buffer(frame.result), frame.read(frame.node.inputs[2], (update, column))
+def update_element(
+    frame: Frame, op: g.Scatter | g.Overwrite, update: Index, row: Index, column: Index
+) -> None:
+    output, updates = frame.buffer(frame.result).pointer, frame.node.inputs[2]
+    place, element = row * updates.shape[1] + column, frame.read(updates, (update, column))
     if op.reducer:
-        element = ex.apply(op.reducer, output.load(row, column), element)
-    frame.b.write(output, (row, column), element)
+        element = ex.apply(op.reducer, ex.load(output, place), element)
+    frame.b.store(output, place, element)

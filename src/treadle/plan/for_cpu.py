@@ -142,4 +142,5 @@ CPU = Planning(
     recomputed=mask_formulas,
     joins_chains=True,
     removes_concats=True,
+    overwrites=True,
 )

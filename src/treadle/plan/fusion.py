@@ -106,6 +106,8 @@ class _Fusion:
                 self.after[node], self.epilogues[node] = position, []
                 self.place[node.outputs[0]] = node, node.outputs[0]
                 self.stored.update(node.inputs[:1] if isinstance(node.op, g.InPlace) else ())
+                # Made in its kernel, they might read what it has overwritten.
+                self.stored.update(node.inputs if isinstance(node.op, g.Overwrite) else ())
 
     def _join_epilogue(self, node: Node) -> None:
         """A node can join the last anchor that it needs, if it needs just one element of it."""

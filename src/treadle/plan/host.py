@@ -167,7 +167,7 @@ class _Host:
             for spent, made in zip((*loop.carried, *rows), loop.body.outputs, strict=True):
                 if made in spares:
                     b.assign(spares[made], self.pointers[spent])
-                elif not s.changes_size(spent, loop.varying):
+                elif spent not in loop.given:
                     self._step(s.Free(spent))
             state.set(loop.body.outputs[:count])
             b.assign(passes, done + 1)

@@ -20,7 +20,7 @@ from treadle.plan.chains import join_chains
 from treadle.plan.concats import Piece, remove_concats, remove_last_reshapes
 from treadle.plan.families import planning_for
 from treadle.plan.fusion import fuse
-from treadle.plan.growth import postpone_extensions
+from treadle.plan.growth import changing_state, postpone_extensions
 from treadle.plan.layout import choose_layouts
 from treadle.plan.memory import Arena, Slot, Weights, can_overwrite
 from treadle.plan.probes import Probe
@@ -348,7 +348,7 @@ class _Run:
                 for n in range(1 if old else 0, len(sizes)):
                     self._add(s.Write(Place(block, ix.total(sizes[:n])), arguments[n], sizes[n]))
             case g.If(then, otherwise, defines):
-                given = [block for block in map(take, node.inputs[1:]) if block]
+                given = tuple(block for block in map(take, node.inputs[1:]) if block)
                 first, second = (self._branch(x, arguments[1:], given) for x in (then, otherwise))
                 self._add(s.If(arguments[0], first, second, results, defines))
             case g.Loop(graph, varying, defines, stacked):
@@ -356,9 +356,12 @@ class _Run:
                 state = tuple(take(x) or self._copy(x, self._place(x)) for x in node.inputs[:count])
                 carried = tuple(map(_block_for, graph.inputs[:count]))
                 inputs = *map(Place, carried), *arguments[count:]
-                given = [block for block in carried if s.changes_size(block, varying)]
+                changing = changing_state(node.op)
+                given = tuple(
+                    block for x, block in zip(graph.inputs, carried, strict=False) if x in changing
+                )
                 body = _Run(self.shared, self.arena, graph, inputs, self.source, given).body()
-                self._add(s.Loop(state, carried, varying, body, results, defines))
+                self._add(s.Loop(state, carried, given, varying, body, results, defines))
             case _:
                 raise InternalError(f"the host cannot run {type(node.op).__name__}")
 

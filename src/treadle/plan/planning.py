@@ -44,6 +44,8 @@ class Planning:
     recomputed: Callable[[Graph], Collection[Value]] = lambda _: ()
     joins_chains: bool = False
     removes_concats: bool = False
+    #: Whether `generic` builds an `Overwrite`.
+    overwrites: bool = False
     #: Between slots, so that equal tensors do not fall on the same cache sets.
     stagger_bytes: int = 5 * abi.ALIGNMENT
     #: What plans code without vectors, if these templates cannot.

@@ -19,7 +19,7 @@ from treadle.kernels.frame import Machine
 from treadle.loops.sharing import find_shared, with_shared
 from treadle.plan.debug import instrument
 from treadle.plan.families import planning_for
-from treadle.plan.growth import find_extensions
+from treadle.plan.growth import change_in_place
 from treadle.plan.host import host_function
 from treadle.plan.memory import whole_map
 from treadle.plan.planner import decide
@@ -54,9 +54,9 @@ def plan(
     graph, keep = unpack_results(model.graph), planning.widens_itself
     graph = passes.run("widen", widen, graph, keep, stays_wide=not keep and math != "strict")
     graph = passes.run("decompose", decompose, graph, partial(can_keep_whole, machine=machine))
+    graph = passes.improve("extend", partial(change_in_place, scatters=planning.overwrites), graph)
     for name, improve in planning.passes.items():
         graph = passes.improve(name, partial(improve, machine), graph)
-    graph = passes.improve("extend", find_extensions, graph)
     machine = replace(machine, tables=only_looked_up(graph))
     model, tuning = replace(model, graph=graph), tuning or Tuning()
     decided = passes.run("plan", decide, model, machine, tuning, probed, on_built)

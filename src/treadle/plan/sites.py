@@ -53,7 +53,7 @@ class Sites:
 def _traffic(group: Group) -> Index:
     if isinstance(group.root.op, g.Append):
         return 2 * ix.total(map(bytes_of, group.root.inputs[3:]))
-    if isinstance(group.root.op, g.Update):
+    if isinstance(group.root.op, g.Update | g.Overwrite):
         return 2 * bytes_of(group.root.inputs[2])
     return ix.total(map(bytes_of, group.tensors))
 

@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from dataclasses import field
 from typing import Literal
 
@@ -187,8 +186,10 @@ class Loop(Step):
 
     #: What it takes over, to carry into the first pass.
     first: tuple[Block, ...]
-    #: What the body finds, whose shapes give the symbols in `varying`. It takes over those.
+    #: What the body finds, whose shapes give the symbols in `varying`.
     carried: tuple[Block, ...]
+    #: Those of them that the body takes over, to free or to change in place.
+    given: tuple[Block, ...]
     varying: tuple[Symbol, ...]
     #: Its outputs are what the next pass carries, and then a row for each stacked result.
     body: Body
@@ -202,12 +203,8 @@ class Loop(Step):
         made = {step.block for step in self.body.steps if isinstance(step, Allocate | Copy)}
         outputs = [x for x in self.body.outputs if x in made]
         pairs = zip(self.carried, self.body.outputs, strict=False)
-        growing = {new for old, new in pairs if changes_size(old, self.varying)}
-        return [x for x in outputs if x not in growing]
-
-
-def changes_size(block: Block, varying: Collection[Symbol]) -> bool:
-    return any(size in varying for size in block.shape)
+        unspared = {new for old, new in pairs if old in self.given}
+        return [x for x in outputs if x not in unspared]
 
 
 @frozen

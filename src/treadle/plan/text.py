@@ -78,6 +78,6 @@ class _Printer:
                 yield from self.body(then.body, then.region)
                 yield f"else, with room in {name(otherwise.slot)}:"
                 yield from self.body(otherwise.body, otherwise.region)
-            case s.Loop(first, carried, _, body, results):
+            case s.Loop(first, carried, body=body, results=results):
                 yield f"{listed(results)} = loop over {listed(carried)}, first {listed(first)}:"
                 yield from self.body(body)
