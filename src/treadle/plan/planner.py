@@ -8,25 +8,22 @@ from dataclasses import replace
 from treadle.errors import InternalError
 from treadle.graph import nodes as g
 from treadle.graph.nodes import Graph, Model, Node, Value
-from treadle.ir import abi
 from treadle.ir import index as ix
 from treadle.ir.index import Index, Symbol
-from treadle.ir.sizes import roots_of
 from treadle.kernels.choices import Tuning
 from treadle.kernels.frame import Machine
-from treadle.kernels.group import Group, Kernel, Operand, constant_of
+from treadle.kernels.group import Group, Kernel, constant_of
 from treadle.plan import steps as s
 from treadle.plan.chains import join_chains
 from treadle.plan.concats import Piece, remove_concats, remove_last_reshapes
-from treadle.plan.families import planning_for
 from treadle.plan.fusion import fuse
 from treadle.plan.growth import changing_state, postpone_extensions
 from treadle.plan.layout import choose_layouts
-from treadle.plan.memory import Arena, Slot, Weights, can_overwrite
+from treadle.plan.memory import Arena, Slot, can_overwrite
 from treadle.plan.probes import Probe
 from treadle.plan.selection import Kernels, OnBuilt
-from treadle.plan.sites import Sites
-from treadle.plan.sizes import MOST_MAGNITUDE, Risks, bytes_of, bytes_spanned, risks_of
+from treadle.plan.shared import Shared
+from treadle.plan.sizes import MOST_MAGNITUDE, Risks, bytes_of, risks_of
 from treadle.plan.state import appended_in_place, given_outputs, is_made_by, leaving, may_reuse
 from treadle.plan.steps import Block, Place
 
@@ -34,7 +31,7 @@ from treadle.plan.steps import Block, Place
 def decide(
     model: Model, machine: Machine, tuning: Tuning, probed: bool, on_built: OnBuilt
 ) -> s.Plan:
-    shared, arena = _Shared(model, machine, Kernels(machine, tuning, on_built)), Arena()
+    shared, arena = Shared(model, machine, Kernels(machine, tuning, on_built)), Arena()
     state, graph = model.state_values(), model.graph
     blocks = {x: Block("input", x.shape, bytes_of(x)) for x in graph.inputs if x not in state}
     blocks |= {x: Block("state", x.shape, bytes_of(x)) for x in state}
@@ -61,68 +58,6 @@ def decide(
     )
 
 
-class _Shared:
-    """The kernels, weights, checks and launch sites that a model's graphs have between them."""
-
-    def __init__(self, model: Model, machine: Machine, kernels: Kernels) -> None:
-        self.machine, self.planning = machine, planning_for(machine.target)
-        # A tensor starts a line of memory, or a wave's accesses would straddle one line more.
-        self.alignment = max(abi.ALIGNMENT, machine.target.line_bytes)
-        self.kernels, self.weights = kernels, Weights(self.alignment)
-        self.checks: list[tuple[str, ...]] = []
-        self.sites = Sites(self.is_known)
-        graph, names = model.graph, (*model.output_names, *model.input_names)
-        self._names = dict(zip((*graph.outputs, *graph.inputs), names, strict=True))
-        #: The symbols that are known on entry. Only sizes made of these can be in the arena.
-        #: Each has the words that tell a user where it comes from.
-        self.known: dict[Symbol, str] = {}
-        for value in graph.inputs:
-            for axis, size in enumerate(value.shape):
-                if isinstance(size, Symbol):
-                    self.known.setdefault(size, f"axis {axis} of input {self._names[value]!r}")
-
-    def is_known(self, *sizes: Index) -> bool:
-        return roots_of(*sizes) <= self.known.keys()
-
-    def check(self, *message: str) -> int:
-        self.checks.append(message)
-        return len(self.checks) - 1
-
-    def requirement(self, op: g.Require) -> s.Require:
-        pieces = [""]
-        numbers: list[Index] = []
-        for part in (*op.message, *self._causes(op)):
-            if isinstance(part, str | int) or len(numbers) == abi.DETAILS:
-                pieces[-1] += str(part)
-            else:
-                numbers.append(part)
-                pieces.append("")
-        return s.Require(self.check(*pieces), op.left, op.relation, op.right, tuple(numbers))
-
-    def _causes(self, op: g.Require) -> list[str | Index]:
-        """The part of a failed check's message that names the inputs' dimensions behind it."""
-        involved = roots_of(op.left, op.right)
-        parts: list[str | Index] = []
-        for size, place in self.known.items():
-            if size in involved:
-                parts += ", and " if parts else "\n  Here, ", f"{place} ({size}) has size ", size
-        return [*parts, ". Give the inputs sizes that the model was made for."] if parts else []
-
-    def span(self, group: Group, operand: Operand) -> tuple[str, Index]:
-        """The name and the bytes of the tensor that an argument points to."""
-        value = group.tensors[operand.tensor]
-        size = operand.packing[1] if operand.packing else bytes_spanned(group, value)
-        if operand.layout:
-            size = operand.layout.nbytes
-        if value in self._names:
-            return self._names[value], size
-        if operand.layout or constant_of(value) is not None:
-            return f"constant {operand.tensor} of {', '.join(group.sources[:1])}", size
-        if value.node is None:
-            return "argument of a subgraph", size
-        return f"result of {', '.join(value.node.sources[-1:])}", size
-
-
 class _Run:
     """The steps for one graph. It borrows its inputs, and each output is a block of its own.
 
@@ -131,7 +66,7 @@ class _Run:
 
     def __init__(
         self,
-        shared: _Shared,
+        shared: Shared,
         arena: Arena,
         graph: Graph,
         inputs: Iterable[Place],
