@@ -172,6 +172,18 @@ def test_gathers_from_tables_that_may_be_large():
     check(function, ("m", "n"), first, second, sizes=sizes)
 
 
+@pytest.mark.parametrize("target", LEVELS[1:3])
+def test_softmax_of_channels_has_a_pixel_in_each_lane(target):
+    def function(x, special):
+        return ops.mul(ops.softmax(ops.neg(x), 1), x), ops.softmax(special, 0)
+
+    special = normal(5, 300)
+    special[1, :3], special[:, 3] = (np.nan, np.inf, -np.inf), -np.inf
+    sizes = [{"h": h, "w": w} for h, w in ((1, 1), (0, 4), (5, 13), (40, 40))]
+    kernels = check(function, (2, 21, "h", "w"), special, sizes=sizes, target=target)
+    assert kernels == ["softmax_across_rows"] * 2
+
+
 def test_padding_that_also_cuts():
     def graph(x, like):
         shift = like.shape[0] - 3

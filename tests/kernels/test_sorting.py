@@ -82,3 +82,25 @@ def test_suppression(target):
 
     sizes = [{"m": 2, "n": n, "k": k} for n, k in ((0, 3), (9, 9), (90, 4), (90, 80))]
     check(kept, ("m", "n", 3), ("k",), sizes=sizes, target=target)
+
+
+def test_keys_that_are_in_order_but_for_one():
+    x = np.tile(np.arange(50, dtype=np.float32), (51, 1))
+    x[np.arange(50), np.arange(50)] -= 1.5
+    model = model_of(lambda x: ops.top_k(x, 50, 1, largest=False)[1], x)
+    found = runners(artifact_of(model))[0]({"x0": x})["y0"]
+    np.testing.assert_array_equal(found, np.argsort(x, kind="stable"))
+
+
+@pytest.mark.parametrize("dtype", [DType.f32, DType.f16, DType.i8, DType.u32], ids=str)
+def test_positions_of_extremes(dtype):
+    def positions(x):
+        return tuple(ops.position_of(x, end, axis, last=last) for end, axis, last in ways)
+
+    ways = [("max", 0, False), ("max", 1, True), ("min", 0, True), ("min", 1, False)]
+    x = extremes(dtype, 70, 90)
+    x[:2], x[2, ::2], x[2, 1::2] = dtype.lowest, 0, -0.0
+    found = runners(artifact_of(model_of(positions, x)))[0]({"x0": x})
+    for (end, axis, last), ours in zip(ways, found.values(), strict=True):
+        first = getattr(np, f"arg{end}")(np.flip(x, axis) if last else x, axis, keepdims=True)
+        np.testing.assert_array_equal(ours, x.shape[axis] - 1 - first if last else first)

@@ -17,6 +17,7 @@ from treadle.kernels.frame import Frame
 from treadle.kernels.nests import TASK_ELEMENTS
 from treadle.kernels.sums import reduce_in_lanes
 from treadle.loops.vectorize import Lanes, accumulator, vector_for
+from treadle.targets.target import MathMode
 
 
 @frozen
@@ -70,8 +71,12 @@ class Row:
         )
 
 
+def exponential(math: MathMode) -> str:
+    return "exp_flush" if math == "fast" else "exp"
+
+
 def softmax(frame: Frame, lanes: int, sum_lanes: int, kind: type[Row] = Row) -> None:
-    function = "exp_flush" if frame.machine.math == "fast" else "exp"
+    function = exponential(frame.machine.math)
     with each_row(frame, frame.result.shape) as (at, kept):
         row = kind(frame, at, kept, sum_lanes)
         largest = row.largest(row.fetch)

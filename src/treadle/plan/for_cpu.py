@@ -13,6 +13,7 @@ from treadle.ir.dtypes import DType
 from treadle.kernels.cpu import (
     blas,
     chain,
+    columns,
     conv,
     decoding,
     extremes,
@@ -80,6 +81,8 @@ def _choose_for_cpu(group: Group, machine: Machine) -> Choice | None:
                 return "attention", attention.build
             case g.CachedAttention() if has_whole_blocks(node):
                 return "cached_attention", decoding.build
+            case g.Softmax() if columns.suits(node, group.minor[node.inputs[0]]):
+                return "softmax_across_rows", columns.softmax
             case g.Softmax():
                 return "softmax", rowwise.softmax
             case g.LogSoftmax():
@@ -138,6 +141,7 @@ CPU = Planning(
         "rows": lambda machine, graph: across_rows(graph, machine.math),
         "relayout": lambda _, graph: add_relayouts(graph),
     },
+    rows_keep_layout=columns.suits,
     conv_keeps_layout=pixels.suits,
     recomputed=mask_formulas,
     joins_chains=True,

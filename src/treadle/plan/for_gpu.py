@@ -76,6 +76,6 @@ GPU = Planning(
     several=lambda group: gpu_blocks.kernels_for(group) or gpu_decoding.kernels_for(group),
     block_layout=lambda _, form, shape: Panels(form, shape),
     # Threads that read side by side then write side by side.
-    rows_keep_layout=True,
+    rows_keep_layout=lambda *_: True,
     stagger_bytes=0,
 )

@@ -24,7 +24,9 @@ def row_major(shape: Shape) -> int:
 
 
 def choose_layouts(
-    graph: Graph, conv_keeps_layout: KeepsLayout | None = None, *, rows_keep_layout: bool = False
+    graph: Graph,
+    conv_keeps_layout: KeepsLayout | None = None,
+    rows_keep_layout: KeepsLayout | None = None,
 ) -> dict[Value, int]:
     """What callers and subgraphs see is row-major."""
     minor = {value: row_major(value.shape) for value in graph.inputs}
@@ -60,7 +62,7 @@ def _inherited(
     minor: dict[Value, int],
     age: dict[Value, int],
     conv_keeps_layout: KeepsLayout | None,
-    rows_keep_layout: bool,
+    rows_keep_layout: KeepsLayout | None,
 ) -> int | None:
     match node.op:
         case g.Conv():
@@ -77,8 +79,9 @@ def _inherited(
             return minor[max(node.inputs, key=age.__getitem__)]
         case g.Cast() | g.Reinterpret() | g.Slice() | g.Pad() | g.Pool() | g.Reduce():
             return minor[node.inputs[0]]
-        case g.Softmax() | g.Normalize() | g.Scan() if rows_keep_layout:
-            return minor[node.inputs[0]]
+        case g.RowWise() | g.Scan() if rows_keep_layout:
+            own = minor[node.inputs[0]]
+            return own if rows_keep_layout(node, own) else None
         case g.Transpose(order) if order:
             return order.index(minor[node.inputs[0]])
         case g.Gather(axis) if len(node.inputs[0].shape) > 2:

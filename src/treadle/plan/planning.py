@@ -36,9 +36,9 @@ class Planning:
     passes: Mapping[str, Callable[[Machine, Graph], Graph]] = field(default_factory=dict)
     #: For packed weights. None, or a choice of None, leaves them in `layouts.Planes`.
     block_layout: ChooseLayout | None = None
-    #: Whether a softmax, a normalization or a scan stores its result in its operand's layout.
-    rows_keep_layout: bool = False
-    #: Picks the convolutions that do so too, given their input's contiguous axis.
+    #: Picks the softmaxes, normalizations and scans whose result has their operand's layout.
+    rows_keep_layout: KeepsLayout | None = None
+    #: Picks the convolutions that do so too. Both are given that contiguous axis.
     conv_keeps_layout: KeepsLayout | None = None
     #: Finds the values that are made again wherever they are read, however often that is.
     recomputed: Callable[[Graph], Collection[Value]] = lambda _: ()

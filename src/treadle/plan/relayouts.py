@@ -16,7 +16,7 @@ from treadle.graph.liveness import all_nodes, subgraphs
 from treadle.graph.nodes import Graph, Node, Value
 from treadle.graph.rewrite import rewrite
 from treadle.ir import index as ix
-from treadle.kernels.cpu import conv
+from treadle.kernels.cpu import columns, conv
 from treadle.kernels.cpu.relayout import DTYPES
 from treadle.kernels.cpu.sliding import pixels
 from treadle.plan.layout import choose_layouts, row_major
@@ -40,7 +40,7 @@ def add_relayouts(graph: Graph) -> Graph:
 
 
 def _suited(graph: Graph) -> set[Node]:
-    minor = choose_layouts(graph, pixels.suits)
+    minor = choose_layouts(graph, pixels.suits, columns.suits)
     convs = [node for node in graph.nodes if isinstance(node.op, g.Conv)]
     for takes_as_it_is in (pixels.suits, conv.reads_planes):
         convs = [node for node in convs if not takes_as_it_is(node, minor[node.inputs[0]])]
@@ -48,7 +48,7 @@ def _suited(graph: Graph) -> set[Node]:
 
 
 def _with_row_major_outputs(graph: Graph) -> Graph:
-    natural = choose_layouts(replace(graph, outputs=()), pixels.suits)
+    natural = choose_layouts(replace(graph, outputs=()), pixels.suits, columns.suits)
     copies = {
         x: _copy(x, row_major(x.shape))
         for x in graph.outputs

@@ -15,7 +15,9 @@ from treadle.graph.liveness import subgraphs
 from treadle.graph.nodes import Graph, Node, Value
 from treadle.graph.rewrite import rewrite
 from treadle.ir import index as ix
+from treadle.kernels.cpu import columns
 from treadle.kernels.nests import SHORT_ROW
+from treadle.kernels.rowwise import exponential
 from treadle.plan.layout import choose_layouts
 from treadle.targets.target import MathMode
 
@@ -27,7 +29,7 @@ def across_rows(graph: Graph, math: MathMode) -> Graph:
     def rule(node: Node) -> Value | None:
         match node.op:
             case g.Softmax():
-                return _softmax(node.inputs[0], "exp_flush" if math == "fast" else "exp")
+                return _softmax(node.inputs[0], exponential(math))
             case g.LogSoftmax():
                 return log_softmax_by_reductions(node.inputs[0])
             case g.Normalize():
@@ -46,13 +48,15 @@ def across_rows(graph: Graph, math: MathMode) -> Graph:
 
 def _unsuited(graph: Graph) -> set[Node]:
     nodes = [node for node in graph.nodes if isinstance(node.op, g.RowWise)]
-    minor = choose_layouts(graph) if nodes else {}
+    minor = choose_layouts(graph, None, columns.suits) if nodes else {}
     return {node for node in nodes if _is_unsuited(node, minor)}
 
 
 def _is_unsuited(node: Node, minor: Mapping[Value, int]) -> bool:
     (x,) = node.inputs
     if ix.at_most(ix.product(x.shape), _FEWEST_ELEMENTS):
+        return False
+    if columns.suits(node, minor[x]) and minor[node.outputs[0]] == minor[x]:
         return False
     if isinstance(node.op, g.Normalize) and (image := _grouped(x)):
         return minor[image[0]] == 1

@@ -61,14 +61,47 @@ def zero_outside(positions: Value, weights: Value, size: Index) -> Taps:
     )
 
 
+def blend(x: Value, points: Sequence[Value], zeros: bool) -> Value:
+    """[images, channels, *samples]: a few channels of x, read linearly at [images, *samples].
+
+    Outside, x is zero or else its nearest pixel. With no axis of taps, nothing is broadcast, and
+    so the positions and the weights are computed where they are used.
+    """
+    count, channels, *space = x.shape
+    assert isinstance(channels, int)
+    _require_pixels(x)
+    images = ops.iota(count, 0, len(points[0].shape))
+
+    def read(place: Value, axis: int) -> Value:
+        if axis == len(space):
+            return ops.take(ops.reshape(x, [product(x.shape)]), place, 0)
+        at, size = points[axis], space[axis]
+        share, lower = ops.sub(at, ops.floor(at)), _position(ops.floor(at))
+        terms = []
+        for position, weight in (lower, ops.sub(1, share)), (ops.add(lower, 1), share):
+            inside = ops.clip(position, 0, size - 1)
+            term = read(ops.add(ops.mul(place, size), inside), axis + 1)
+            term = ops.mul(term, ops.cast(weight, x.dtype))
+            terms.append(ops.where(ops.equal(inside, position), term, 0) if zeros else term)
+        return ops.add(*terms)
+
+    planes = (read(ops.add(ops.mul(images, channels), n), 0) for n in range(channels))
+    return ops.concat([ops.unsqueeze(plane, [1]) for plane in planes], 1)
+
+
+def _require_pixels(x: Value) -> None:
+    count, channels, *space = x.shape
+    for size in space:
+        ops.require(minimum(count * channels, 1), "le", size, "the image ", x.shape, " is empty")
+
+
 def sample(x: Value, images: Value, axes: Sequence[Taps], reducer: Reducer = "add") -> Value:
     """[*samples, channels] from x [images, channels, *space]: the weighted taps, reduced.
 
     `images` is each sample's image. A tap outside the image reads the nearest pixel inside.
     """
     count, channels, *space = x.shape
-    for size in space:
-        ops.require(minimum(count * channels, 1), "le", size, "the image ", x.shape, " is empty")
+    _require_pixels(x)
     rank, samples = len(space), len(images.shape)
 
     def spread(tensor: Value, axis: int) -> Value:

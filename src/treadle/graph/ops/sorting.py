@@ -80,10 +80,24 @@ def position_of(x: Value, reducer: Reducer, axis: int, *, last: bool = False) ->
     axis = checked_axis(axis, len(x.shape))
     size = x.shape[axis]
     require(1, "le", size, f"axis {axis} of ", x.shape, " is empty")
+    if x.dtype in NUMBERS and x.dtype.size < 8 and at_most(size, 1 << _DIGIT_BITS):
+        return _position_by_keys(x, reducer == "max", axis, last)
     found = equal(x, reduce(x, reducer, [axis]))
     found = either(found, is_nan(x)) if x.dtype.is_float else found
     candidates = where(found, iota(size, axis, len(x.shape)), 0 if last else size - 1)
     return reduce(candidates, "max" if last else "min", [axis])
+
+
+def _position_by_keys(x: Value, largest: bool, axis: int, last: bool) -> Value:
+    """In one pass. A NaN wins either way."""
+    if x.dtype.is_float and not largest:
+        x, largest = neg(x), True
+
+    def counted(positions: Value) -> Value:
+        return sub(x.shape[axis] - 1, positions) if last else positions
+
+    keys = _joined(_ordinals(x, largest), counted(iota(x.shape[axis], axis, len(x.shape))))
+    return counted(_halves(reduce(keys, "min", [axis]))[1])
 
 
 def top_k(x: Value, k: Index, axis: int, *, largest: bool) -> list[Value]:

@@ -124,15 +124,13 @@ class _Streams:
         Its table is most often gone through in step with the result, a row or a plane at a time.
         So each vector of results asks for its share of the table, if that is a few lines.
         """
-        store = next(
-            (x for x in block if isinstance(x, ir.Store) and x.pointer in self._sizes), None
-        )
+        stores = (x for x in block if isinstance(x, ir.Store) and x.pointer in self._sizes)
+        store = next(stores, None)
         if not store or isinstance(store.offset, Expr) or (lanes := store.value.type.lanes) == 1:
             return
         loads = (x for _, x in traverse.nodes(block) if isinstance(x, ir.Load))
-        for table in dict.fromkeys(
-            x.pointer for x in loads if x.pointer in self._large and _gathers(x)
-        ):
+        tables = (x.pointer for x in loads if x.pointer in self._large and _gathers(x))
+        for table in dict.fromkeys(tables):
             size, per_line = table.type.dtype.size, self._line // table.type.dtype.size
             results = ix.maximum(self._sizes[store.pointer], 1)
             share = ix.minimum(self._sizes[table] // results, 2 * per_line) * _FRACTION
@@ -173,7 +171,7 @@ class _Streams:
 
 
 def _gathers(load: ir.Load) -> bool:
-    """Whether its lanes' positions are numbers, and not arithmetic on the lane."""
+    """Whether its lanes' positions come from a tensor, and are not arithmetic on the lane."""
     if not isinstance(load.offset, Expr):
         return False
     parts = traverse.free_variables((ir.Return(load.offset),))

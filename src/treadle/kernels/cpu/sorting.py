@@ -86,11 +86,22 @@ class _Held:
                 b.assign(self.count, ex.add(self.count, is_kept))
 
     def sort(self) -> None:
-        """Runs double in length, from one half to the other."""
-        b, lanes, keys, half = self._b, self._lanes, self.keys, self.half()
+        """Keys are often in order already, as the upper halves of small 64-bit numbers are."""
+        b, lanes, half = self._b, self._lanes, self.half()
         count = b.symbol(self.count, "count")
-        vectors = ix.ceildiv(count, lanes)
-        b.write(keys, (half, count), ex.splat(ex.as_expr(_LAST), lanes))
+        b.write(self.keys, (half, count), ex.splat(ex.as_expr(_LAST), lanes))
+        checked, falls = b.variable(ex.as_expr(0), "checked"), b.variable(ex.FALSE, "falls")
+        with b.while_(ex.apply("and", ex.apply("lt", checked, count), ex.apply("not", falls))):
+            first = b.symbol(checked, "first")
+            later, earlier = (self.keys.load(half, first + n, lanes=lanes) for n in (1, 0))
+            b.assign(falls, ex.reduce_lanes("max", ex.apply("lt", later, earlier)))
+            b.assign(checked, first + lanes)
+        with b.if_(falls):
+            self._merge_runs(half, ix.ceildiv(count, lanes))
+
+    def _merge_runs(self, half: Index, vectors: Index) -> None:
+        """They double in length, from one half to the other."""
+        b, lanes, keys = self._b, self._lanes, self.keys
         b.call(self._frame.callee(_sort_vectors(lanes)), keys.address(half, 0), vectors)
         sorted_length = b.variable(ex.as_expr(1), "run")
         with b.while_(ex.apply("lt", sorted_length, vectors)):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from treadle.frontends.onnx.arguments import as_float, checked_lengths
-from treadle.frontends.onnx.interpolation import Taps, sample, taps_around, zero_outside
+from treadle.frontends.onnx.interpolation import Taps, blend, sample, taps_around, zero_outside
 from treadle.frontends.onnx.registry import operator
 from treadle.graph import ops
 from treadle.graph.formulas.placement import biased, checked_taps, place, tap_positions
@@ -15,6 +15,8 @@ from treadle.ir.index import Index, product
 from treadle.ir.operations import FLOATS
 
 _OLD_MODES = {"bilinear": "linear", "nearest": "nearest", "bicubic": "cubic"}
+#: With more, it is quicker to store each tap's position than to compute it for each channel.
+_FEW_CHANNELS = 1, 2, 3
 
 
 @operator("GridSample", since=20)
@@ -33,11 +35,16 @@ def grid_sample(
     ops.check_rank(grid, "the grid", len(x.shape), len(x.shape))
     batch, _, *space = x.shape
     grid = ops.with_shape(as_float(grid), (batch, *grid.shape[1:-1], len(space)), "the grid")
-    axes = []
+    points = []
     for axis, size in enumerate(space):
         shifted = ops.add(ops.pick(grid, -1, len(space) - 1 - axis), 1)
         at = ops.mul(shifted, size - 1) if align_corners else ops.sub(ops.mul(shifted, size), 1)
-        positions, weights = taps_around(ops.mul(at, 0.5), mode)
+        points.append(ops.mul(at, 0.5))
+    if mode == "linear" and padding_mode != "reflection" and x.shape[1] in _FEW_CHANNELS:
+        return ops.cast(blend(as_float(x), points, padding_mode == "zeros"), x.dtype)
+    axes = []
+    for at, size in zip(points, space, strict=True):
+        positions, weights = taps_around(at, mode)
         if padding_mode == "reflection":
             # The mirrors stand on the outer pixels, or half a pixel beyond them.
             period = 2 * size - 2 if align_corners else 2 * size
