@@ -2,7 +2,7 @@
 
 The tensors on both sides of such a window are the largest of their networks, and it does little
 arithmetic for each of their bytes. So the kernel makes them a line at a time, and keeps only the
-few lines that the window still needs.
+few lines that the window still needs. The products fetch what the next line will read and write.
 """
 
 from __future__ import annotations
@@ -12,10 +12,14 @@ from collections.abc import Sequence
 from treadle.frozen import frozen
 from treadle.graph import nodes as g
 from treadle.graph.nodes import Value
+from treadle.ir import expr as ex
 from treadle.ir import index as ix
+from treadle.ir import nodes as ir
 from treadle.ir.buffer import Buffer
+from treadle.ir.dtypes import DType
 from treadle.ir.index import Index
 from treadle.kernels.cpu import conv, window
+from treadle.kernels.cpu.reading import Wanted
 from treadle.kernels.cpu.tiling import Runs
 from treadle.kernels.frame import Frame
 from treadle.kernels.group import Chain, Group
@@ -59,9 +63,19 @@ def build(frame: Frame) -> None:
         strides = 0, 1, *memory.strides[:2]
         frame.hold(value, _Ring(memory.pointer, (1, channels, lines, width), strides))
 
-    def convolve(stage: Group, y: Index) -> None:
+    def convolve(stage: Group, y: Index, *wanted: Wanted | None) -> None:
         with frame.building(stage):
-            conv.build_line(frame, image, y)
+            conv.build_line(frame, image, y, tuple(filter(None, wanted)))
+
+    def lines_of(stage: Group, value: Value, y: Index, pixels: int) -> Wanted | None:
+        """From line `y` on, with so many pixels for each of a product's."""
+        with frame.building(stage):
+            is_stored = value in stage.inputs or value in stage.outputs
+            if not is_stored or stage.minor[value] != 1:
+                return None
+            start = frame.buffer(value).address(image, 0, y, 0)
+        words = pixels * ix.evaluate(value.shape[1], {}) * value.dtype.size // 4
+        return Wanted(ex.reinterpret(start, ir.pointer_to(DType.f32)), words) if words else None
 
     if before:
         hold(before.outputs[0], reach)
@@ -69,13 +83,16 @@ def build(frame: Frame) -> None:
         hold(middle.outputs[0], 1)
     with b.loop("line", count) as nth:
         y = b.symbol(first + nth, "y", 0, height - 1)
+        top = y * stride - shape.before[0]
         if before:
-            top = y * stride - shape.before[0]
             kept = max(reach - stride, 0) * ix.minimum(nth, 1)
             end = ix.minimum(top + reach, x.shape[2])
             with b.loop("line", end, ix.maximum(top + kept, 0)) as line:
-                convolve(before, b.symbol(line, "y", 0, x.shape[2] - 1))
+                read = lines_of(before, before.root.inputs[0], line + 1, 1)
+                written = None if after else lines_of(middle, middle.outputs[0], y, 1)
+                convolve(before, b.symbol(line, "y", 0, x.shape[2] - 1), read, written)
         with frame.building(middle):
             window.build_line(frame, image, y)
         if after:
-            convolve(after, y)
+            pixels = stride * shape.strides[1]
+            convolve(after, y, None if before else lines_of(middle, x, top + reach, pixels))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial, reduce
 
 from treadle.graph import match
@@ -20,7 +21,7 @@ from treadle.ir.nodes import Expr
 from treadle.kernels.cpu import gemm, turning
 from treadle.kernels.cpu.dots import Dot
 from treadle.kernels.cpu.matmul import MatrixRows, dot_for, stage
-from treadle.kernels.cpu.reading import Reading, RowBlock, Rows
+from treadle.kernels.cpu.reading import Reading, RowBlock, Rows, Wanted
 from treadle.kernels.cpu.shuffles import picked
 from treadle.kernels.cpu.sliding.blocks import loops
 from treadle.kernels.cpu.tiling import named
@@ -91,12 +92,12 @@ def build(frame: Frame) -> None:
     gemm.build(frame, *_product(frame, writes_planes(frame.group)))
 
 
-def build_line(frame: Frame, image: Index, y: Index) -> None:
+def build_line(frame: Frame, image: Index, y: Index, wanted: tuple[Wanted, ...]) -> None:
     """One line of a convolution with a single group, on the calling thread."""
     (product, reading), (_, _, height, width) = _product(frame, False), frame.result.shape
     if isinstance(reading.left, MatrixRows) and product.batch == 1:
         image, y = 0, image * height + y
-    gemm.build_rows(frame, product, reading, image, y * width, width)
+    gemm.build_rows(frame, product, replace(reading, wanted=wanted), image, y * width, width)
 
 
 def _product(frame: Frame, to_planes: bool) -> tuple[FusedProduct, Reading]:
@@ -266,6 +267,10 @@ class _Band:
             first = vector * frame.lanes
             starts_inside = ex.both(*map(ex.within, outer, sizes), ex.less(-1, left + first))
             is_inside = ex.both(starts_inside, ex.less(left + first + frame.lanes - 1, width))
+            for channel in range(ix.evaluate(self._channels, {}) if self._height != 1 else 0):
+                # Lines of several planes are too short for the processor to get ahead of them.
+                *place, y, x = at(first, channel)
+                frame.prefetch(self._x, (*place, y + 2 * self._window.strides[-2], x))
             with b.if_(is_inside):
                 interleave(first, unguarded)
             if is_inside:

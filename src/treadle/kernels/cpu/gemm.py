@@ -175,7 +175,7 @@ class _Gemm:
                 panel = _Panel(number, step, weights, None)
                 ahead = self._source(batch, number + 1, tiles)
             if is_resident:
-                ahead = [stream.after(nth * tiles * depth) for stream in next_block]
+                ahead = [stream.after(nth * tiles * self.step_size) for stream in next_block]
             columns = number * self.width, self.multiplier.columns_of(number)
             first_sum = 0 if self.steps == 1 else nth * self.capacity
             with tile_rows.each(b, first_tile, tiles) as (tile, row, height):
@@ -332,12 +332,16 @@ class _Gemm:
     def _next_block(self, block: _Block, batch: Index, count: Index, calls: Index) -> list[Stream]:
         """The input and the output of the rows that this thread will most likely take next."""
         b, product, rows, first = self.b, self.product, block.rows, block.first_row
-        steps, streams = calls * self.left.depth, []
+        steps, streams = calls * self.step_size, []
         rows_step = self.blocking.tile.rows / ix.evaluate(self.panels, {})
         if rows.following:
             wide = self.dot.total.size // 4
             words = count * self.left.depth * wide
             streams.append(Stream.over(b, rows.following, words, steps, rows_step * wide))
+        for each in self.reading.wanted:
+            start = ex.address(each.start, first * each.per_row)
+            usual = rows_step * each.per_row / self.step_size
+            streams.append(Stream.over(b, start, count * each.per_row, steps, usual))
         if output := self.frame.destination(product.place(batch, first + count, 0)):
             size = output.type.dtype.size
             output_step = self.blocking.tile.rows * self.width * size / 4 / self.step_size

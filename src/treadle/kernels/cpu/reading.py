@@ -40,6 +40,14 @@ class Rows(Protocol):
 
 
 @frozen
+class Wanted:
+    """A stretch of memory, which has so many words for each row of a product."""
+
+    start: Expr
+    per_row: int
+
+
+@frozen
 class Reading:
     dot: Dot
     left: Rows
@@ -50,6 +58,8 @@ class Reading:
     interleaved: int = 1
     #: Whether the results lie side by side down each column, as a row-major image's pixels do.
     writes_planes: bool = False
+    #: Where the weights stay in the cache: memory that the caller will want after these rows.
+    wanted: tuple[Wanted, ...] = ()
 
 
 class SomeRows:
@@ -64,4 +74,4 @@ class SomeRows:
 
     def block(self, batch: Index, first: Index, count: Index, capacity: Index) -> RowBlock:
         block = self._rows.block(self._batch, self._first + first, count, capacity)
-        return replace(block, offset=lambda row: block.offset(self._first + row))
+        return replace(block, offset=lambda row: block.offset(self._first + row), following=None)

@@ -124,7 +124,8 @@ def add_products(
         with b.loop("pass", passes) as nth:
             for (pointer, stride), count in zip(ahead, tile.streams, strict=True):
                 for n in range(count):
-                    b.prefetch(pointer, stride * tile.unrolled * n // count, level=2)
+                    # Zen drops some prefetches for the second level, and none for the first.
+                    b.prefetch(pointer, stride * tile.unrolled * n // count, level=1)
                 b.assign(pointer, ex.address(pointer, stride * tile.unrolled))
             for n in range(tile.unrolled):
                 row = b.let(ex.address(weights, n * gap * tile.panel_width))

@@ -18,11 +18,12 @@ from treadle.ir.index import Index
 from treadle.ir.nodes import Expr, Var
 from treadle.ir.operations import identity
 from treadle.kernels.cpu.dots import integer_dot
+from treadle.kernels.cpu.tiling import Runs, named
 from treadle.kernels.frame import Frame
 from treadle.kernels.group import Group
 from treadle.kernels.sums import BLOCK, Totals
 from treadle.kernels.windows import depthwise_weights
-from treadle.loops.vectorize import Lanes, accumulator, vector_loop
+from treadle.loops.vectorize import Lanes, accumulator
 
 #: A row of the window is unrolled, so wider ones are left to the generic kernel.
 MOST_TAPS = 15
@@ -32,6 +33,8 @@ STRIP = 4
 _LONGEST_STRIP = 8
 #: A window of up to this many taps has no loop over its rows either.
 _MOST_UNROLLED_TAPS = 9
+#: A task has at least so many vectors of channels, if there are as many.
+_FEWEST_VECTORS = 4
 
 
 def is_depthwise(node: g.Node) -> bool:
@@ -59,71 +62,132 @@ def is_small(node: g.Node) -> bool:
 
 
 def build(frame: Frame) -> None:
-    images, _, height, _ = frame.result.shape
-    build_line(frame, *ix.unravel(frame.split_into(images * height), (images, height)))
+    """A task makes a line or two, for some of the channels."""
+    b, (images, channels, height, width) = frame.b, frame.result.shape
+    lines = _choose_lines(frame)
+    bands, vectors = ix.ceildiv(height, lines), ix.ceildiv(channels, frame.lanes)
+    # Threads divide a small image by its channels, as they did the product that made it.
+    is_small = ix.at_most(height * width, channels)
+    wanted = ix.ceildiv(frame.machine.threads, ix.maximum(images * (1 if is_small else bands), 1))
+    parts = ix.maximum(ix.minimum(wanted, vectors // _FEWEST_VECTORS), 1)
+    task = frame.split_into(images * parts * bands)
+    runs = Runs.of(b, vectors, parts)
+    image, part, band = (named(b, n, "part") for n in ix.unravel(task, (images, runs.count, bands)))
+    _Strips(frame, image, band * lines, lines).build(*runs.span(b, part))
 
 
 def build_line(frame: Frame, image: Index, y: Index) -> None:
-    b, op, x = frame.b, frame.node.op, frame.node.inputs[0]
+    _Strips(frame, image, y, 1).build(0, ix.ceildiv(frame.result.shape[1], frame.lanes))
+
+
+def _choose_lines(frame: Frame) -> int:
+    """Loading from the second-level cache takes longer than the sums. Two lines share loads."""
+    op, result = frame.node.op, frame.result
     assert isinstance(op, g.Conv | g.Pool)
-    window, operation = op.window, op.reducer if isinstance(op, g.Pool) else "add"
-    _, channels, _, width = frame.result.shape
-    strip = frame.pick("strip", _choose_strip(frame, width, window.strides[1]), (2, STRIP, 7))
-    is_convolution, dtype = isinstance(op, g.Conv), frame.result.dtype
-    weight = depthwise_weights(frame) if is_convolution and dtype.is_float else None
+    window = op.window
+    do_share = window.strides[0] == window.dilations[0] == 1 < window.taps[0]
+    is_unrolled = math.prod(window.taps) <= _MOST_UNROLLED_TAPS and result.dtype.is_float
+    if not (do_share and is_unrolled) or frame.target.vector_registers < 32:
+        return 1
+    return frame.pick("lines", 2, (1,))
 
-    top = y * window.strides[0] - window.before[0]
-    first_tap = b.symbol(ix.maximum(ix.ceildiv(-top, window.dilations[0]), 0), "first_tap")
-    inside = ix.minimum(ix.ceildiv(x.shape[2] - top, window.dilations[0]), window.taps[0])
-    last_tap = b.symbol(inside, "last_tap", low=None)
-    fill = identity(operation, dtype)
-    #: The outputs and the columns of the window that read each input of a strip's line.
-    readers: dict[int, list[tuple[int, int]]] = defaultdict(list)
-    for n, column in itertools.product(range(strip), range(window.taps[1])):
-        readers[n * window.strides[1] + column * window.dilations[1]].append((n, column))
 
-    words = None if dtype.is_float else _Words(frame, readers)
+class _Strips:
+    """Some lines of the result, from `y` on. Only the first is sure to exist."""
 
-    def add_line(lanes: Lanes, totals: list[Var], start: Index, tap: Index) -> None:
-        """Each input is used up as it is loaded, which leaves the registers to the totals."""
-        line = top + tap * window.dilations[0]
+    def __init__(self, frame: Frame, image: Index, y: Index, lines: int) -> None:
+        op, dtype, width = frame.node.op, frame.result.dtype, frame.result.shape[3]
+        assert isinstance(op, g.Conv | g.Pool)
+        self._frame, self._image, self._y, self._lines = frame, image, y, lines
+        self._window = window = op.window
+        self._operation = op.reducer if isinstance(op, g.Pool) else "add"
+        usual = _choose_strip(frame, width, window.strides[1])
+        self._strip = frame.pick("strip", usual, (2, STRIP, 7))
+        has_weights = isinstance(op, g.Conv) and dtype.is_float
+        self._weight = depthwise_weights(frame) if has_weights else None
+        self._top = y * window.strides[0] - window.before[0]
+        #: The outputs and the columns of the window that read each input of a strip's line.
+        self._readers: dict[int, list[tuple[int, int]]] = defaultdict(list)
+        for n, column in itertools.product(range(self._strip), range(window.taps[1])):
+            self._readers[n * window.strides[1] + column * window.dilations[1]].append((n, column))
+        self._words = None if dtype.is_float else _Words(frame, self._readers)
+
+    def build(self, first: Index, vectors: Index) -> None:
+        """For some vectors of channels."""
+        frame, b, (_, channels, _, width) = self._frame, self._frame.b, self._frame.result.shape
+        whole, rest = channels // frame.lanes, channels % frame.lanes
+        stop = first + vectors if rest == 0 else ix.minimum(first + vectors, whole)
+        with b.loop("strip", ix.ceildiv(width, self._strip)) as nth:
+            left = nth * self._strip
+            if whole != 0:
+                with b.loop("vector", stop, first) as vector:
+                    self._compute(Lanes(b, frame.lanes, vector * frame.lanes), left)
+            if rest != 0:
+                with b.if_(ex.less(whole, first + vectors)):
+                    self._compute(Lanes(b, frame.lanes, whole * frame.lanes, rest), left)
+
+    def _compute(self, lanes: Lanes, left: Index) -> None:
+        frame, b, window, top = self._frame, self._frame.b, self._window, self._top
+        (height, width), (taps, _), gap = frame.result.shape[2:], window.taps, window.dilations[0]
+        start, inputs = left * window.strides[1] - window.before[1], frame.node.inputs[0].shape[2]
+        dtype = frame.result.dtype
+        totals = [
+            [accumulator(b, self._operation, dtype, lanes.count) for _ in range(self._strip)]
+            for _ in range(self._lines)
+        ]
+        if math.prod(window.taps) <= _MOST_UNROLLED_TAPS:
+            for row in range(taps + self._lines - 1):
+                users = [(row - n, each) for n, each in enumerate(totals) if 0 <= row - n < taps]
+                with b.if_(ex.within(top + row * gap, inputs)):
+                    self._add_line(lanes, top + row * gap, start, users)
+        else:
+            first = b.symbol(ix.maximum(ix.ceildiv(-top, gap), 0), "first_tap")
+            last = b.symbol(ix.minimum(ix.ceildiv(inputs - top, gap), taps), "last_tap", low=None)
+            sums = Totals(b, totals[0], math.prod(window.taps), self._operation)
+            with sums.loop("tap", last - first, BLOCK // window.taps[1]) as tap:
+                self._add_line(lanes, top + (first + tap) * gap, start, [(first + tap, totals[0])])
+        for line, each in enumerate(totals):
+            y, exists = self._y + line, line == 0 or height % self._lines == 0
+            with b.if_(None if exists else ex.less(y, height)):
+                for n, total in enumerate(each):
+                    with b.if_(ex.less(left + n, width)):
+                        lanes.run(partial(self._write, y, left + n), total)
+
+    def _write(self, y: Index, x: Index, channel: Index, total: Expr) -> None:
+        self._frame.write((self._image, channel, y, x), total)
+
+    def _add_line(
+        self, lanes: Lanes, line: Index, start: Index, users: list[tuple[Index, list[Var]]]
+    ) -> None:
+        """Each user is a row of the window, and the totals to which it adds this line.
+
+        An input is used up as it is loaded, which leaves the registers to the totals.
+        """
+        frame, b, x = self._frame, self._frame.b, self._frame.node.inputs[0]
+        fill, weight = identity(self._operation, frame.result.dtype), self._weight
 
         def load(step: int) -> Expr:
             guard = ex.within(start + step, x.shape[3])
             return lanes.map(
-                lambda c: frame.read_or(x, (image, c, line, start + step), guard, fill)
+                lambda c: frame.read_or(x, (self._image, c, line, start + step), guard, fill)
             )
 
-        if words:
-            words.add_line(lanes, totals, load, tap)
+        if self._words:
+            ((tap, totals),) = users
+            self._words.add_line(lanes, totals, load, tap)
             return
-        columns = range(window.taps[1])
-        factors = [lanes.map(partial(weight, tap, column)) for column in columns if weight]
-        for step, uses in sorted(readers.items()):
+        columns = range(self._window.taps[1])
+        weights = [
+            [lanes.map(partial(weight, tap, n)) for n in columns if weight] for tap, _ in users
+        ]
+        for step, uses in sorted(self._readers.items()):
             term = load(step)
-            for n, column in uses:
-                if factors:
-                    b.assign(totals[n], ex.fma(term, factors[column], totals[n]))
-                else:
-                    b.assign(totals[n], ex.apply(operation, totals[n], term))
-
-    def compute_strip(lanes: Lanes, left: Index) -> None:
-        start = left * window.strides[1] - window.before[1]
-        totals = [accumulator(b, operation, dtype, lanes.count) for _ in range(strip)]
-        if math.prod(window.taps) <= _MOST_UNROLLED_TAPS:
-            for row in range(window.taps[0]):
-                with b.if_(ex.within(top + row * window.dilations[0], x.shape[2])):
-                    add_line(lanes, totals, start, row)
-        else:
-            sums = Totals(b, totals, math.prod(window.taps), operation)
-            with sums.loop("tap", last_tap - first_tap, BLOCK // window.taps[1]) as tap:
-                add_line(lanes, totals, start, first_tap + tap)
-        for n, total in enumerate(totals):
-            with b.if_(ex.less(left + n, width)):
-                lanes.run(lambda c, value, n=n: frame.write((image, c, y, left + n), value), total)
-
-    with b.loop("strip", ix.ceildiv(width, strip)) as nth:
-        vector_loop(b, channels, frame.lanes, lambda lanes: compute_strip(lanes, nth * strip))
+            for (_, totals), factors in zip(users, weights, strict=True):
+                for n, column in uses:
+                    if factors:
+                        b.assign(totals[n], ex.fma(term, factors[column], totals[n]))
+                    else:
+                        b.assign(totals[n], ex.apply(self._operation, totals[n], term))
 
 
 class _Words:
