@@ -7,7 +7,7 @@ that work is done on the small tensor and a constant stays visible behind one `B
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -29,6 +29,7 @@ from treadle.graph.nodes import (
     Elementwise,
     Gather,
     MatMul,
+    Node,
     Op,
     Origin,
     Packed,
@@ -88,12 +89,29 @@ def constant(
     builder = current()
     dtype = dtype or DType.of(array)
     array = np.asarray(array, dtype.numpy)
-    key = (dtype, array.shape, array.tobytes()) if array.size <= _MAX_COMPARED else id(array)
+    key = _key_of(array, dtype)
     if key not in builder.results:
         is_own = not origins or array.size <= MAX_FOLDED
         op = Constant(array, frozenset([Origin(array.size)]) if is_own else origins)
         (builder.results[key],) = builder.append(op, (), [(dtype, array.shape)])
     return builder.results[key]
+
+
+def keep(node: Node) -> Value:
+    """Adds a node that `emit` has made before, and so has nothing simpler."""
+    builder, op, (output,) = current(), node.op, node.outputs
+    key: Hashable = op, node.inputs, output.dtype, output.shape
+    if isinstance(op, Constant):
+        key = _key_of(op.array, output.dtype)
+    known = len(builder.results)
+    result = builder.results.setdefault(key, output)
+    if len(builder.results) > known:
+        builder.nodes.append(node)
+    return result
+
+
+def _key_of(array: Array, dtype: DType) -> Hashable:
+    return (dtype, array.shape, array.tobytes()) if array.size <= _MAX_COMPARED else id(array)
 
 
 def packed(matrix: BlockMatrix, turned: BlockMatrix | None = None) -> Value:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from typing import TypeAlias
 
 from treadle.graph.builder import Builder, building, current
-from treadle.graph.folding import emit
+from treadle.graph.folding import emit, keep
 from treadle.graph.match import constant
 from treadle.graph.nodes import Graph, If, Loop, Node, Op, Require, Value
 
@@ -30,21 +30,32 @@ def _rewrite(
     graph: Graph, rules: Sequence[Rule], spare: Spare | None, outer: Builder | None
 ) -> Graph:
     with building(outer) as builder:
-        outputs = replay(graph, {value: value for value in graph.inputs}, rules, spare)
+        outputs = _replay(
+            graph, {value: value for value in graph.inputs}, rules, spare, bool(rules)
+        )
         return builder.finish(graph.inputs, outputs)
 
 
-def replay(
-    graph: Graph, values: dict[Value, Value], rules: Sequence[Rule] = (), spare: Spare | None = None
-) -> list[Value]:
+def replay(graph: Graph, values: dict[Value, Value]) -> list[Value]:
     """Builds the graph's nodes again, on `values` in place of its inputs."""
+    return _replay(graph, values, (), None, keeps=False)
+
+
+def _replay(
+    graph: Graph,
+    values: dict[Value, Value],
+    rules: Sequence[Rule],
+    spare: Spare | None,
+    keeps: bool,
+) -> list[Value]:
+    """If it `keeps`, a node that nothing has changed is the same node in the new graph."""
     builder = current()
     reads = Counter([*graph.outputs, *(value for node in graph.nodes for value in node.inputs)])
     sources, spared = builder.sources, spare(graph) if spare else ()
     for node in graph.nodes:
         builder.sources = node.sources
         inputs = tuple([values[value] for value in node.inputs])
-        results = _replay_node(node, inputs, () if node in spared else rules, spare)
+        results = _replay_node(node, inputs, () if node in spared else rules, spare, keeps)
         for old, new in zip(node.outputs, results, strict=True):
             values[old] = new
             builder.readers[new] += reads[old]
@@ -53,7 +64,7 @@ def replay(
 
 
 def _replay_node(
-    node: Node, inputs: tuple[Value, ...], rules: Sequence[Rule], spare: Spare | None
+    node: Node, inputs: tuple[Value, ...], rules: Sequence[Rule], spare: Spare | None, keeps: bool
 ) -> Sequence[Value]:
     builder, op = current(), node.op
     if len(node.outputs) != 1 or isinstance(op, (If, Loop)):
@@ -64,14 +75,15 @@ def _replay_node(
         types = [(value.dtype, value.shape) for value in node.outputs]
         return builder.append(_with_subgraphs(op, rules, spare), inputs, types)
     dtype, shape = node.outputs[0].dtype, node.outputs[0].shape
-    if rules:
+    is_kept = keeps and inputs == node.inputs
+    if rules and not is_kept:
         output = Value(dtype, shape)
-        output.node = Node(op, inputs, (output,), node.sources)
-        for rule in rules:
-            if result := rule(output.node):
-                assert (result.dtype, result.shape) == (dtype, shape), f"{rule} changed a type"
-                return [result]
-    return [emit(op, inputs, dtype, shape)]
+        output.node = node = Node(op, inputs, (output,), node.sources)
+    for rule in rules:
+        if result := rule(node):
+            assert (result.dtype, result.shape) == (dtype, shape), f"{rule} changed a type"
+            return [result]
+    return [keep(node) if is_kept else emit(op, inputs, dtype, shape)]
 
 
 def _with_subgraphs(op: Op, rules: Sequence[Rule], spare: Spare | None) -> Op:
