@@ -39,6 +39,8 @@ from treadle.kernels.product import FusedProduct
 _DEEPEST_INLINED = 64
 #: A product with fewer tiles than this is over too soon to be worth the longer code.
 _FEWEST_INLINED_TILES = 4
+#: Among so many tiles, the few that are a row shorter are not worth code of their own.
+_MANY_TILES = 96
 #: With no more tiles than this, a product takes about as long as reading its weights.
 _FEW_TILES = 2
 #: The most of a line of unknown length that are taken at once.
@@ -299,7 +301,12 @@ class _Gemm:
             self._tile_call(block, panel, results, sums)(is_careful=True)
             load_sums(b, totals, sums.pointer, self.width)
 
-        for height in sorted(self.heights):
+        heights = sorted(self.heights)
+        if len(heights) > 1 and ix.at_most(_MANY_TILES, self.tiles) and not block.large_pairs:
+            shorter = heights.pop(0)
+            with b.if_(ex.apply("eq", ex.as_expr(results.height), shorter)):
+                self._call_short_tile(block, panel, replace(results, height=shorter), sums)
+        for height in heights:
             is_this = ex.apply("eq", ex.as_expr(results.height), height)
             with b.if_(is_this if len(self.heights) > 1 else None):
                 table = block.segment_offsets.pointer if left.segments > 1 else None
@@ -314,6 +321,16 @@ class _Gemm:
                         repair(panel.whole, sums)
                         load_sums(b, totals, sums.pointer, self.width)
                 results.write_from_registers(totals)
+
+    def _call_short_tile(
+        self, block: _Block, panel: _Panel, results: TileResults, sums: Buffer
+    ) -> None:
+        """An inlined kernel may have no table of rows."""
+        with self.b.loop("row", results.height) as n:
+            row = results.row + n
+            self.b.write(block.row_offsets, [row - block.first_row], block.rows.offset(row))
+        self._tile_call(block, panel, results, sums)()
+        results.write_from_memory(sums)
 
     @contextmanager
     def _unless_careful(self, block: _Block, careful: Callable[[], None]) -> Iterator[None]:
