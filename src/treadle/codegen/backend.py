@@ -4,30 +4,25 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections import Counter
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 import llvmlite
 import llvmlite.binding as llvm
 
+from treadle.codegen.effort import SWITCHES, Effort, effort_for
 from treadle.codegen.families import Machine, rules_of
 from treadle.codegen.llvm.syntax import global_name
 from treadle.codegen.lower import lower_to_llvm
 from treadle.codegen.object_cache import ObjectCache
 from treadle.codegen.objects import CompiledObject, ForeignCode, LlvmText
 from treadle.frozen import frozen
-from treadle.ir import abi, traverse
 from treadle.ir import nodes as ir
+from treadle.ir import traverse
 from treadle.ir.pass_runner import Passes
 from treadle.targets.target import MathMode, Target
 
-#: LLVM's optimizations take quadratic time in an entry with more launches and checks than this,
-#: and they only save nanoseconds between two kernels.
-_MOST_OPTIMIZED_STEPS = 300
-#: The same for an entry without a loop, each of whose steps runs once.
-_MOST_STRAIGHT_STEPS = 48
 #: A host's kernel has this name in LLVM, since its own has a number that differs between models.
 _NAMELESS = "treadle.kernel".ljust(64, ".")
 #: Read now, because a worker may outlive an upgrade.
@@ -53,13 +48,8 @@ def compile_function(
 def _compile(
     function: ir.Function, text: str, target: Target, want_text: bool, known: ObjectCache | None
 ) -> CompiledObject:
-    kinds = Counter(map(type, traverse.statements(function.body)))
-    steps = kinds[ir.Launch] + kinds[ir.Return]
-    most = _MOST_OPTIMIZED_STEPS if kinds[ir.For] + kinds[ir.While] else _MOST_STRAIGHT_STEPS
-    # For x86, level 2 only adds a second scheduler, for processors that reorder by themselves.
-    usual = 1 if target.triple.startswith("x86_64") else 2
-    level = 0 if function.name == abi.ENTRY and steps > most else usual
-    module = _Module(text, target, level, ir.Allocate in kinds)
+    has_arrays = any(isinstance(each, ir.Allocate) for each in traverse.statements(function.body))
+    module = _Module(text, target, effort_for(function, target), has_arrays)
     name, plain = function.name.encode(), replace(module, text=_COMMENTS.sub("", text))
     if function.is_kernel and function.workgroup is None and len(name) <= len(_NAMELESS):
         nameless = plain.text.replace(f" {global_name(function.name)}(", f" @{_NAMELESS}(", 1)
@@ -83,7 +73,7 @@ def compile_module(
     name: str, text: str, target: Target, want_text: bool = False, level: int = 2
 ) -> CompiledObject:
     """LLVM's part of the work on text that Treadle emitted."""
-    module = _Module(text, target, level, has_arrays=True)
+    module = _Module(text, target, Effort(level), has_arrays=True)
     return module.compiled(name, module.code(), want_text)
 
 
@@ -91,7 +81,7 @@ def compile_module(
 class _Module:
     text: str
     target: Target
-    level: int
+    effort: Effort
     has_arrays: bool
 
     def code(self, known: ObjectCache | None = None) -> bytes:
@@ -113,12 +103,13 @@ class _Module:
     def _key(self) -> str:
         rules, triple = rules_of(self.target), self.target.triple
         settings = triple, rules.machine(self.target), rules.optimizes, rules.code_is_assembly
-        described = f"{settings} {self.level} {self.has_arrays}\n{self.text}"
+        described = f"{settings} {self.effort} {self.has_arrays}\n{self.text}"
         return hashlib.sha256(_identity() + described.encode()).hexdigest()
 
     def _emit(self, as_assembly: bool) -> bytes:
         rules = rules_of(self.target)
-        machine = _machine(self.target.triple, rules.machine(self.target), self.level)
+        machine = _machine(self.target.triple, rules.machine(self.target), self.effort.level)
+        _switch(self.effort.switches)
         with llvm.parse_assembly(self.text, llvm.create_context()) as module:
             module.data_layout = str(machine.target_data)
             module.verify()
@@ -144,6 +135,7 @@ def _identity() -> bytes:
 def _compile_foreign(code: ForeignCode, target: Target, want_text: bool) -> CompiledObject:
     """Unlike generated code, a user's may count on LLVM's optimizer."""
     machine = _machine(target.triple, rules_of(target).machine(target), 2)
+    _switch(())
     with llvm.parse_assembly(code.text, llvm.create_context()) as module:
         if module.triple.partition("-")[0] not in ("", "unknown", target.triple.partition("-")[0]):
             raise RuntimeError(f"the module is for {module.triple}, not {target.triple}")
@@ -177,6 +169,13 @@ def _promote_arrays(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+
+
+@lru_cache(1)
+def _switch(on: tuple[str, ...]) -> None:
+    """LLVM's options belong to the process."""
+    for name in SWITCHES:
+        llvm.set_option("", f"-{name}={str(name in on).lower()}")
 
 
 @cache

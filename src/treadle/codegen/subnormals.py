@@ -37,7 +37,7 @@ def with_flushing(function: Function, target: Target) -> Function:
         for each in block:
             if isinstance(each, ir.Return):
                 statements += leave, each
-            elif _is_poll(each):
+            elif is_poll(each):
                 statements += leave, each, enter
             else:
                 statements.append(traverse.map_blocks(each, guarded))
@@ -46,7 +46,7 @@ def with_flushing(function: Function, target: Target) -> Function:
     return replace(function, body=(*b.finish(), enter, *guarded(function.body), leave))
 
 
-def _is_poll(statement: Stmt) -> bool:
+def is_poll(statement: Stmt) -> bool:
     """It may run the caller's signal handlers."""
     match statement:
         case ir.Call(callee=ir.Load(offset=offset)):

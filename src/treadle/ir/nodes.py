@@ -327,3 +327,5 @@ class Function:
     resident: int = 1
     #: A hint: where it is faster, this and what it calls may take subnormal numbers as zero.
     may_flush: bool = False
+    #: A hint: it runs so seldom that a quick compile is worth more than quick code.
+    is_cold: bool = False

@@ -84,11 +84,13 @@ class _Parser:
         if not isinstance(node, ast.FunctionDef):
             raise self._fail(node, "expected a function")
         name, is_kernel, workgroup, resident = node.name, False, None, 1
-        may_flush = False
+        may_flush = is_cold = False
         for decorator in node.decorator_list:
             match decorator:
                 case ast.Name("may_flush"):
                     may_flush = True
+                case ast.Name("cold"):
+                    is_cold = True
                 case ast.Name("kernel"):
                     is_kernel = True
                 case ast.Call(ast.Name("kernel"), [], [ast.keyword("workgroup", threads)]):
@@ -115,7 +117,7 @@ class _Parser:
             parameters.append(self._declare(parameter.arg, parameter.annotation))
         returns = self._type(node.returns) if node.returns else None
         body = self._block(node.body)
-        hints = resident, may_flush
+        hints = resident, may_flush, is_cold
         return Function(name, tuple(parameters), body, returns, is_kernel, workgroup, *hints)
 
     def _literal(self, node: ast.expr, kind: type[T]) -> T:

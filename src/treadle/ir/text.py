@@ -71,7 +71,7 @@ class _Printer:
             "" if function.workgroup is None else f"(workgroup={function.workgroup}{resident})"
         )
         self.lines += [f"@kernel{workgroup}"] * function.is_kernel
-        self.lines += ["@may_flush"] * function.may_flush
+        self.lines += ["@may_flush"] * function.may_flush + ["@cold"] * function.is_cold
         self.lines += [f"@named({function.name!a})"] * (name != function.name)
         parameters = ", ".join(map(self._declare, function.parameters))
         returns = f" -> {function.returns}" if function.returns else ""

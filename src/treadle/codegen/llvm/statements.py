@@ -120,7 +120,7 @@ class Statements:
         with code.nested(head, is_loop=True) as scope:
             counter, phis = code.fresh(start.type), self._carry(carried)
             self.define(loop.variable, counter)
-            seals, code.seals = code.seals, code.seals and not _is_crowded(loop)
+            seals, code.seals = code.seals, code.seals and not is_crowded(loop)
             self.emit_block(loop.body)
             code.seals = seals
             following = code.here(start.type, f"add nsw {counter}, 1")
@@ -222,7 +222,7 @@ class Statements:
         code.do(f"call void {parallel_for.text}({', '.join(map(str, arguments))})")
 
 
-def _is_crowded(loop: ir.For) -> bool:
+def is_crowded(loop: ir.For) -> bool:
     """Whether an innermost loop has too many addresses for each to keep a register.
 
     LLVM may then step from one to the next, if it sees how they are related.

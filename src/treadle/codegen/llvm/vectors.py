@@ -16,7 +16,10 @@ def emit_splat(code: Code, scalar: Value, type_: Type) -> Value:
     if scalar.number is not None:
         return constant(type_, scalar.number)
     single = _as_vector(code, scalar)
-    return _shuffle(code, single, Value(single.type, "poison"), [0] * type_.lanes, type_of(type_))
+    lanes = f"<{type_.lanes} x i32> zeroinitializer"
+    return code.pure(
+        type_of(type_), f"shufflevector {single}, {single.type} poison, {lanes}", single
+    )
 
 
 def emit_shuffle(code: Code, first: Value, second: Value, lanes: Sequence[int], to: Type) -> Value:

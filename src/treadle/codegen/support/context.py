@@ -20,7 +20,7 @@ _TABLE = {
 }
 
 
-@routine(abi.CREATE_RUNTIME)
+@routine(abi.CREATE_RUNTIME, is_cold=True)
 def _create_runtime(b: WordBuilder, processors: Index, interpreter: Index) -> None:
     runtime = b.result("calloc", int(Runtime.WORDS), WORD)
     b.return_if(eq(runtime, 0))
@@ -29,7 +29,7 @@ def _create_runtime(b: WordBuilder, processors: Index, interpreter: Index) -> No
     b.return_(runtime)
 
 
-@routine(abi.CREATE_CONTEXT)
+@routine(abi.CREATE_CONTEXT, is_cold=True)
 def _create_context(b: WordBuilder, runtime: Index, threads: Index) -> None:
     context = b.result("calloc", int(Call.WORDS), WORD)
     b.return_if(eq(context, 0))
@@ -43,7 +43,7 @@ def _create_context(b: WordBuilder, runtime: Index, threads: Index) -> None:
     b.return_(context)
 
 
-@routine(abi.DESTROY_CONTEXT)
+@routine(abi.DESTROY_CONTEXT, is_cold=True)
 def _destroy_context(b: WordBuilder, context: Index) -> None:
     linux.unmap(b, b.get(context, Call.ARENA), b.get(context, Call.ARENA_BYTES))
     b.call("free", context)

@@ -30,7 +30,7 @@ _SPARE_BYTES = 4 * _LARGEST_SPARE
 _TOO_LARGE = 1 << 56
 
 
-@routine("treadle_map")
+@routine("treadle_map", is_cold=True)
 def _map(b: WordBuilder, size: Index) -> None:
     """Maps a multiple of `_GRAIN` bytes from the start of a huge page, or gives 0."""
     if not architecture_of(b.target).toolchain.has_small_pages:
@@ -139,7 +139,7 @@ def release(b: WordBuilder, runtime: Index, block: Index) -> None:
         _discard(b, header)
 
 
-@routine("treadle_discard")
+@routine("treadle_discard", is_cold=True)
 def _discard(b: WordBuilder, header: Index) -> None:
     size = b.get(header, Block.BYTES)
     with b.if_(lt(size, _HUGE_PAGE)):
@@ -153,7 +153,7 @@ def copy(b: WordBuilder, destination: Index, source: Index, size: Index) -> None
     b.call("memmove", destination, source, size)
 
 
-@routine(abi.TRIM)
+@routine(abi.TRIM, is_cold=True)
 def _trim(b: WordBuilder, context: Index) -> None:
     held = b.get(context, Call.ARENA_BYTES)
     with b.if_(lt(2 * b.get(context, Call.ARENA_NEEDED), held)):
@@ -164,7 +164,7 @@ def _trim(b: WordBuilder, context: Index) -> None:
     b.set(context, Call.LARGEST, 0)
 
 
-@routine(abi.TRIM_SPARES)
+@routine(abi.TRIM_SPARES, is_cold=True)
 def _trim_spares(b: WordBuilder, runtime: Index) -> None:
     for shelf in _shelves(runtime):
         with _each_spare(b, shelf) as (slot, spare):
@@ -175,7 +175,7 @@ def _trim_spares(b: WordBuilder, runtime: Index) -> None:
                 _discard(b, spare)
 
 
-@routine(abi.LARGEST)
+@routine(abi.LARGEST, is_cold=True)
 def _largest(b: WordBuilder, context: Index) -> None:
     b.return_(context + Call.LARGEST * WORD)
 

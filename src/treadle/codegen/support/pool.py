@@ -187,7 +187,7 @@ def _next_team(b: WordBuilder, pool: Index, number: Index, last: Index) -> None:
         b.return_if(ex.apply("or", is_dealt, ne(b.get(own, Share.UNFINISHED), 0)), team)
 
 
-@routine("treadle_worker")
+@routine("treadle_worker", is_cold=True)
 def _worker(b: WordBuilder, worker: Index) -> None:
     pool, number = b.get(worker, Worker.POOL), b.get(worker, Worker.NUMBER)
     team = b.variable(ex.as_expr(team_at(pool, 0)), "team")

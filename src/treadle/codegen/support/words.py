@@ -83,6 +83,8 @@ class Routine:
     name: str
     #: Takes a `WordBuilder`, then the parameters. Keyword-only ones are not the function's.
     body: Callable[..., None]
+    #: See `Function.is_cold`. No run of a model that is under way calls such a one often.
+    is_cold: bool = False
 
     def __call__(self, b: WordBuilder, *arguments: Operand) -> Index:
         return b.result(self.name, *arguments)
@@ -99,11 +101,11 @@ class Routine:
         self.body(b, *parameters)
         if not isinstance(b.finish()[-1], ir.Return):
             b.return_(0)
-        return ir.Function(self.name, parameters, b.finish(), I64)
+        return ir.Function(self.name, parameters, b.finish(), I64, is_cold=self.is_cold)
 
 
-def routine(name: str) -> Callable[[Callable[..., None]], Routine]:
-    return lambda body: Routine(name, body)
+def routine(name: str, *, is_cold: bool = False) -> Callable[[Callable[..., None]], Routine]:
+    return lambda body: Routine(name, body, is_cold)
 
 
 def eq(left: Operand, right: Operand) -> Expr:
