@@ -32,8 +32,8 @@ def no_room(*_):
     raise OSError(errno.ENOSPC, "No space left on device")
 
 
-def write_large(file):
-    program = Program((), (), (), (Weight(0, lambda: LARGE),), LARGE.size, (), ())
+def write_large(file, array=LARGE):
+    program = Program((), (), (), (Weight(0, lambda: array),), array.nbytes, (), ())
     write(file, program, parse_target("cpu"), "default", Code({}, {}))
 
 
@@ -155,6 +155,12 @@ def test_a_large_entry_is_what_was_built(folder):
     built = cache.get_or_build(A, write_large)
     assert (folder / f"{A}.trd").read_bytes() == built.contents()
     assert (cache.get_or_build(A, never).weights == LARGE).all()
+
+
+def test_a_view_is_stored_in_row_major_order():
+    view = LARGE.view(np.int32).reshape(2, 768, -1, 64).swapaxes(1, 2)
+    built = cache.get_or_build(A, lambda file: write_large(file, view))
+    assert built.weights.tobytes() == view.tobytes()
 
 
 def test_rebuilding_replaces_the_entry():

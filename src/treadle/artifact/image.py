@@ -78,13 +78,16 @@ class Image(io.RawIOBase):
     def finish_copy(self) -> None:
         """Writes what the file still lacks. Raises `OSError` if it could not take it all."""
         assert self._descriptor is not None
+        contents, head = self.contents(), HUGE_PAGE
         if self._sender:
+            self._send_up_to(self._size - self._size % HUGE_PAGE)
+            self._waiting.put((contents[:head], 0))
             self._waiting.put(None)
             self._sender.join()
+            head = 0
         if self._error:
             raise self._error
-        contents = self.contents()
-        calls.write_at(self._descriptor, contents[:HUGE_PAGE], 0)
+        calls.write_at(self._descriptor, contents[:head], 0)
         calls.write_at(self._descriptor, contents[self._sent :], self._sent)
 
     def close(self) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import field, is_dataclass, replace
 from typing import Any, BinaryIO, TypeAlias
 
+import numpy as np
 from zlib_ng import zlib_ng
 
 from treadle.artifact import formula
@@ -18,6 +19,7 @@ from treadle.errors import InternalError
 from treadle.frozen import frozen
 from treadle.ir import abi
 from treadle.ir.device import DeviceKernel
+from treadle.ir.dtypes import Array
 from treadle.ir.index import IndexExpr
 from treadle.ir.program import Program
 from treadle.ir.sizes import names_in
@@ -136,15 +138,27 @@ def _weights(program: Program, report: Callable[[float], None]) -> Iterator[byte
     """Each in turn, and the zeros between them."""
     position = 0
     for weight in program.weights:
-        data = weight.make().reshape(-1).view("uint8")
-        if not position <= weight.offset <= program.weight_bytes - data.size:
+        array = weight.make()
+        if not position <= weight.offset <= program.weight_bytes - array.nbytes:
             raise InternalError(f"the weight at {weight.offset} overruns its neighbour or the end")
         yield bytes(weight.offset - position)
-        yield data.data
-        position = weight.offset + data.size
+        yield from _bytes_of(array)
+        position = weight.offset + array.nbytes
         report(position / max(program.weight_bytes, 1))
-        del data  # before the next one is made
+        del array  # before the next one is made
     yield bytes(program.weight_bytes - position)
+
+
+def _bytes_of(array: Array) -> Iterator[memoryview]:
+    """A view is copied a part at a time, which then needs no new pages and stays in the cache."""
+    if array.flags.c_contiguous or array.nbytes <= _PIECE:
+        yield np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+    elif rows := _PIECE * len(array) // array.nbytes:
+        for start in range(0, len(array), rows):
+            yield from _bytes_of(array[start : start + rows])
+    else:
+        for row in array:
+            yield from _bytes_of(row)
 
 
 def _write_members(

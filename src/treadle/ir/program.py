@@ -106,7 +106,7 @@ class Weight:
     """A constant. It is packed only when it is written, so that few are in memory at once."""
 
     offset: int
-    #: Gives a C-contiguous array.
+    #: Gives an array, which may be a view. Its elements are stored in row-major order.
     make: Callable[[], Array]
 
 

@@ -399,8 +399,10 @@ class _Gemm:
             return panels.buffer(self.frame.blocks(value).pointer)
 
         def pack(array: Array) -> Array:
-            panels = pack_panels(weights.format.pack(weights.arrange(array)), width)
-            return np.ascontiguousarray(panels.swapaxes(0, 1))
+            blocks = weights.format.pack(weights.arrange(array))
+            if blocks.shape[-1] % width == 0 and blocks.strides[-1] == blocks.itemsize:
+                return np.moveaxis(blocks.reshape(*blocks.shape[:-1], -1, width), -2, 1)
+            return pack_panels(blocks, width).swapaxes(0, 1)
 
         shape = weights.matrices, self.panels, self.left.segments * self.left.depth, width
         sizes = [ix.evaluate(size, {}) for size in shape]
