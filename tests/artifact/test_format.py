@@ -11,6 +11,7 @@ import pytest
 
 from tests.support.programs import TABLE, lookup, write_without_code
 from treadle.artifact import Artifact, formula
+from treadle.artifact.writer import formula_of
 from treadle.errors import ArtifactError, InternalError
 from treadle.ir import index as ix
 from treadle.ir.program import Weight
@@ -199,5 +200,5 @@ def test_repacked_artifacts(path, changes, message):
 def test_formulas_are_data():
     n, m = ix.Symbol("n"), ix.Symbol("batch size")
     index = 3 * n * n * m - (n + 5) // 2 + ix.minimum(n, m) * ix.maximum(n, 7) + n // m + 1
-    stored = json.loads(json.dumps(formula.encode(index)))
+    stored = json.loads(json.dumps(formula_of(index)))
     assert formula.evaluate(stored, {"n": 10, "batch size": 3}) == ix.evaluate(index, {n: 10, m: 3})

@@ -7,8 +7,6 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
-from treadle.ir.index import Derived, Index, Symbol
-
 Formula: TypeAlias = int | str | list["Formula"]
 
 _OPERATIONS: dict[str, Callable[[int, int], int]] = {
@@ -18,16 +16,6 @@ _OPERATIONS: dict[str, Callable[[int, int], int]] = {
     "min": min,
     "max": max,
 }
-
-
-def encode(index: Index) -> Formula:
-    if isinstance(index, int):
-        return index
-    if isinstance(index, Symbol):
-        return index.name
-    if isinstance(index, Derived):
-        return [index.kind, encode(index.left), encode(index.right)]
-    return ["add", *(["mul", factor, *map(encode, atoms)] for atoms, factor in index.terms)]
 
 
 def evaluate(formula: Formula, sizes: Mapping[str, int]) -> int:

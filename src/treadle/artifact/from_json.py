@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from types import NoneType
 from typing import Any, get_args, get_origin, get_type_hints
 
@@ -19,8 +19,7 @@ def reader(annotation: Any) -> Callable[[Any], Any]:
     kind: Any = get_origin(annotation) or annotation
     parts = get_args(annotation)
     if hasattr(kind, "__dataclass_fields__"):
-        fields = {name: reader(each) for name, each in get_type_hints(kind).items()}
-        return lambda data: kind(**{x: fields[x](y) for x, y in data.items() if x in fields})
+        return partial(_record, kind)
     if hasattr(kind, "_fields"):
         return lambda data: kind(*data)
     if parts[1:] == (NoneType,):
@@ -34,3 +33,12 @@ def reader(annotation: Any) -> Callable[[Any], Any]:
         return lambda data: {name: read(each) for name, each in data.items()}
     convert: Callable[[Any], Any] = kind if kind in (tuple, str, float, DType) else lambda x: x
     return convert
+
+
+def _record(kind: Any, data: Any) -> Any:
+    hints = _hints(kind)
+    return kind(**{name: reader(hints[name])(each) for name, each in data.items() if name in hints})
+
+
+#: They are slow to evaluate, and most artifacts have only some kinds of record.
+_hints = cache(get_type_hints)

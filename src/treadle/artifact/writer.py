@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, TypeAlias
 import numpy as np
 from zlib_ng import zlib_ng
 
-from treadle.artifact import formula
+from treadle.artifact.formula import Formula
 from treadle.artifact.image import Image
 from treadle.artifact.manifest import MANIFEST, WEIGHTS, Kernel, Manifest, Site
 from treadle.errors import InternalError
@@ -20,7 +20,7 @@ from treadle.frozen import frozen
 from treadle.ir import abi
 from treadle.ir.device import DeviceKernel
 from treadle.ir.dtypes import Array
-from treadle.ir.index import IndexExpr
+from treadle.ir.index import Derived, Index, IndexExpr, Symbol
 from treadle.ir.program import Program
 from treadle.ir.sizes import names_in
 from treadle.targets import MathMode, Target
@@ -109,10 +109,20 @@ class Writer:
         archive.writestr(_member(MANIFEST), manifest.to_json())
 
 
+def formula_of(index: Index) -> Formula:
+    if isinstance(index, int):
+        return index
+    if isinstance(index, Symbol):
+        return index.name
+    if isinstance(index, Derived):
+        return [index.kind, formula_of(index.left), formula_of(index.right)]
+    return ["add", *(["mul", factor, *map(formula_of, atoms)] for atoms, factor in index.terms)]
+
+
 def _stored(value: Any) -> Any:
     """The same records, with a formula in place of each index."""
     if isinstance(value, IndexExpr):
-        return formula.encode(value)
+        return formula_of(value)
     if isinstance(value, tuple):
         return tuple(map(_stored, value))
     if is_dataclass(type(value)):
@@ -120,11 +130,11 @@ def _stored(value: Any) -> Any:
     return value
 
 
-def _derived_sizes(program: Program) -> tuple[tuple[str, formula.Formula], ...]:
+def _derived_sizes(program: Program) -> tuple[tuple[str, Formula], ...]:
     sizes = [n for site in program.sites for n in (site.flops, site.traffic) if n is not None]
     if arena := program.arena:
         sizes += (arena.scratch, *arena.slots, *(tenant.size for tenant in arena.tenants))
-    return tuple((each.name, formula.encode(each.definition)) for each in names_in(*sizes))
+    return tuple((each.name, formula_of(each.definition)) for each in names_in(*sizes))
 
 
 def _write_kernel(archive: zipfile.ZipFile, kernel: DeviceKernel, suffix: str) -> Kernel:

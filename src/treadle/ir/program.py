@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 
 from treadle.frozen import frozen
 from treadle.ir.dtypes import Array, DType
-from treadle.ir.index import Index
 from treadle.ir.interface import Interface
 
 if TYPE_CHECKING:  # loading an artifact has no use for the loop IR
+    from treadle.ir.index import Index
     from treadle.ir.nodes import Function
 
 #: An `Index` in a program, and a formula once it is stored.
