@@ -74,5 +74,5 @@ def test_help_imports_no_compiler_and_no_heavy_library(command):
     done = subprocess.run(arguments, capture_output=True, text=True, check=True)
     imported = set(re.findall(r"^import time:.*\| +([\w.]+)$", done.stderr, re.M))
     parts = {name.split(".")[1] for name in imported if name.startswith("treadle.")}
-    assert parts == {"cli", "data", "errors"}
+    assert parts == {"cli", "data", "errors", "frozen"}
     assert imported.isdisjoint(["numpy", "llvmlite", "onnx", "torch", "yaml", "rich"])

@@ -5,7 +5,7 @@ import pytest
 
 from benchmarks import growth
 from tests.support.graphs import artifact_of, assert_close, engines
-from treadle.codegen import backend
+from treadle.codegen import effort
 from treadle.frontends.onnx.importer import import_model
 
 
@@ -17,5 +17,5 @@ def test_a_long_entry_runs():
 
 @pytest.mark.parametrize("target", ["aarch64", "riscv64", "ve"])
 def test_it_compiles_for_other_machines(monkeypatch, target):
-    monkeypatch.setattr(backend, "_MOST_OPTIMIZED_STEPS", 0)
+    monkeypatch.setattr(effort, "_MOST_OPTIMIZED_STEPS", 0)
     assert artifact_of(import_model(growth.model("checks", 4)), target).code

@@ -18,7 +18,7 @@ from treadle.graph import builder, ops
 from treadle.ir import bounds
 from treadle.ir.parser import parse
 from treadle.module import Module
-from treadle.plan import planner
+from treadle.plan import shared
 from treadle.targets import parse_target
 
 DEBUG = replace(parse_target("cpu"), debug=True)
@@ -55,8 +55,8 @@ def test_right_kernels_pass_and_are_traced(capfd, perf_map, monkeypatch):
 
 
 def test_a_bad_access_names_its_kernel_and_node(monkeypatch, tmp_path):
-    whole = planner.bytes_spanned
-    monkeypatch.setattr(planner, "bytes_spanned", lambda g, x: whole(g, x) - 4 * (x.node is None))
+    whole = shared.bytes_spanned
+    monkeypatch.setattr(shared, "bytes_spanned", lambda g, x: whole(g, x) - 4 * (x.node is None))
     module = Module(artifact_of(model_of(dense, X), DEBUG))
     message = r"kernel matmul_0 (MatMul 'dense\x1b%s') went out of bounds: it asked for bytes "
     message += "124 to 127 of a block of 124 bytes."
