@@ -28,6 +28,11 @@ def convolution(filters, taps):
     return convolve
 
 
+def depthwise(x):
+    window, channels = Window((3, 3), (1, 1), (1, 1), (1, 1)), x.shape[1]
+    return ops.conv(x, constant(normal(channels, 1, 3, 3)), window, x.shape[2:], channels)
+
+
 def self_attention(x):
     return attend(x, x, x)
 
@@ -61,6 +66,18 @@ def test_every_thread_gets_as_many_tasks(layer, shape):
         assert tasks >= threads and (tasks % threads == 0 or tasks >= 8 * threads)
 
 
+@pytest.mark.parametrize(
+    ("layer", "shape", "fewest"),
+    [
+        (convolution(512, 3), (1, 512, 7, 7), 64),
+        (convolution(32, 3), (1, 128, 28, 28), 13),
+        (lambda x: depthwise(ops.transpose(x, (0, 3, 1, 2))), (1, 14, 14, 512), 56),
+    ],
+)
+def test_a_small_image_is_cut_finely(layer, shape, fewest):
+    assert tasks_of(layer, shape, [64])[0] >= fewest
+
+
 def test_a_small_product_is_not_divided():
     assert tasks_of(dense(128), (1, 32), [64]) == [1]
 
@@ -69,7 +86,8 @@ def test_every_division_gives_the_same_result():
     def layers(x, image):
         heads = ops.reshape(dense(450)(x), (1, x.shape[0], 5, 90))
         batched = ops.matmul(ops.transpose(heads, (0, 2, 1, 3)), ops.transpose(heads, (0, 2, 3, 1)))
-        return self_attention(ops.mul(heads, 0.02)), batched, convolution(80, 3)(image)
+        apart = depthwise(convolution(200, 1)(ops.slice_axis(image, 2, 0, 5)))
+        return self_attention(ops.mul(heads, 0.02)), batched, convolution(80, 3)(image), apart
 
     model = model_of(layers, ("n", 200), (1, 32, 20, 20))
     alone, *others = runners(artifact_of(model), (1, 5, 16, 64))

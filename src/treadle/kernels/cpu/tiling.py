@@ -35,6 +35,8 @@ MOST_ROWS = 8
 _MANY_VECTORS = 256
 #: Among so many multiply-adds one prefetch more is not felt, and then more layers share a tile.
 _LONG_PASS = 96
+#: A product with so many tiles has work for every thread of a large machine.
+MANY_THREADS = 64
 #: The sums of this many calls of a tile are added as they are. Those of more are carried.
 CALLS_PER_CARRY = 64
 
@@ -49,12 +51,24 @@ class TileShape:
 
 
 def pick_tile(
-    frame: Frame, columns: Index, name: str = "tile", dot: Dot = F32, *, may_widen: bool = False
+    frame: Frame,
+    columns: Index,
+    name: str = "tile",
+    dot: Dot = F32,
+    *,
+    may_widen: bool = False,
+    rows: Index | None = None,
 ) -> TileShape:
-    """`choose_tile`, or for a tuner any other width, and a row fewer."""
+    """`choose_tile`, or for a tuner any other width, and a row fewer.
+
+    If so many `rows` would be too few tiles for a large machine, it is half as wide.
+    """
     most = frame.target.vector_registers // 5
     widest = min(most, -(-columns // frame.lanes)) if isinstance(columns, int) else most
     default = choose_tile(frame.target, columns, dot, may_widen=may_widen)
+    if isinstance(rows, int) and isinstance(columns, int) and default.vectors == 4:
+        cells = -(-rows // default.rows) * -(-columns // (4 * frame.lanes))
+        default = tallest_tile(frame.target, 2, dot) if 1 < cells < MANY_THREADS else default
     widths = range(widest, min(widest - 1, 1), -1)
     others = [tallest_tile(frame.target, vectors, dot) for vectors in widths]
     return frame.pick(name, default, [*others, replace(default, rows=default.rows - 1)])

@@ -38,7 +38,7 @@ from treadle.kernels.cpu.outliers import Footprint, Outliers, Tensors
 from treadle.kernels.cpu.panels import pack_panels
 from treadle.kernels.cpu.pieces import Pieces
 from treadle.kernels.cpu.recovery import has_extreme_weights
-from treadle.kernels.cpu.tiling import Multiplier, Runs, Stream, named
+from treadle.kernels.cpu.tiling import Multiplier, Runs, Stream, TileShape, named
 from treadle.kernels.frame import Frame, Machine
 from treadle.kernels.group import Group
 from treadle.kernels.windows import read_padded, under_tap
@@ -185,21 +185,24 @@ class _Winograd:
 
     def build(self) -> None:
         b, frame = self.b, self.frame
-        shape = tiling.pick_tile(frame, self.filters, dot=self.dot)
         patches, points = ix.product(self.grid), self.points[0] * self.points[1]
-        tiles = ix.ceildiv(patches, shape.rows)
+        shape = tiling.pick_tile(frame, self.filters, dot=self.dot, rows=patches)
         # Weights that fit in the cache stay there. Others are streamed, once for each block.
         weight_bytes = 4 * points * self.depth * self.filters
         is_streamed = weight_bytes > frame.target.l2_bytes * 5 // 8
         most = frame.pick("block_tiles", STREAMING_TILES if is_streamed else 2, (1, 4, 6, 12))
-        block_tiles = ix.minimum(most, tiles)
-        heights = tiling.tile_heights(patches, shape.rows)
+        block_tiles = ix.minimum(most, ix.ceildiv(patches, shape.rows))
+        low, are_low = -(-shape.rows // 2), 0 if is_streamed else self._wants_low(shape, patches)
+        tiles = ix.ceildiv(patches, shape.rows - are_low * (shape.rows - low))
+        heights = tiling.tile_heights(patches, shape.rows) | ({low} if are_low != 0 else set())
         depths = tiling.call_factor(self.depth), self.depth
         multiplier = Multiplier(frame, shape, self.filters, heights, *depths, block_tiles, self.dot)
         width, panels = multiplier.width, ix.evaluate(multiplier.panels, {})
 
-        sides = self._sides(tiles, block_tiles, panels)
+        sides = self._sides(tiles, block_tiles, panels, width)
         _, down, across = rectangle(frame, frame.machine.threads, 1, *sides)
+        if are_low != 0:
+            are_low, tiles = frame.argument(are_low, "are_low"), frame.argument(tiles, "tiles", 1)
         (first_tile, tile_count), (first_panel, panel_count) = down, across
         tile_rows = Runs.of(b, patches, tiles)
         first_patch, patch_count = tile_rows.span(b, first_tile, tile_count)
@@ -218,7 +221,8 @@ class _Winograd:
 
         def next_point(panel: Index, point: Index) -> list[Stream]:
             """The streamed weights push the transformed inputs out of the cache too."""
-            steps, usual = tile_count * self.depth, width / tiling.usual_tiles(block_tiles)
+            # Among many threads, a task has fewer tiles in which to fetch as much.
+            steps, usual = tile_count * self.depth, max(width, 4 * frame.lanes) / tiling.usual_tiles(block_tiles)
             weights = packed.address(panel, point + 1, 0, 0)
             rows = inputs.address((point + 1) % points, 0, 0)
             return [
@@ -245,7 +249,8 @@ class _Winograd:
                 ):
                     start = products.position((point, row - first_patch, 0))
                     multiplier.multiply(
-                        height=height,
+                        # A low tile may go on into rows that the next one then writes.
+                        height=height + are_low * (low - height),
                         panel=panel,
                         a=inputs.address(point, row - first_patch, k),
                         row_offsets=row_offsets.pointer,
@@ -272,10 +277,23 @@ class _Winograd:
                     with b.if_(ex.apply("ne", spoiled, 0)):
                         self.outliers.mend(patch, corner, panel, ahead)
 
-    def _sides(self, tiles: Index, block_tiles: Index, panels: int) -> tuple[Side, Side]:
+    def _wants_low(self, shape: TileShape, patches: Index) -> Index:
+        """1 where more than two threads have too few tiles, which are then half as tall. Else 0."""
+        panels = -(-self.filters // (shape.vectors * self.frame.lanes))
+        cells = ix.ceildiv(patches, shape.rows) * panels
+        if ix.at_most(tiling.MANY_THREADS, cells) or ix.at_most(patches, shape.rows // 2):
+            return 0
+        enough = 3 * ix.maximum(self.frame.machine.threads - 2, 0) // 2
+        return ix.minimum(enough // ix.maximum(cells, 1), 1)
+
+    def _sides(
+        self, tiles: Index, block_tiles: Index, panels: int, width: int
+    ) -> tuple[Side, Side]:
         """Where one block holds every patch, threads divide the weights, which are the traffic."""
         threads = self.frame.machine.threads
-        rows, columns = Side(tiles, ix.ceildiv(tiles, block_tiles), CELL), Side(panels, 1, CELL)
+        # Transforming a tile's inputs takes as long beside a narrow panel as beside a wide one.
+        setup = CELL * max(4 * self.frame.lanes // width, 1)
+        rows, columns = Side(tiles, ix.ceildiv(tiles, block_tiles), setup), Side(panels, 1, CELL)
         by_rows = not ix.at_most(ix.product(self.grid[1:]), self.filters // 4)
         if panels > 1 and not self.frame.pick("threads_divide_rows", by_rows, (True, False)):
             return rows, columns.halved(threads)
