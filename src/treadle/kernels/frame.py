@@ -176,10 +176,10 @@ class Frame:
             results = self.elements().forward(self.result, indices, blank, self.group.epilogue)
         return self.buffer(output).pointer, self.buffer(output).position(results[output][0])
 
-    def prefetch(self, value: Value, indices: Shape) -> None:
+    def prefetch(self, value: Value, indices: Shape, level: int = 2) -> None:
         """Asks for an operand's element, if it lies in memory. It may be out of range."""
         if place := self.locate(value, indices):
-            self.b.prefetch(*place, level=2)
+            self.b.prefetch(*place, level=level)
 
     def locate(self, value: Value, indices: Shape) -> tuple[Expr, Index] | None:
         """The pointer and offset of an element, if it lies in memory as it is."""

@@ -90,7 +90,9 @@ def average_pool(
     for axis, size in enumerate(x.shape[2:]):
         before, after = placed.window.before[axis], placed.after[axis]
         low, high = (-before, size + after) if count_include_pad else (0, size)
-        counts = ops.mul(counts, _taps_between(placed, axis, low, high))
+        is_whole = not ceil_mode and (count_include_pad or before == after == 0)
+        taps = kernel_shape[axis] if is_whole else _taps_between(placed, axis, low, high)
+        counts = ops.mul(counts, taps)
     return ops.div(ops.pool(x, "add", placed.window, placed.space), ops.cast(counts, x.dtype))
 
 

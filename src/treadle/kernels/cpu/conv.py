@@ -270,7 +270,7 @@ class _Band:
             for channel in range(ix.evaluate(self._channels, {}) if self._height != 1 else 0):
                 # Lines of several planes are too short for the processor to get ahead of them.
                 *place, y, x = at(first, channel)
-                frame.prefetch(self._x, (*place, y + 2 * self._window.strides[-2], x))
+                frame.prefetch(self._x, (*place, y + 2 * self._window.strides[-2], x), level=1)
             with b.if_(is_inside):
                 interleave(first, unguarded)
             if is_inside:

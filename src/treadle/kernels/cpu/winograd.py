@@ -222,7 +222,8 @@ class _Winograd:
         def next_point(panel: Index, point: Index) -> list[Stream]:
             """The streamed weights push the transformed inputs out of the cache too."""
             # Among many threads, a task has fewer tiles in which to fetch as much.
-            steps, usual = tile_count * self.depth, max(width, 4 * frame.lanes) / tiling.usual_tiles(block_tiles)
+            usual = max(width, 4 * frame.lanes) / tiling.usual_tiles(block_tiles)
+            steps = tile_count * self.depth
             weights = packed.address(panel, point + 1, 0, 0)
             rows = inputs.address((point + 1) % points, 0, 0)
             return [

@@ -8,6 +8,7 @@ the epilogue is built only once. A *unit* is the channels that go through all th
 
 from __future__ import annotations
 
+import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -40,6 +41,8 @@ _MOST_REACH = 1 << 14
 _MOST_STRIDE = 4
 #: Operations on vectors, beside which handing out a task and padding its band cost little.
 _TASK_STEPS = 1 << 15
+#: A window with so few operations for each input waits for memory.
+_MOST_STREAMED_STEPS = 4
 #: Along a strip, the most taps of a convolution and of a pool that are unrolled.
 _MOST_UNROLLED, _MOST_UNROLLED_IN_POOL = 7, 15
 
@@ -158,15 +161,23 @@ class Sliding(ABC):
         with b.loop("unit", ix.minimum(self.units - run * per_task, per_task)) as nth:
             unit = b.symbol(run * per_task + nth, "unit", 0, self.units - 1)
             self.begin(unit)
+            # After the last unit comes the first, further down the first axis that has blocks.
+            is_last = named(b, (unit + 1) // ix.maximum(self.units, 1), "is_last")
+            down = next((axis for axis in axes if blocks[axis] != 1), 0)
+            shift = [is_last * block[n] * self.window.strides[n] * (n == down) for n in axes]
+            following = image, named(b, (unit + 1) * (1 - is_last), "following"), *shift
             with loops(b, [self.depth, *(span.inside for span in outer)]) as (k, *line):
                 line = [i + span.skipped for i, span in zip((*line, 0), spans, strict=True)]
                 at = image, unit, *(i + span.start for i, span in zip(line, spans, strict=True))
                 start = ex.address(band.pointer, reduce(Buffer.__getitem__, line, band[k]).offset)
+                if self._is_streamed:
+                    self._prefetch_line(following, at[2:], last.inside, k)
                 self.stage_line(b.let(start, "line"), at, last.inside, k)
             strips = [ix.ceildiv(spans[axis].count, self._strip_size(axis)) for axis in axes]
             with loops(b, strips) as strip:
                 corner = tuple(strip[axis] * self._strip_size(axis) for axis in axes)
-                self._prefetch((image, unit + 1), spans, corner)
+                if not self._is_streamed:
+                    self._prefetch(following, spans, corner)
                 slide = self._pool if self.is_pool else partial(self._convolve, unit)
                 self.keep(corner, slide(band, corner))
             with loops(b, [span.count for span in outer]) as row:
@@ -229,10 +240,29 @@ class Sliding(ABC):
             start = reduce(Buffer.__getitem__, line, band).offset + vector * lanes
             b.store(band.pointer, start, ir.Const(ir.Type(DType.f32, lanes), self.fill))
 
+    @property
+    def _is_streamed(self) -> bool:
+        """Whether the copy is most of the work, so that memory must be kept busy during it."""
+        steps = self.filters * math.prod(self.window.taps) // math.prod(self.window.strides)
+        has_short_lines = self.pixels > 1 and self.axis != len(self.space) - 1
+        return has_short_lines and self._is_large and steps <= _MOST_STREAMED_STEPS
+
+    @property
+    def _is_large(self) -> bool:
+        size = ix.product(self.x.shape) * self.x.dtype.size
+        return not ix.at_most(size, self.frame.target.l2_bytes // 4)
+
+    def _prefetch_line(self, following: Shape, start: Shape, count: Index, k: Index) -> None:
+        frame, (image, unit, *shift) = self.frame, following
+        *outer, left = (i + by for i, by in zip(start, shift, strict=True))
+        per_line = frame.target.line_bytes // self.x.dtype.size
+        with self.b.loop("line", ix.ceildiv(count, per_line)) as n:
+            frame.prefetch(self.x, (image, self.channel(unit, k), *outer, left + n * per_line), 1)
+
     def _prefetch(self, following: Shape, spans: Sequence[Span], corner: Shape) -> None:
         """Each strip asks for its share of the next unit's inputs, which arrive as it computes."""
         frame, strides, axes = self.frame, self.window.strides, range(len(spans))
-        if ix.at_most(ix.product(self.x.shape) * self.x.dtype.size, frame.target.l2_bytes // 4):
+        if not self._is_large:
             return
         per_line = max(frame.target.line_bytes // 4, self.pixels)
         steps = [*(1 for _ in spans[1:]), per_line if self.pixels > 1 else 1]
@@ -248,13 +278,14 @@ class Sliding(ABC):
                     strides,
                     (*nth[: self.axis], n, *nth[self.axis :]),
                     steps,
+                    following[2:],
                     strict=True,
                 )
                 at = (
-                    span.start + span.skipped + i * stride + j * step
-                    for span, i, stride, j, step in moves
+                    span.start + span.skipped + i * stride + j * step + shift
+                    for span, i, stride, j, step, shift in moves
                 )
-                frame.prefetch(self.x, (following[0], self.channel(following[1], k), *at))
+                frame.prefetch(self.x, (following[0], self.channel(following[1], k), *at), 1)
 
     def _unrolled(self, most: int) -> int:
         taps = self.window.taps[self.axis]
@@ -299,15 +330,22 @@ class Sliding(ABC):
         """It reduces across the strip first, since neighbouring outputs can share those results."""
         b, all_taps, combine = self.b, self.window.taps, partial(ex.apply, self.operation)
         is_shared = self._pixels_along(self.axis) == 1
-        unrolled = self._unrolled(_MOST_UNROLLED_IN_POOL) if is_shared else 1
+        # The taps of a strided line come from the same few vectors.
+        is_strided = (
+            self.pixels > 1 and self.window.strides[-1] > 1 and all_taps[-1] <= _MOST_STRIDE
+        )
+        unrolled = self._unrolled(_MOST_UNROLLED_IN_POOL) if is_shared or is_strided else 1
         windows = [[self._step(n, tap) for tap in range(unrolled)] for n in range(self.strip)]
         totals, along = [self._total() for _ in windows], all_taps[self.axis]
         across, terms = self._moved(all_taps, 1 - along), math.prod(all_taps) // along * unrolled
+        together = across[-1] if is_strided else 1
+        across = *across[:-1], across[-1] // together
         with reducing(b, self.operation, totals, (along // unrolled,), terms) as (nth,):
             parts = {step: self._total() for step in sorted(set().union(*windows))}
-            with reducing(b, self.operation, [*parts.values()], across) as taps:
-                for step, part in parts.items():
-                    x = self._input(band, 0, corner, self._moved(taps, nth * unrolled), step)
+            with reducing(b, self.operation, [*parts.values()], across, together) as taps:
+                for (step, part), n in itertools.product(parts.items(), range(together)):
+                    own = self._moved((*taps[:-1], taps[-1] + n), nth * unrolled)
+                    x = self._input(band, 0, corner, own, step)
                     b.assign(part, combine(part, x))
             for total, steps in zip(totals, windows, strict=True):
                 for step in steps:

@@ -52,8 +52,8 @@ class _AcrossPixels(Sliding):
                 value, shape, lambda w: w.astype(np.float32, "C"), DType.f32
             )
         is_flat = self.depth == 1 and rank == 2
-        inputs = (1, 2048 if is_flat else 512) if is_line else (32 if is_flat else 8, 128)
-        self.build((*[4] * (rank - 2), *inputs))
+        inputs = (1, 2048 if is_flat else 512) if is_line else (32 if self.depth == 1 else 8, 128)
+        self.build((*[2 if self.depth == 1 else 4] * (rank - 2), *inputs))
 
     def allocate(self, block: Sequence[int], reach: Shape) -> Buffer:
         """A line's last vector may be stored, or loaded, from any of its pixels on."""
@@ -81,8 +81,12 @@ class _AcrossPixels(Sliding):
 
     def load(self, band: Buffer, at: Shape) -> Expr:
         lanes, stride = self.frame.lanes, self.window.strides[-1]
-        vectors = [band.load(*at[:-1], at[-1] + n * lanes, lanes=lanes) for n in range(stride)]
-        return picked(vectors, range(0, stride * lanes, stride))
+        # Where lanes are picked anyway, a known offset costs nothing, and the loads stay aligned.
+        known = at[-1] % lanes
+        first = known if isinstance(known, int) and stride > 1 and known < stride else 0
+        start = at[-1] - first
+        vectors = [band.load(*at[:-1], start + n * lanes, lanes=lanes) for n in range(stride)]
+        return picked(vectors, range(first, stride * lanes, stride))
 
     def weight(self, unit: Index, k: Index, taps: Shape, filter_: int) -> Expr:
         frame, at = self.frame, (unit * self.filters + filter_, k, *taps)
