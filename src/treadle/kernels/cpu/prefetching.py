@@ -138,7 +138,8 @@ class _Streams:
             lines = ix.ceildiv(share * lanes, per_line * _FRACTION)
             b = Builder(store.source)
             start = b.symbol(store.offset * share // _FRACTION, "start", None)
-            with b.if_(ex.less(lines, lanes + 1)), b.loop("line", lines) as line:
+            is_few = ix.minimum(ix.maximum(lanes + 1 - lines, 0), 1)
+            with b.loop("line", ix.minimum(lines * is_few, lanes)) as line:
                 b.prefetch(table, start + _TABLE_AHEAD_BYTES // size + line * per_line, level=1)
             yield from b.finish()
 
