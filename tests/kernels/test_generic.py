@@ -124,13 +124,18 @@ def test_log_softmax_keeps_what_is_left_beside_the_peak(target):
     check(function, (3, 603), target=target)
 
 
-def test_a_normalization_of_planes_takes_what_follows_it():
+@pytest.mark.parametrize("groups", [6, 2])
+def test_a_normalization_of_planes_takes_what_follows_it(groups):
     def function(x, by_row):
-        y = ops.mul(ops.normalize(x, 2, 1e-5, centered=True), weights(5, 1, 1))
+        rows = ops.reshape(x, (2, groups, 6 // groups * x.shape[2] * x.shape[3]))
+        y = ops.reshape(ops.normalize(rows, 2, 1e-5, centered=True), x.shape)
+        y = ops.mul(y, weights(6, 1, 1))
         return ops.maximum(ops.add(y, by_row), x)
 
     sizes = [{"h": h, "w": w} for h, w in ((1, 2), (7, 7), (3, 0), (40, 33))]
-    assert check(function, (2, 5, "h", "w"), ("h", 1), sizes=sizes) == ["normalize"]
+    assert check(function, (2, 6, "h", "w"), ("h", 1), sizes=sizes) == ["normalize"]
+    for target in ("cpu", "ve", "gfx906"):
+        assert check(function, (2, 6, 5, 7), (5, 1), target=target) == ["normalize"]
 
 
 def test_both_extremes_take_one_pass():

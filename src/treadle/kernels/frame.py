@@ -148,12 +148,14 @@ class Frame:
         is_masked_load = fill == 0 and self.locate(value, indices) is not None
         return element if is_masked_load else ex.select(guard, element, fill)
 
-    def write(self, indices: Shape, element: Expr) -> None:
+    def write(self, indices: Shape, element: Expr, view: Value | None = None) -> None:
         """Takes one element of the root's result through the epilogue, and stores the outputs.
 
         Everything is read before anything is stored, so an output may overwrite an input.
+        The indices may be those of a `view` of the result, if that starts the epilogue.
         """
-        results = self.elements().forward(self.result, indices, element, self.group.epilogue)
+        rest = self.group.epilogue[1:] if view else self.group.epilogue
+        results = self.elements().forward(view or self.result, indices, element, rest)
         for output in self.group.outputs:
             self.b.write(self.buffer(output), *results[output])
 

@@ -14,7 +14,7 @@ from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Shape
 from treadle.ir.nodes import Expr
 from treadle.kernels.frame import Frame
-from treadle.kernels.nests import TASK_ELEMENTS
+from treadle.kernels.nests import SHORT_ROW, TASK_ELEMENTS
 from treadle.kernels.sums import reduce_in_lanes
 from treadle.loops.vectorize import Lanes, accumulator, vector_for
 from treadle.targets.target import MathMode
@@ -65,10 +65,34 @@ class Row:
         return self.reduce("max", score)
 
     def write(self, lanes: int, element: Callable[[Index], Expr]) -> None:
-        frame = self.frame
-        vector_for(
-            frame.b, self.kept.shape[0], lanes, lambda i: frame.write((*self.at, i), element(i))
+        frame, b, (length,) = self.frame, self.frame.b, self.kept.shape
+        first = next(iter(frame.group.epilogue), frame.node)
+        image = first.outputs[0]
+        planes = isinstance(first.op, g.Reshape) and planes_in_a_row(
+            frame.result.shape, image.shape
         )
+        if not planes:
+            vector_for(b, length, lanes, lambda i: frame.write((*self.at, i), element(i)))
+            return
+        row, pixels = ix.ravel(self.at, frame.result.shape[:-1]), length // planes
+        with b.loop("plane", planes) as plane:
+            channel = [b.symbol(n, "at") for n in ix.unravel(row * planes + plane, image.shape[:2])]
+
+            def store(pixel: Index) -> None:
+                at = *channel, *ix.unravel(pixel, image.shape[2:])
+                frame.write(at, element(plane * pixels + pixel), image)
+
+            vector_for(b, pixels, lanes, store)
+
+
+def planes_in_a_row(rows: Shape, image: Shape) -> int:
+    """How many whole planes of an image each row is, or else 0.
+
+    Rows are written a plane at a time, so an epilogue reads by pixel or channel with no division.
+    """
+    pixels = ix.product(image[2:])
+    planes = 0 if ix.at_most(pixels, SHORT_ROW) else rows[-1] // pixels
+    return planes if isinstance(planes, int) and planes * pixels == rows[-1] else 0
 
 
 def exponential(math: MathMode) -> str:

@@ -21,6 +21,7 @@ from treadle.kernels.axes import memory_order
 from treadle.kernels.elements import regroups
 from treadle.kernels.group import Group
 from treadle.kernels.nests import SHORT_ROW
+from treadle.kernels.rowwise import planes_in_a_row
 from treadle.plan import indexing
 from treadle.plan.layout import axis_after_reshape, transposed_table
 
@@ -143,8 +144,7 @@ class _Fusion:
         axis = axis_after_reshape(x.shape, self.minor[x], result.shape)
         if not isinstance(view.op, g.Reshape) or axis != self.minor[result]:
             return False
-        if match.made_by(x, g.Normalize) and ix.product(result.shape[2:]) == x.shape[-1]:
-            # Each row is a plane, whose divisions cancel in all that is read by pixel or channel.
+        if match.made_by(x, g.Normalize) and planes_in_a_row(x.shape, result.shape):
             return True
         size = result.shape[self.minor[result]]
         return size % x.shape[self.minor[x]] == 0 or size % self.lanes == 0

@@ -6,6 +6,7 @@ from treadle.ir import expr as ex
 from treadle.ir.index import Index, Shape
 from treadle.kernels import nests
 from treadle.kernels.axes import Usage, memory_order
+from treadle.kernels.cpu.prefetching import streaming
 from treadle.kernels.frame import Frame
 from treadle.loops.vectorize import Lanes, accumulator
 
@@ -24,6 +25,7 @@ def build(frame: Frame) -> None:
         for reducer, end in ends.items():
             vector.accumulate(end, reducer, elements)
 
-    nests.run_share(b, nests.in_steps(b, axes.extents, lanes, 1, step), part, parts)
+    with streaming(frame):
+        nests.run_share(b, nests.in_steps(b, axes.extents, lanes, 1, step), part, parts)
     for row, (reducer, end) in enumerate(ends.items()):
         frame.write((row, part), ex.reduce_lanes(reducer, end))

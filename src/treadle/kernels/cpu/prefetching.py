@@ -12,7 +12,6 @@ from contextlib import contextmanager
 from functools import partial
 
 from treadle.frozen import frozen
-from treadle.ir import expr as ex
 from treadle.ir import index as ix
 from treadle.ir import nodes as ir
 from treadle.ir import traverse
@@ -180,4 +179,7 @@ def _gathers(load: ir.Load) -> bool:
 
 
 def _selects(node: Stmt | Expr) -> bool:
+    """A running extreme of floats does too, to keep a NaN."""
+    if isinstance(node, ir.Assign) and isinstance(value := node.value, ir.Apply):
+        return value.operation in ("min", "max") and value.type.dtype.is_float
     return isinstance(node, ir.Apply) and node.operation == "select" and node.type.lanes > 1
