@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -157,7 +157,7 @@ class _Strips:
         self._frame.write((self._image, channel, y, x), total)
 
     def _add_line(
-        self, lanes: Lanes, line: Index, start: Index, users: list[tuple[Index, list[Var]]]
+        self, lanes: Lanes, line: Index, start: Index, users: Sequence[tuple[Index, list[Var]]]
     ) -> None:
         """Each user is a row of the window, and the totals to which it adds this line.
 

@@ -338,7 +338,7 @@ class Sliding(ABC):
         windows = [[self._step(n, tap) for tap in range(unrolled)] for n in range(self.strip)]
         totals, along = [self._total() for _ in windows], all_taps[self.axis]
         across, terms = self._moved(all_taps, 1 - along), math.prod(all_taps) // along * unrolled
-        together = across[-1] if is_strided else 1
+        together = all_taps[-1] if is_strided and is_shared else 1
         across = *across[:-1], across[-1] // together
         with reducing(b, self.operation, totals, (along // unrolled,), terms) as (nth,):
             parts = {step: self._total() for step in sorted(set().union(*windows))}
