@@ -21,7 +21,7 @@ OPTIONAL = (
     *("recognize", "gelu", "normalize", "softmax", "attention", "fold-padding"),
     *("regroup", "fold-affine", "reciprocal", "decoders", "masks", "divide", "quantize"),
     *("rows", "relayout", "late-checks", "project", "epilogues", "chains", "concats", "in-place"),
-    *("thin", "extend", "winograd", "share"),
+    *("thin", "extend", "winograd", "sparse", "share"),
 )
 
 #: Is told the name, the result and the seconds of each pass that ends.

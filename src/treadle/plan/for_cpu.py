@@ -33,6 +33,9 @@ from treadle.kernels.cpu.blocks import matmul as block_matmul
 from treadle.kernels.cpu.dots import integer_dot, paired_byte_dot
 from treadle.kernels.cpu.halves import half_panels
 from treadle.kernels.cpu.sliding import channels, pixels
+from treadle.kernels.cpu.sparse import kernel as sparse
+from treadle.kernels.cpu.sparse.choice import may_skip_zeros
+from treadle.kernels.cpu.sparse.tile import STEP
 from treadle.kernels.decoding import has_whole_blocks
 from treadle.kernels.frame import Machine
 from treadle.kernels.group import Chain, Group
@@ -92,8 +95,7 @@ def _choose_for_cpu(group: Group, machine: Machine) -> Choice | None:
             case g.Pool():
                 return _window_for_cpu(group, machine)
             case g.Conv(shape) if not ix.symbols_of(*node.inputs[1].shape):
-                direct = f"conv{'x'.join(map(str, shape.taps))}", conv.build
-                return _window_for_cpu(group, machine) or direct
+                return _window_for_cpu(group, machine) or _direct(group, machine, shape)
     return None
 
 
@@ -110,6 +112,16 @@ def _window_for_cpu(group: Group, machine: Machine) -> Choice | None:
     if chain.is_window(group) and (window.is_small(node) or not can_slide):
         return "pool" if is_pool else "depthwise", window.build
     return (f"{kind}_across_channels", channels.build) if can_slide else None
+
+
+def _direct(group: Group, machine: Machine, shape: g.Window) -> Choice:
+    name, count = "x".join(map(str, shape.taps)), ix.product(group.root.outputs[0].shape[2:])
+    if may_skip_zeros(group, machine, count):
+        # A shallower sum waits for its results' memory, which the register tile fetches better.
+        is_deep = ix.at_most(2 * STEP, ix.product(group.root.inputs[1].shape[1:]))
+        if machine.choices.pick("sparse", is_deep, (True, False)):
+            return f"sparse_conv{name}", sparse.build
+    return f"conv{name}", conv.build
 
 
 def _quantize(machine: Machine, graph: Graph) -> Graph:

@@ -14,6 +14,7 @@ from treadle.ir.nodes import Function
 from treadle.ir.sizes import spelled
 from treadle.kernels.choices import Tuning
 from treadle.kernels.cpu.recovery import has_extreme_weights
+from treadle.kernels.cpu.sparse.choice import follows_relu
 from treadle.kernels.frame import Frame, Machine
 from treadle.kernels.group import Chain, Group, Kernel, constant_of
 from treadle.plan.families import planning_for
@@ -122,4 +123,5 @@ def _signature(group: Group, machine: Machine) -> Hashable:
 
     nodes = tuple((operator(n), *map(describe, (*operands(n), *n.outputs))) for n in group.nodes)
     counts, tensors = (len(group.inlined), len(group.inputs)), tuple(map(describe, group.tensors))
-    return nodes, counts, tensors, weight_range(group.root), has_extreme_weights(group)
+    facts = weight_range(group.root), has_extreme_weights(group), follows_relu(group)
+    return nodes, counts, tensors, facts

@@ -20,6 +20,8 @@ from treadle.ir.dtypes import DType
 from treadle.ir.index import Index
 from treadle.kernels.cpu import conv, window
 from treadle.kernels.cpu.reading import Wanted
+from treadle.kernels.cpu.sparse import kernel as sparse
+from treadle.kernels.cpu.sparse.choice import may_skip_zeros
 from treadle.kernels.cpu.tiling import Runs
 from treadle.kernels.frame import Frame
 from treadle.kernels.group import Chain, Group
@@ -94,5 +96,10 @@ def build(frame: Frame) -> None:
         with frame.building(middle):
             window.build_line(frame, image, y)
         if after:
-            pixels = stride * shape.strides[1]
-            convolve(after, y, None if before else lines_of(middle, x, top + reach, pixels))
+            read = None if before else lines_of(middle, x, top + reach, stride * shape.strides[1])
+            with frame.building(after):
+                is_suited = may_skip_zeros(after, frame.machine, frame.result.shape[3])
+                if is_suited and frame.pick("sparse", True, (False,)):
+                    sparse.build_line(frame, image, y, read)
+                else:
+                    convolve(after, y, read)
