@@ -146,8 +146,9 @@ class _Fold(ABC):
     def _compound(self, node: Expr | Stmt) -> Any:
         value = node.value if isinstance(node, ir.Store) else node
         is_vector = isinstance(value, Expr) and value.type.lanes > 1
+        kind: Any = type(node)
         parts = {}
-        for name, may_be_index in _fields_of(type(node)):
+        for name, may_be_index in _fields_of(kind):
             part = getattr(node, name)
             if may_be_index and not isinstance(part, Expr | tuple):
                 is_free = not is_vector or name == "offset"

@@ -42,6 +42,7 @@ class Kernels:
     ) -> None:
         self._machine, self._tuning, self._on_built = machine, tuning, on_built
         self._built: dict[Hashable, list[Kernel]] = {}
+        self._found: dict[Hashable, list[Kernel]] = {}
         #: Those that may give way to shared code. `on_built` is not told of them.
         self.sharable: list[Function] = []
         is_checked = machine.target.debug or machine.target.family.has_simulator
@@ -49,28 +50,40 @@ class Kernels:
 
     def kernels_for(self, group: Group) -> list[Kernel]:
         """In the order in which they are launched."""
-        signature = _signature(group, self._machine)
-        if signature not in self._built:
+        signature, is_rectified = _signature(group, self._machine), follows_relu(group)
+        if (signature, is_rectified) not in self._found:
             description = _describe(group)
             machine = replace(self._machine, choices=self._tuning.choices_for(description))
-            kernels = []
-            for kind, template in _choose(group, machine):
-                frame, name = Frame(group, machine), f"{kind}_{len(self._built)}"
-                try:
-                    template(frame)
-                except Exception as error:
-                    error.add_note(f"while building {name} (from {', '.join(group.sources)})")
-                    raise
-                kernels.append(kernel := frame.finish(name))
-                self._tuning.description_of[name] = description
-                if kernel.may_share and self._shares:
-                    self.sharable.append(kernel.function)
-                else:
-                    self._on_built(kernel.function)
-                for function in kernel.callees:
-                    self._on_built(function)
-            self._built[signature] = kernels
-        return self._built[signature]
+            choices = _choose(group, machine)
+            # A ReLU ahead only bears on which template is chosen, but a chain chooses for itself.
+            key = (
+                signature,
+                *(kind for kind, _ in choices),
+                is_rectified and isinstance(group, Chain),
+            )
+            if key not in self._built:
+                self._built[key] = [self._build(group, machine, each) for each in choices]
+                names = (kernel.function.name for kernel in self._built[key])
+                self._tuning.description_of |= dict.fromkeys(names, description)
+            self._found[signature, is_rectified] = self._built[key]
+        return self._found[signature, is_rectified]
+
+    def _build(self, group: Group, machine: Machine, choice: Choice) -> Kernel:
+        (kind, template), frame = choice, Frame(group, machine)
+        name = f"{kind}_{len(self._built)}"
+        try:
+            template(frame)
+        except Exception as error:
+            error.add_note(f"while building {name} (from {', '.join(group.sources)})")
+            raise
+        kernel = frame.finish(name)
+        if kernel.may_share and self._shares:
+            self.sharable.append(kernel.function)
+        else:
+            self._on_built(kernel.function)
+        for function in kernel.callees:
+            self._on_built(function)
+        return kernel
 
     def functions(self) -> list[Function]:
         kernels = [kernel for each in self._built.values() for kernel in each]
@@ -101,7 +114,7 @@ def _describe(group: Group) -> str:
 
 
 def _signature(group: Group, machine: Machine) -> Hashable:
-    """Everything that a kernel's code depends on."""
+    """Everything that a template's code depends on."""
     numbers: dict[Value, int] = {}
 
     def describe(value: Value) -> Hashable:
@@ -123,5 +136,5 @@ def _signature(group: Group, machine: Machine) -> Hashable:
 
     nodes = tuple((operator(n), *map(describe, (*operands(n), *n.outputs))) for n in group.nodes)
     counts, tensors = (len(group.inlined), len(group.inputs)), tuple(map(describe, group.tensors))
-    facts = weight_range(group.root), has_extreme_weights(group), follows_relu(group)
+    facts = weight_range(group.root), has_extreme_weights(group)
     return nodes, counts, tensors, facts
