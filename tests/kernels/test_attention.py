@@ -90,10 +90,11 @@ def test_hidden_keys_are_passed_over(target):
         keep, (k, v) = masks(m, n), normal(2, 5, n, 2, 16)
         bias = np.where(keep, 0, np.finfo(np.float32).min).astype(np.float32)
         bias[..., 100:103] += 2
+        k[2, : n // 2] *= 100  # No query of the third sequence sees these scores.
         arrays = normal(5, m, 2, 16) * 4, k, v, bias, keep.astype(np.float32)
         inputs = {f"x{i}": x for i, x in enumerate(arrays)}
         expected = evaluate(model, inputs)
-        # No query of the third sequence sees these, so they are not even read.
+        # Nor are their values even read.
         v[2, : n // 2 // 64 * 64] = np.nan
         for run in runs:
             for name, actual in run(inputs).items():

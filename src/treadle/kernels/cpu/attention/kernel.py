@@ -92,6 +92,8 @@ class _Panel:
             turned = _from(self.turned, 0, vector * lanes)
             operands.copy_turned(rows, task.dot, turned, self.op.scale)
             b.write(task.largest, [self.slot + vector * lanes], _vector_of(NO_SCORE, lanes))
+        for column in range(0, task.width if task.finds_peaks else 0, lanes):
+            b.write(task.peaks, [column], _vector_of(NO_SCORE, lanes))
         scored = self._score_together()
         with b.loop("vector", self.vectors) as vector:
             whole = self._seen(vector)
@@ -123,6 +125,7 @@ class _Panel:
         """`start` and `stop` count tiles."""
         b, task, column = self.b, self.task, vector * self.frame.lanes
         shape = TileShape(task.scoring.rows, vectors)
+        peaks = task.peaks.address(column) if task.finds_peaks else None
         with b.loop("tile", stop, start) as tile:
             self.results.step()
             self.next_queries.step()
@@ -134,7 +137,9 @@ class _Panel:
             sums = task.scores.tile(place, shape.rows, vectors * self.frame.lanes)
             with tiling.in_calls(b, task.words) as (nth, k, depth):
                 factors = _from(self.block.keys, key, k), _from(self.turned, k, column)
-                products.multiply(self.frame, task.dot, shape, factors, depth, sums, nth)
+                products.multiply(
+                    self.frame, task.dot, shape, factors, depth, sums, nth, peaks=peaks
+                )
                 task.scores.end_call(sums, nth)
 
     def _finish(
@@ -144,7 +149,7 @@ class _Panel:
         b, task, frame, lanes = self.b, self.task, self.frame, self.frame.lanes
         first, count = task.vector_at(self.first, vector)
         scores, slot = _from(task.scores.buffer, 0, vector * lanes), self.slot + vector * lanes
-        if self.op.has_bias or self.op.fill is not None:
+        if task.is_masked:
             with seen.each_masked(b) as (start, keys):
                 self._mask(
                     _from(scores, start, 0), (first, self.block.first + start), (count, keys)
@@ -154,7 +159,8 @@ class _Panel:
             b.write(task.totals, [slot], _vector_of(0, lanes))
         weigh = weighing_function(lanes, task.width, exponential(frame), task.dot, self.op.zero_nan)
         state = task.largest.address(slot), task.totals.address(slot), task.factors.pointer
-        b.call(frame.callee(weigh), scores.address(seen.start, 0), *state, seen.stop - seen.start)
+        rest = task.peaks.address(vector * lanes), seen.stop - seen.start, self._has_peaks(seen)
+        b.call(frame.callee(weigh), scores.address(seen.start, 0), *state, *rest)
         self._mix(_from(scores, seen.start, 0), seen, slot, count, adds)
         if task.earlier:
             ends = ex.less(CHUNK - 2, self.block.number % CHUNK)
@@ -165,6 +171,15 @@ class _Panel:
                 task.earlier.merge(slot + row, task.largest, task.totals, task.mixed)
         with b.if_(is_last):
             self._write(slot, first, count)
+
+    def _has_peaks(self, seen: Seen) -> Index:
+        """1 if the scores that were made are just the block's, and no mask changes any. Else 0."""
+        task, count = self.task, self.block.count
+        if not task.finds_peaks:
+            return 0
+        plain = seen.plain[1] - seen.plain[0] if seen.plain else count
+        fills_tile = ex.less(task.scoring.rows - 1, count)
+        return chosen(self.b, ex.both(fills_tile, ex.less(count - 1, plain)), 1, 0)
 
     def _mask(
         self, scores: Buffer, corner: tuple[Index, Index], shape: tuple[Index, Index]
@@ -210,7 +225,9 @@ class _Panel:
                 row = tile * shape.rows
                 sums = _from(task.mixed, slot + row, panel * task.mixing.vectors * lanes)
                 factors, fading = (_from(by_query, row, 0), values), task.factors.address(row)
-                products.multiply(self.frame, task.dot, shape, factors, depth, sums, adds, fading)
+                products.multiply(
+                    self.frame, task.dot, shape, factors, depth, sums, adds, fading=fading
+                )
 
         vectors = ix.ceildiv(task.features, lanes)
         whole, rest = vectors // task.mixing.vectors, vectors % task.mixing.vectors

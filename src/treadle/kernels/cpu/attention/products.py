@@ -18,6 +18,7 @@ from treadle.ir.dtypes import DType
 from treadle.ir.index import Index, Symbol
 from treadle.ir.nodes import Expr, Function, Var
 from treadle.kernels.cpu import tiling
+from treadle.kernels.cpu.attention.weighing import larger
 from treadle.kernels.cpu.dots import F32, Dot
 from treadle.kernels.cpu.tiling import TileShape
 from treadle.kernels.frame import Frame
@@ -57,11 +58,14 @@ def multiply(
     depth: Index,
     sums: Buffer,
     adds: Index = 0,
+    *,
     fading: Expr | None = None,
+    peaks: Expr | None = None,
 ) -> None:
     """`sums[i, j] = sum over k of left[i, k] * right[k, j]`, where sizes count words.
 
     If `adds` is positive, the old sums are added, each row's times its number from `fading`.
+    A product that never adds can instead raise `peaks` to the largest sum of each column.
     """
     left, right = operands
     strides = *left.strides, right.strides[0], sums.strides[0]
@@ -71,12 +75,12 @@ def multiply(
         dot,
         tuple(each if isinstance(each, int) else None for each in strides),
         depth % _UNROLLED == 0,
-        "" if adds == 0 else "fading" if fading else "adding",
+        ("peaks" if peaks else "") if adds == 0 else "fading" if fading else "adding",
     )
     pointers = left.address(0, 0), right.address(0, 0), sums.address(0, 0)
     unknown = (each for each in strides if not isinstance(each, int))
     callee = frame.callee(_tile_function(tile))
-    frame.b.call(callee, *pointers, depth, adds, fading or pointers[2], *unknown)
+    frame.b.call(callee, *pointers, depth, adds, fading or peaks or pointers[2], *unknown)
 
 
 @frozen
@@ -88,7 +92,7 @@ class _Tile:
     strides: tuple[int | None, ...]
     #: Whether the depth is a whole number of passes.
     is_exact: bool
-    #: What may become of the old sums: nothing, "adding" or "fading".
+    #: What follows the loop: nothing, "adding", "fading" or "peaks".
     ending: str
 
     @property
@@ -101,7 +105,7 @@ class _Tile:
 @cache
 def _tile_function(tile: _Tile) -> Function:
     floats, lanes = ir.pointer_to(DType.f32), tile.lanes
-    left, right, result, fading = (Var(floats, x) for x in ("left", "right", "result", "fading"))
+    left, right, result, other = (Var(floats, x) for x in ("left", "right", "result", "other"))
     depth, adds = Symbol("depth"), Symbol("adds")
     strides = [Symbol("stride") if each is None else each for each in tile.strides]
     row_stride, k_stride, right_stride, result_stride = strides
@@ -125,14 +129,20 @@ def _tile_function(tile: _Tile) -> Function:
     if not tile.is_exact:
         with b.loop("k", depth % _UNROLLED):
             steps(1)
-    if tile.ending:
+    if tile.ending == "peaks":
+        for j in columns:
+            peak = b.let(ex.load(other, j, lanes), "peak")
+            for i in rows:
+                peak = b.let(larger(sums[i, j], peak), "peak")
+            b.store(other, j, peak)
+    elif tile.ending:
         with b.if_(ex.less(0, adds)):
             for i in rows:
-                factor = b.let(ex.load(fading, i)) if tile.ending == "fading" else 1
+                factor = b.let(ex.load(other, i)) if tile.ending == "fading" else 1
                 for j in columns:
                     old = ex.load(result, i * result_stride + j, lanes)
                     b.assign(sums[i, j], ex.fma(old, factor, sums[i, j]))
     for (i, j), total in sums.items():
         b.store(result, i * result_stride + j, total)
     unknown = (each for each in strides if isinstance(each, Symbol))
-    return Function(tile.name, (left, right, result, depth, adds, fading, *unknown), b.finish())
+    return Function(tile.name, (left, right, result, depth, adds, other, *unknown), b.finish())

@@ -85,6 +85,11 @@ class Task:
         self.scores = DeepSums(frame, "scores", (keys, self.width), tiling.count_calls(self.words))
         #: For each query of one vector, what its sums are next multiplied by.
         self.factors = frame.scratch("factors", [lanes])
+        #: The largest of a panel's scores, before any mask.
+        self.peaks = frame.scratch("peaks", [self.width])
+        self.is_masked = self.op.has_bias or self.op.fill is not None
+        is_one_call = tiling.count_calls(self.words) == 1
+        self.finds_peaks = is_one_call and (self.op.has_spans or not self.is_masked)
         # With one block, each panel is done before the next starts, and all use the same memory.
         self.is_held = ix.minimum(self.blocks - 1, 1)
         turns = ix.minimum(ix.ceildiv(self.queries, lanes), self.most_turns)

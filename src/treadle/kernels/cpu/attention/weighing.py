@@ -31,11 +31,15 @@ def weighing_function(lanes: int, stride: int, function: str, dot: Dot, clears: 
 
     It raises `largest` to the scores' own, and leaves in `fading` the factor of earlier weights.
     The scores become `function(score - largest)`, in the words of `dot`, and `totals` gains those.
-    If it `clears`, a weight that is NaN reaches only the total.
+    If it `clears`, a weight that is NaN reaches only the total. If `has_peaks` is positive,
+    `peaks` already holds the scores' largest.
     """
     floats = ir.pointer_to(DType.f32)
-    pointers = tuple(Var(floats, name) for name in ("scores", "largest", "totals", "fading"))
-    (scores, largest, totals, fading), count = pointers, Symbol("count")
+    pointers = tuple(
+        Var(floats, name) for name in ("scores", "largest", "totals", "fading", "peaks")
+    )
+    scores, largest, totals, fading, peaks = pointers
+    count, has_peaks = Symbol("count"), Symbol("has_peaks")
     b = Builder("weigh")
     steps = b.symbol(ix.ceildiv(count, KEYS_IN_STEP), "steps")
     with b.loop("key", steps * KEYS_IN_STEP, count) as key:
@@ -47,10 +51,12 @@ def weighing_function(lanes: int, stride: int, function: str, dot: Dot, clears: 
 
     old = b.let(ex.load(largest, 0, lanes), "old")
     tops = [b.variable(old, "top") for _ in range(KEYS_IN_STEP)]
-    with b.loop("step", steps) as step:
+    with b.if_(ex.less(0, has_peaks)):
+        b.assign(tops[0], larger(b.let(ex.load(peaks, 0, lanes)), old))
+    with b.else_(), b.loop("step", steps) as step:
         for score, each in zip(loaded(step), tops, strict=True):
-            b.assign(each, _larger(score, each))
-    top = b.let(reduce(_larger, tops[1:], ex.as_expr(tops[0])), "top")
+            b.assign(each, larger(score, each))
+    top = b.let(reduce(larger, tops[1:], ex.as_expr(tops[0])), "top")
     b.store(largest, 0, top)
     factor = _fading(b, function, old, top)
     b.store(fading, 0, factor)
@@ -66,7 +72,7 @@ def weighing_function(lanes: int, stride: int, function: str, dot: Dot, clears: 
             b.store(scores, (step * (KEYS_IN_STEP // dot.group) + n // dot.group) * stride, word)
     b.store(totals, 0, ex.fma(ex.load(totals, 0, lanes), factor, added))
     name = f"weigh_{lanes}of{stride}_{function}_{dot.left}{'_clearing' * clears}"
-    return Function(name, (*pointers, count), b.finish())
+    return Function(name, (*pointers, count, has_peaks), b.finish())
 
 
 def _fading(b: Builder, function: str, old: Expr, new: Expr) -> Expr:
@@ -76,7 +82,7 @@ def _fading(b: Builder, function: str, old: Expr, new: Expr) -> Expr:
     return b.let(ex.apply(function, ex.select(ex.apply("eq", fall, fall), fall, 0)), "fading")
 
 
-def _larger(new: Expr, old: Expr) -> Expr:
+def larger(new: Expr, old: Expr) -> Expr:
     """One instruction. It passes over a NaN, which will reach the sum."""
     return ex.select(ex.apply("lt", old, new), new, old)
 
