@@ -139,9 +139,10 @@ _WORKLOADS = (
     _pretrained("distilgpt2", 1.05),
     Workload("zoo:vgg16", 1.6, partial(_zoo, "vgg16")),
     Workload("zoo:resnet50v2", 1.15, partial(_zoo, "resnet50v2")),
+    Workload("zoo:mobilenetv2", 1.3, partial(_zoo, "mobilenetv2")),
     *(
         Workload(f"zoo:{name}", 1.2, partial(_zoo, name))
-        for name in ("mobilenetv2", "densenet121", "squeezenet1.1")
+        for name in ("densenet121", "squeezenet1.1")
     ),
     *(
         Workload(f"minilm-{b}x{tokens}", 1.15, partial(_minilm, b, tokens), "minilm", "f32", True)
@@ -152,7 +153,7 @@ _WORKLOADS = (
     Workload("minilm-int8", 1.1, _published_int8_minilm, "minilm", "int8"),
     Workload("resnet50-int8", 1.1, _qdq_resnet50, "resnet50", "int8"),
     # These show that the lead does not depend on the models and sizes above.
-    Workload("zoo:mobilenet", 1.0, partial(_zoo, "mobilenet")),
+    Workload("zoo:mobilenet", 1.3, partial(_zoo, "mobilenet")),
     Workload("zoo:resnet18@160", 1.0, partial(_zoo, "resnet18", 160)),
     Workload("zoo:resnet50@300", 1.0, partial(_zoo, "resnet50", 300)),
     *(
