@@ -131,6 +131,6 @@ def widths(options):
             )
             table.expect(
                 alone / span >= MUST[threads] * threads,
-                f"{workload.name} keeps {MUST[threads]:.0%} of {threads} cores busy",
+                f"{workload.name} keeps under {MUST[threads]:.0%} of {threads} cores busy",
             )
     return table
