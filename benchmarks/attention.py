@@ -64,7 +64,7 @@ def attention(options):
                 *(f"{median(ratios(each, full)):.2f}" for each in seconds.values()),
                 f"{(arena.scratch + sum(arena.slots)) / 1024:,.0f} KiB",
             )
-            table.expect(share >= _TARGET, f"attention reaches {_TARGET:.0%} of the peak")
+            table.expect(share >= _TARGET, f"attention is under {_TARGET:.0%} of the peak")
     return table
 
 
