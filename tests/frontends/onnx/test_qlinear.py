@@ -7,6 +7,7 @@ from onnx import helper
 from onnx.numpy_helper import from_array
 
 import treadle
+from tests.frontends.onnx.texts import parse
 
 
 def model_of(kind, inputs, result, **attributes):
@@ -126,3 +127,13 @@ def test_malformed_parameters_are_refused(inputs, message):
     model, _ = model_of("QLinearConcat", [*output(np.uint8), *inputs], np.uint8, axis=0)
     with pytest.raises(treadle.ModelError, match=message):
         treadle.compile(model)
+
+
+def test_dynamic_quantization_after_a_product_has_the_same_scale():
+    """In a range that is symmetric, the scale's last bit decides the zero point."""
+    model = parse("""(float[5, 1] x) => (uint8[5, 1] y, float scale, uint8 zero)
+        <float[1, 1] w = {1}> { p = MatMul(x, w)  y, scale, zero = DynamicQuantizeLinear(p) }""")
+    given = {"x": np.float32([[-3], [-1], [0], [1], [3]])}
+    expected = onnxruntime.InferenceSession(model.SerializeToString()).run(None, given)
+    for found, wanted in zip(treadle.compile(model).run(given).values(), expected, strict=True):
+        np.testing.assert_array_equal(found, wanted)

@@ -10,7 +10,10 @@ from treadle.ir.dtypes import Array, DType
 
 
 def multiply_by_reciprocal(node: Node) -> Value | None:
+    """A lone quotient gains nothing, and may be the scale on which a quantizer's codes depend."""
     (output,) = node.outputs
+    if all(size == 1 for size in output.shape):
+        return None
     pair = match.operands(output, "div")
     factor = reciprocal(pair[1]) if pair else None
     return None if factor is None else ops.mul(pair[0], ops.constant(factor))
