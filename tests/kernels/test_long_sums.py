@@ -149,6 +149,23 @@ def test_a_long_normalization(target):
 
 
 @everywhere
+@fixed_or_open
+def test_a_flat_row_is_normalized_about_its_own_mean(length, target):
+    _, run = engines(
+        model_of(lambda x: ops.normalize(x, 1, 1e-5, centered=True), (3, length)), target
+    )
+    x = np.full((3, LONG), 1000.1, np.float32)
+    x[1] = -3.3
+    x[2, ::2] += 0.25
+    deviations = x - x.mean(axis=1, keepdims=True, dtype=np.float64)
+    expected = deviations / np.sqrt(np.mean(deviations**2, axis=1, keepdims=True) + 1e-5)
+    found = run({"x0": x})["y0"]
+    np.testing.assert_allclose(found[:2], 0, atol=1e-6)
+    # Half of the mean's last bit is 2.4e-4 of this row's deviation.
+    np.testing.assert_allclose(found[2], expected[2], atol=3e-4)
+
+
+@everywhere
 @pytest.mark.parametrize("shape", [("n", 1), ("n", 3)])
 def test_a_long_running_sum(shape, target):
     def scan(x):

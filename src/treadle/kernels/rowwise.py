@@ -19,6 +19,10 @@ from treadle.kernels.sums import reduce_in_lanes
 from treadle.loops.vectorize import Lanes, accumulator, vector_for
 from treadle.targets.target import MathMode
 
+#: Where a mean is this many deviations from zero, the rounding of its sum would show in the result.
+#: So the mean of the deviations corrects it.
+_FLAT = 8.0
+
 
 @frozen
 class Row:
@@ -143,7 +147,7 @@ def normalize(frame: Frame, lanes: int, sum_lanes: int, kind: type[Row] = Row) -
     assert isinstance(op, g.Normalize)
     with each_row(frame, frame.result.shape) as (at, kept):
         row = kind(frame, at, kept, sum_lanes)
-        centre = row.mean(row.reduce("add", row.fetch)) if op.centered else None
+        centre = b.variable(row.mean(row.reduce("add", row.fetch))) if op.centered else None
 
         def deviation(i: Index) -> Expr:
             return ex.sub(row.again(i), centre) if centre else row.again(i)
@@ -152,7 +156,11 @@ def normalize(frame: Frame, lanes: int, sum_lanes: int, kind: type[Row] = Row) -
             element = b.let(deviation(i) if centre else row.fetch(i))
             return ex.mul(element, element)
 
-        variance = row.mean(row.reduce("add", square, row.meanwhile))
+        variance = b.variable(row.mean(row.reduce("add", square, row.meanwhile)), "variance")
+        if centre:
+            with b.if_(ex.apply("lt", ex.mul(variance, _FLAT**2), ex.mul(centre, centre))):
+                b.assign(centre, ex.add(centre, row.mean(row.reduce("add", deviation))))
+                b.assign(variance, row.mean(row.reduce("add", square)))
         scale = b.let(ex.apply("div", 1, ex.apply("sqrt", ex.add(variance, op.epsilon))), "scale")
         row.write(lanes, lambda i: ex.mul(deviation(i), scale))
 

@@ -40,10 +40,15 @@ def normalize(frame: Frame) -> None:
     assert isinstance(op, g.Normalize)
     length = ex.convert(ex.as_expr(frame.result.shape[-1]), DType.f32)
 
+    def centre(row: _Row) -> None:
+        mean = b.let(ex.apply("div", row.reduce("add"), length), "mean")
+        row.replace(lambda x: ex.sub(x, mean))
+
     def transform(row: _Row) -> None:
         if op.centered:
-            mean = b.let(ex.apply("div", row.reduce("add"), length), "mean")
-            row.replace(lambda x: ex.sub(x, mean))
+            centre(row)
+            if not row.is_held:  # A long sum's rounding would be all that is left of a flat row.
+                centre(row)
         variance = ex.apply("div", row.reduce("add", lambda x: ex.mul(x, x)), length)
         scale = b.let(ex.apply("div", 1, ex.apply("sqrt", ex.add(variance, op.epsilon))), "scale")
         row.replace(lambda x: ex.mul(x, scale))
@@ -90,6 +95,10 @@ class _Row:
                 position = frame.b.symbol(ix.minimum(wanted, last), "position", 0, last)
                 self._held.append((position, ex.less(wanted, last + 1), self._read(position)))
 
+    @property
+    def is_held(self) -> bool:
+        return bool(self._held)
+
     def replace(self, change: Callable[[Expr], Expr]) -> None:
         self._steps.append(change)
         self._held = [(at, exists, self._frame.b.let(change(x))) for at, exists, x in self._held]
@@ -101,7 +110,7 @@ class _Row:
         def combined(vector: Expr) -> Expr:
             return ex.reduce_lanes(operation, term(vector))
 
-        if self._held:
+        if self.is_held:
             terms = [ex.select(exists, combined(x), start) for _, exists, x in self._held]
             return self._team.reduce_by(operation, reduce(partial(ex.apply, operation), terms))
         return reduce_by_team(
@@ -112,7 +121,7 @@ class _Row:
         def store(position: Index, vector: Expr) -> None:
             write_lanes(self._frame, (*self._at, position * self._lanes), len(self._at), vector)
 
-        if not self._held:
+        if not self.is_held:
             self._team.share_out(self._vectors, lambda at: store(at, self._read(at)))
         for position, exists, vector in self._held:
             with self._frame.b.if_(exists):
