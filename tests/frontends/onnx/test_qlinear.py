@@ -7,6 +7,7 @@ from onnx import helper
 from onnx.numpy_helper import from_array
 
 import treadle
+from tests.frontends.onnx.engines import onnx_runtime
 from tests.frontends.onnx.texts import parse
 
 
@@ -134,6 +135,6 @@ def test_dynamic_quantization_after_a_product_has_the_same_scale():
     model = parse("""(float[5, 1] x) => (uint8[5, 1] y, float scale, uint8 zero)
         <float[1, 1] w = {1}> { p = MatMul(x, w)  y, scale, zero = DynamicQuantizeLinear(p) }""")
     given = {"x": np.float32([[-3], [-1], [0], [1], [3]])}
-    expected = onnxruntime.InferenceSession(model.SerializeToString()).run(None, given)
+    expected = onnx_runtime(model)(given).values()
     for found, wanted in zip(treadle.compile(model).run(given).values(), expected, strict=True):
         np.testing.assert_array_equal(found, wanted)

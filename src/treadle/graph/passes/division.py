@@ -7,12 +7,13 @@ import numpy as np
 from treadle.graph import match, ops
 from treadle.graph.nodes import Node, Value
 from treadle.ir.dtypes import Array, DType
+from treadle.ir.index import product
 
 
 def multiply_by_reciprocal(node: Node) -> Value | None:
     """A lone quotient gains nothing, and may be the scale on which a quantizer's codes depend."""
     (output,) = node.outputs
-    if all(size == 1 for size in output.shape):
+    if product(output.shape) == 1:
         return None
     pair = match.operands(output, "div")
     factor = reciprocal(pair[1]) if pair else None
